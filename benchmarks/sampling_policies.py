@@ -51,7 +51,7 @@ def measure(words: str) -> str:
 
         from megatron_grpo.metrics.reporter import Reporter
         from megatron_grpo.parallel.meeting import join
-        from megatron_grpo.sampling.live import LiveSource
+        from megatron_grpo.sources.live import LiveSource
 
         watchdog, report = Watchdog(job.logs, 0, 600, sys.stderr), Reporter(job.config, sys.stderr, active=False)
         source = LiveSource(job, join(job.config, placement)[0], watchdog, report)

@@ -10,10 +10,12 @@ import cloudpickle
 from megatron_grpo.config import Config
 from megatron_grpo.config.architecture import Architecture, read_architecture
 from megatron_grpo.config.functions import function_faults
+from megatron_grpo.config.layout import layout_faults, with_sequence_for_experts
 from megatron_grpo.config.locate import model_folder, tokenizer_source
-from megatron_grpo.config.rules import layout_faults, setting_faults, with_sequence_for_experts
+from megatron_grpo.config.rules import setting_faults
 from megatron_grpo.config.schema import ParallelConfig, RewardConfig
 from megatron_grpo.config.secrets import secret_faults
+from megatron_grpo.data.checking import check_first_rows
 from megatron_grpo.errors import InputError
 from megatron_grpo.parallel.environment import disable_telemetry, external_placement
 from megatron_grpo.parallel.stopping import find_deadline
@@ -53,6 +55,8 @@ def prepare_job(config: Config, rewards: Sequence[Callable[..., Any]] = (), trai
         # FP8's noise, multiplied over a whole completion, would mask most of them.
         config = config.changed("loss", vllm_importance_sampling_mode="token_truncate")
     _refuse([*setting_faults(config, functions, training), *function_faults(config), *secret_faults(config)])
+    if not external_placement():  # Else hundreds of ranks might read the same file.
+        check_first_rows(config, training)
     architecture = read_architecture(model_folder(config.model.path, weights=False))
     _refuse(layout_faults(config, architecture))
     config = with_sequence_for_experts(config, architecture)

@@ -16,8 +16,8 @@ from megatron_grpo.objective.dpo import choose_pair
 from megatron_grpo.objective.loss import Update
 from megatron_grpo.objective.tokens import Tokens, build_tokens
 from megatron_grpo.parallel.world import World
+from megatron_grpo.rollout.delivery import deliver
 from megatron_grpo.rollout.records import Batch, Outline
-from megatron_grpo.sampling.transport import deliver
 
 
 @dataclass
@@ -99,9 +99,9 @@ def _without_gradient(items: Sequence[Item], advantages: Sequence[Array], config
 def _plan(items: Sequence[Item], job: Job) -> list[list[list[Item]]]:
     parallel, alignment = job.config.parallel, pack_alignment(job.config)
     budget = parallel.max_tokens_per_microbatch // alignment * alignment
-    interleaving = parallel.pipeline if parallel.virtual_pipeline > 1 else 1
+    multiple = parallel.pipeline if parallel.interleaving else 1
     span = job.architecture.token_flops / job.architecture.pair_flops
-    return plan_microbatches(items, parallel.data or 1, budget, interleaving, span)
+    return plan_microbatches(items, parallel.data or 1, budget, multiple, span)
 
 
 def _flops(items: Sequence[Item], targets: Mapping[Item, list[int]], job: Job) -> float:

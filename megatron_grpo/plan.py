@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from megatron_grpo.config import Config
 from megatron_grpo.config.architecture import Architecture
-from megatron_grpo.config.rules import layout_faults, stage_layers, with_sequence_for_experts
+from megatron_grpo.config.layout import layer_stages, layout_faults, with_sequence_for_experts
 from megatron_grpo.model.mapping import entries
 
 GIB = 2**30
@@ -116,7 +116,7 @@ class Planner:
                     "parallel", **shape, expert=expert, virtual_pipeline=1, layers_per_stage=None
                 )
                 candidate = candidate.changed("rollout", vllm_tensor_parallel_size=engine)
-                if not (config.rollout.engine_devices % engine or any(layout_faults(candidate, self._model))):
+                if not any(layout_faults(candidate, self._model)):
                     yield candidate.changed("model", recompute=recompute)
 
     def _parameters(self, tensor: int) -> Counter[tuple[int, bool]]:
@@ -129,9 +129,7 @@ class Planner:
 
     def _stage(self, config: Config, stage: int, width: int, sequence: int) -> Stage:
         model, parallel, sizes = self._model, config.parallel, self._parameters(config.parallel.tensor)
-        counts = stage_layers(parallel, model.layers)
-        chunk_of = [chunk for chunk, count in enumerate(counts) for _ in range(count)]
-        layers = [layer for layer, chunk in enumerate(chunk_of) if chunk % parallel.pipeline == stage]
+        layers = [layer for layer, holder in enumerate(layer_stages(parallel, model.layers)) if holder == stage]
         first, last = stage == 0, stage == parallel.pipeline - 1
         dense = sum(sizes[layer, False] for layer in layers) + last * sizes[model.layers, False]
         dense += sizes[-1, False] if first or (last and model.tied) else 0

@@ -27,9 +27,10 @@ def run_rank(job: Job, placement: Placement, show_errors: bool) -> None:
             from megatron_grpo.parallel.cpu import hide_gpu_libraries
 
             hide_gpu_libraries()
+            from megatron_grpo.evaluator import evaluate
             from megatron_grpo.parallel.meeting import join, leave
-            from megatron_grpo.sampling.remote import EngineServer
-            from megatron_grpo.trainer import evaluate, train
+            from megatron_grpo.sources.remote import EngineServer
+            from megatron_grpo.trainer import train
 
             gc.freeze()
             gc.enable()

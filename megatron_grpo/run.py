@@ -8,8 +8,8 @@ from typing import Any, TextIO
 import numpy as np
 import torch
 
+from megatron_grpo.checkpoint.disk import flush
 from megatron_grpo.checkpoint.export import export
-from megatron_grpo.checkpoint.folder import flush
 from megatron_grpo.checkpoint.resume import Origin, open_run
 from megatron_grpo.checkpoint.saver import Saver
 from megatron_grpo.checkpoint.sources import open_weights
@@ -27,11 +27,11 @@ from megatron_grpo.parallel.processor import matmul_types
 from megatron_grpo.parallel.stopping import stop_cause
 from megatron_grpo.parallel.world import World
 from megatron_grpo.sampling.exhaustion import ExhaustionCheck
-from megatron_grpo.sampling.live import LiveSource
-from megatron_grpo.sampling.pairs import PairSource
-from megatron_grpo.sampling.remote import RemoteSource
-from megatron_grpo.sampling.replay import ReplaySource
-from megatron_grpo.sampling.source import Source
+from megatron_grpo.sources.base import Source
+from megatron_grpo.sources.live import LiveSource
+from megatron_grpo.sources.pairs import PairSource
+from megatron_grpo.sources.remote import RemoteSource
+from megatron_grpo.sources.replay import ReplaySource
 
 
 class Run:

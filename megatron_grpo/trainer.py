@@ -1,23 +1,19 @@
 """The one training loop."""
 
-import json
 from typing import TextIO
 
-from megatron_grpo.checkpoint.sources import open_weights
 from megatron_grpo.config import Config
 from megatron_grpo.errors import GRPOError
 from megatron_grpo.job import Job
-from megatron_grpo.metrics.reporter import Reporter
-from megatron_grpo.metrics.speed import speed_metrics, tracing
+from megatron_grpo.metrics.speed import speed_metrics
 from megatron_grpo.metrics.timing import Stopwatch
-from megatron_grpo.model.kernels import choose_kernels
+from megatron_grpo.metrics.trace import tracing
 from megatron_grpo.parallel.bridge import Bridge
 from megatron_grpo.parallel.failure import Watchdog
 from megatron_grpo.parallel.world import World
+from megatron_grpo.rollout.delivery import deliver
+from megatron_grpo.rollout.mismatch import check_mismatch
 from megatron_grpo.run import Run
-from megatron_grpo.sampling.live import LiveSource
-from megatron_grpo.sampling.source import check_mismatch
-from megatron_grpo.sampling.transport import deliver
 
 
 def train(job: Job, world: World, bridge: Bridge | None, watchdog: Watchdog, console: TextIO) -> str | None:
@@ -68,20 +64,6 @@ def _step(step: int, config: Config, world: World, run: Run) -> dict[str, float]
     check_mismatch(metrics, config)
     metrics |= world.largest(clock.metrics())
     return metrics | speed_metrics(metrics, run.peak_flops)
-
-
-def evaluate(job: Job, world: World, watchdog: Watchdog, console: TextIO) -> None:
-    """Score `model.path` with the engine alone."""
-    choose_kernels(job.config.changed("model", fp8=None))  # It refuses FP8 rollouts that cannot run here.
-    report = Reporter(job.config, console, active=world.rank == 0)
-    source = LiveSource(job, world, watchdog, report)
-    source.load_weights(open_weights(job.model_folder, job.architecture, world.rank, world.size).stream())
-    line = json.dumps({"model": job.config.model.path, **source.evaluate(0)})
-    if world.rank == 0:
-        with (job.config.output_dir / "eval.jsonl").open("a") as file:
-            print(line, file=file)
-        print(line, file=console)
-    source.close()
 
 
 def _move_reference(step: int, metrics: dict[str, float], config: Config, run: Run) -> dict[str, float]:

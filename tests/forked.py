@@ -10,6 +10,7 @@ import os
 _SERVER = multiprocessing.get_context("forkserver")
 _SERVER.set_forkserver_preload(
     [
+        "megatron_grpo.evaluator",
         "megatron_grpo.trainer",
         "torch.utils.tensorboard",
         "transformers.models.auto.tokenization_auto",

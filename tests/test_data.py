@@ -15,19 +15,19 @@ from support import VOCAB, make_config, random_groups, write_lines
 from megatron_grpo import InputError
 from megatron_grpo.cli import main
 from megatron_grpo.config.schema import DataConfig, Source
-from megatron_grpo.data.prompts import load_prompts
-from megatron_grpo.data.rows import read_rows
+from megatron_grpo.data.spool import read_rows
 from megatron_grpo.data.stream import PromptStream
 from megatron_grpo.data.tokenizer import load_tokenizer
 from megatron_grpo.parallel.world import World
 from megatron_grpo.rollout.files import RolloutFile
+from megatron_grpo.sources.prompts import load_prompts
 
 ROWS = [{"prompt": "Five squared,\u2028é?", "answer": "025"}, {"prompt": "b", "answer": "7"}]
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 
 
 def rows_of(path, **settings):
-    return read_rows(Source(path=str(path)), DataConfig(**settings), "train")
+    return list(read_rows(Source(path=str(path)), DataConfig(**settings), "train"))
 
 
 def user(text):
@@ -63,7 +63,7 @@ def test_data_set_folders_are_read_by_split(tmp_path):
     write_lines(tmp_path / "files" / "test.jsonl", ROWS[:1])
     datasets.Dataset.from_list(ROWS).save_to_disk(tmp_path / "saved")
     assert rows_of(tmp_path / "files") == rows_of(tmp_path / "saved") == ROWS
-    assert read_rows(Source(path=str(tmp_path / "files")), DataConfig(), "test") == ROWS[:1]
+    assert list(read_rows(Source(path=str(tmp_path / "files")), DataConfig(), "test")) == ROWS[:1]
     with pytest.raises(InputError, match="cannot load the split 'other'"):
         read_rows(Source(path=str(tmp_path / "files"), split="other"), DataConfig(), "train")
 

@@ -5,11 +5,11 @@ from support import FUNCTIONS, make_config
 
 from megatron_grpo.rollout.records import Completion, Group
 from megatron_grpo.sampling.controller import Outcome
-from megatron_grpo.sampling.evaluation import evaluation_metrics, majority, pass_at
 from megatron_grpo.sampling.exhaustion import ExhaustionCheck
 from megatron_grpo.sampling.filter import judge
 from megatron_grpo.sampling.messages import Verdict
-from megatron_grpo.sampling.tally import Tally
+from megatron_grpo.sources.evaluation import evaluation_metrics, majority, pass_at
+from megatron_grpo.sources.tally import Tally
 
 
 def group(*rewards):

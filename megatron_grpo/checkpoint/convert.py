@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from megatron_grpo.checkpoint import folder
+from megatron_grpo.checkpoint import disk, folder
 from megatron_grpo.checkpoint.export import copy_model_files, export
 from megatron_grpo.checkpoint.sources import HuggingFaceWeights, MegatronWeights, open_weights
 from megatron_grpo.checkpoint.tensors import write_tensors
@@ -38,7 +38,7 @@ def to_megatron(source: Path, model: Architecture, target: Path) -> None:
         entry, like = weights.table[number], pieces[number].tensor
         return weights.read(entry)[: entry.shape[0]].to(like.dtype).view(like.shape)
 
-    partial = folder.partial_name(target / RELEASE)
+    partial = disk.partial_name(target / RELEASE)
     shutil.rmtree(partial, ignore_errors=True)
     try:
         partial.mkdir(parents=True)

@@ -10,7 +10,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from megatron_grpo.checkpoint.folder import flush, partial_name, replace_folder
+from megatron_grpo.checkpoint.disk import flush, partial_name, replace_folder
 from megatron_grpo.config.locate import CONFIG_FILES, TOKENIZER_FILES, read_json
 from megatron_grpo.data.tokenizer import sentencepiece_config
 from megatron_grpo.errors import GRPOError

@@ -1,20 +1,18 @@
 """Checkpoint folders: how one is sealed, checked, made the latest, and removed. A kill at any point is safe."""
 
-import os
 import re
-import shutil
 import zlib
 from collections.abc import Iterable
 from pathlib import Path
 
 import msgspec
 
+from megatron_grpo.checkpoint.disk import flush, remove_folder, replace_folder, write_whole
 from megatron_grpo.config.locate import TRACKER, iteration_name
 from megatron_grpo.errors import InputError
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
-PARTIAL = ".partial"
 _ITERATION = re.compile(r"iter_(\d{7,})")
 
 
@@ -97,41 +95,6 @@ def prune(root: Path, keep: int | None, keep_best: bool) -> None:
     for step in saved_steps(root)[keep:] if keep else []:
         if not best or step != best[1]:
             remove_folder(root / iteration_name(step))
-
-
-def partial_name(target: Path) -> Path:
-    return target.with_name(target.name + PARTIAL)
-
-
-def remove_folder(folder: Path) -> None:
-    """Renamed first, so that half a folder never has a whole one's name."""
-    doomed = folder.with_name(f"{folder.name}.old{PARTIAL}")
-    shutil.rmtree(doomed, ignore_errors=True)
-    shutil.rmtree(folder.rename(doomed))
-
-
-def replace_folder(partial: Path, target: Path) -> None:
-    flush(partial)
-    if target.exists():
-        remove_folder(target)
-    partial.rename(target)
-    flush(target.parent)
-
-
-def write_whole(path: Path, content: bytes) -> None:
-    partial = partial_name(path)
-    partial.write_bytes(content)
-    flush(partial)
-    partial.replace(path)
-    flush(path.parent)
-
-
-def flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _checksum(path: Path) -> tuple[int, int]:

@@ -10,11 +10,11 @@ from typing import Any
 
 import msgspec
 
-from megatron_grpo.checkpoint import folder
+from megatron_grpo.checkpoint import disk, folder
 from megatron_grpo.checkpoint.saver import part_file
 from megatron_grpo.checkpoint.sources import MegatronWeights
 from megatron_grpo.config.architecture import read_architecture
-from megatron_grpo.config.locate import TRACKER, iteration_name, read_json
+from megatron_grpo.config.locate import TRACKER, iteration_name, read_json, tracked_checkpoint
 from megatron_grpo.config.secrets import public_settings
 from megatron_grpo.errors import InputError
 from megatron_grpo.job import Job
@@ -67,7 +67,7 @@ def open_run(job: Job, world: World, fingerprint: str, notify: Callable[[str], N
     if world.rank == 0:
         _tidy(job.checkpoints, step, notify)
         record = {"path": job.config.model.path, "fingerprint": fingerprint}
-        folder.write_whole(job.checkpoints / _MODEL_RECORD, msgspec.json.encode(record))
+        disk.write_whole(job.checkpoints / _MODEL_RECORD, msgspec.json.encode(record))
     world.barrier()
     return saved
 
@@ -75,7 +75,7 @@ def open_run(job: Job, world: World, fingerprint: str, notify: Callable[[str], N
 def _newest_sound(root: Path, world: World, notify: Callable[[str], None]) -> int:
     """Its step, or 0 where there are no checkpoints. As in Megatron-LM, the tracker file can name an older one."""
     steps = folder.saved_steps(root)
-    tracked = (root / TRACKER).read_text("ascii", "replace").strip() if (root / TRACKER).exists() else ""
+    tracked = tracked_checkpoint(root) or ""
     if tracked.isdecimal():
         older = [step for step in steps if step < int(tracked)]
         steps = [int(tracked), *older, *(step for step in steps if step > int(tracked))]
@@ -129,14 +129,14 @@ def _another_model(job: Job, path: object, difference: str) -> InputError:
 def _tidy(root: Path, step: int, notify: Callable[[str], None]) -> None:
     """Remove what interrupted saves left. Later checkpoints are not this run's future, but are never deleted."""
     root.mkdir(exist_ok=True)
-    for path in root.glob(f"iter_*{folder.PARTIAL}"):
+    for path in root.glob(f"iter_*{disk.PARTIAL}"):
         shutil.rmtree(path)
     for later in (later for later in folder.saved_steps(root) if later > step):
         names = (root / f"{iteration_name(later)}.unused{number or ''}" for number in itertools.count())
         aside = (root / iteration_name(later)).rename(next(name for name in names if not name.exists()))
         notify(f"The checkpoint of step {later} was moved to {aside}")
     if step:
-        folder.write_whole(root / TRACKER, str(step).encode())
+        disk.write_whole(root / TRACKER, str(step).encode())
 
 
 def _flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from megatron_grpo.checkpoint import folder
+from megatron_grpo.checkpoint import disk, folder
 from megatron_grpo.checkpoint.export import copy_model_files
 from megatron_grpo.checkpoint.tensors import write_tensors
 from megatron_grpo.config.locate import iteration_name
@@ -66,7 +66,7 @@ class Saver:
 
     def _write(self, step: int, score: float | None, pieces: list[Piece], parts: dict[str, bytes]) -> None:
         target, first = self._root / iteration_name(step), self._world.rank == 0
-        partial = folder.partial_name(target)
+        partial = disk.partial_name(target)
         files: list[Path] = []
         entries: dict[str, tuple[int, int]] = {}
 

@@ -4,7 +4,6 @@ import argparse
 import json
 
 from megatron_grpo.config import load_config
-from megatron_grpo.data.rows import read_rows
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -12,6 +11,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from megatron_grpo.data.spool import read_rows
+
     data = load_config({"model": {"path": "."}, "data": {"path": arguments.file}}, arguments.settings).data
     for row in read_rows(data.all_sources[0], data, "train"):
-        print(json.dumps(row, default=str))
+        print(json.dumps(row))

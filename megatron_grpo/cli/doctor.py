@@ -2,7 +2,7 @@
 
 import argparse
 
-from megatron_grpo import doctor
+from megatron_grpo.doctor.checks import examine
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -10,4 +10,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    doctor.examine(arguments.timeout)
+    examine(arguments.timeout)

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from megatron_grpo.config import load_config
 from megatron_grpo.config.architecture import read_architecture
+from megatron_grpo.config.layout import AXES, layout_faults
 from megatron_grpo.config.locate import model_folder
-from megatron_grpo.config.rules import layout_faults
 from megatron_grpo.errors import InputError
 
 _SHOWN_LAYOUTS = 10
@@ -38,8 +38,6 @@ def run(arguments: argparse.Namespace) -> None:
     faults = list(layout_faults(config, model))
     if config.parallel.ranks != devices:
         faults.append(f"it has {config.parallel.ranks} ranks, and there are {devices} GPUs")
-    if (config.rollout.engine_devices or config.parallel.ranks) % config.rollout.vllm_tensor_parallel_size:
-        faults.append("rollout.vllm_tensor_parallel_size does not divide its ranks")
     if faults:
         print("The config's layout cannot run: " + "; ".join(faults))
     else:
@@ -61,11 +59,11 @@ def run(arguments: argparse.Namespace) -> None:
         print("Lower parallel.max_tokens_per_microbatch or the lengths, or use more GPUs.")
         return
     print("Those with the least recomputation and model parallelism:\n")
-    names, rows = ("tensor", "pipeline", "context", "expert", "data"), []
+    rows = []
     for plan in plans[:_SHOWN_LAYOUTS]:
         rest = plan.config.model.recompute, plan.config.rollout.vllm_tensor_parallel_size, f"{plan.peak / GIB:.1f}"
-        rows.append([*(getattr(plan.config.parallel, name) for name in names), *rest])
-    _table([*names, "recompute", "engine ranks", "peak GiB"], rows)
+        rows.append([*(getattr(plan.config.parallel, name) for name in AXES), *rest])
+    _table([*AXES, "recompute", "engine ranks", "peak GiB"], rows)
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

@@ -24,11 +24,15 @@ def iteration_name(step: int) -> str:
     return f"iter_{step:07}"
 
 
+def tracked_checkpoint(root: Path) -> str | None:
+    """What the tracker file says, if there is one."""
+    return (root / TRACKER).read_text("ascii", "replace").strip() if (root / TRACKER).is_file() else None
+
+
 def checkpoint_folder(path: Path) -> Path:
     """The checkpoint that the tracker file of `path`, or of a run's `checkpoints` there, names. Else `path`."""
     for root in (path, path / "checkpoints"):
-        if (root / TRACKER).is_file():
-            latest = (root / TRACKER).read_text("ascii", "replace").strip()
+        if (latest := tracked_checkpoint(root)) is not None:
             if latest != RELEASE and not latest.isdecimal():
                 raise InputError(f"{root / TRACKER} names no checkpoint: give the folder of one")
             return root / (RELEASE if latest == RELEASE else iteration_name(int(latest)))

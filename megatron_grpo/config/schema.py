@@ -413,6 +413,11 @@ class ParallelConfig(Section):
     """Seconds to wait for another rank, or for one step of the engine, before the job ends."""
 
     @property
+    def interleaving(self) -> int | None:
+        """`virtual_pipeline` as megatron-core takes it."""
+        return self.virtual_pipeline if self.virtual_pipeline > 1 else None
+
+    @property
     def model_ranks(self) -> int:
         return self.tensor * self.pipeline * self.context
 

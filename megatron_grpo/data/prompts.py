@@ -1,10 +1,8 @@
 """The usable prompts of a run, from all its sources."""
 
 import hashlib
-import itertools
 import json
-import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,16 +10,14 @@ from typing import Any
 import numpy as np
 
 from megatron_grpo.config.schema import Source
-from megatron_grpo.data.pairs import pair_row
-from megatron_grpo.data.rows import Row, stream_rows
-from megatron_grpo.data.spool import Contents, Spool, write_spool
+from megatron_grpo.data.rows import Row
+from megatron_grpo.data.spool import Spool
+from megatron_grpo.data.stream import PromptStream
 from megatron_grpo.data.tokenizer import Tokenizer
 from megatron_grpo.errors import InputError
-from megatron_grpo.job import Job
 from megatron_grpo.parallel.world import World
 
-# A source of training prompts with more rows than this is tokenised as it is drawn, but for a sample.
-CHECKED_ROWS, _SAMPLE = 20_000, 1_000
+_SAMPLE = 1_000
 
 
 @dataclass
@@ -57,6 +53,9 @@ class Prompts(Sequence[Row]):
     def label(self, index: int) -> str:
         source = self._find(index)[0].source
         return str(self[index].get("data_source") or source.name or Path(source.path).stem)
+
+    def stream(self, shuffle: bool, seed: int) -> PromptStream:
+        return PromptStream(self.sizes, [part.source.weight for part in self._parts], shuffle, seed)
 
     def next_usable(self, draw: Callable[[], int]) -> int:
         while True:
@@ -117,36 +116,3 @@ class Prompts(Sequence[Row]):
             return len(ids)
         except Exception as error:
             raise InputError(f"{source.path}, row {row + 1}: cannot tokenise the prompt: {error}") from None
-
-
-def load_prompts(
-    sources: Sequence[Source],
-    split: str,
-    job: Job,
-    limit: int,
-    tokenizer: Tokenizer,
-    world: World,
-    notify: Callable[[str], None],
-    max_rows: int | None = None,
-) -> Prompts:
-    """The first rank reads and checks all sources. Prompts of more than `limit` tokens are left out."""
-    prompts = Prompts(tokenizer, job.architecture.vocab)
-    # Evaluations may share a folder. Training has it alone, and so replaces what a killed job left.
-    owner = "" if job.training else f"-{world.share(os.getpid(), int)[0]}"
-    for number, source in enumerate(sources):
-        path, contents = job.logs / f".prompts-{split}-{number}{owner}", None
-        if world.rank == 0:
-            contents = write_spool(path, itertools.islice(_rows(source, split, job), max_rows))
-        spool = Spool(path, world.share(contents, Contents | None)[0])
-        if notice := prompts.add(source, spool, limit, split != "train" or spool.contents.rows <= CHECKED_ROWS, world):
-            notify(notice)
-    return prompts
-
-
-def _rows(source: Source, split: str, job: Job) -> Iterator[tuple[str, Row]]:
-    pairs = job.config.reads_pairs
-    for place, row in stream_rows(source, job.config.data, split):
-        try:
-            yield place, pair_row(row) if pairs else row
-        except InputError as error:
-            raise InputError(f"{place}: {error}") from None

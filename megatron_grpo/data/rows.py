@@ -13,7 +13,7 @@ Row = dict[str, Any]
 
 
 def stream_rows(source: Source, settings: DataConfig, split: str) -> Iterator[tuple[str, Row]]:
-    """Each row with its place. Answers are as the file has them: see `with_text_answer`."""
+    """Each row with its place."""
     columns = (fold(settings.prompt_column),) if settings.prompt_column else ("prompt", "question", "problem")
     empty = True
     for place, record in read_records(source, split, columns):
@@ -24,16 +24,6 @@ def stream_rows(source: Source, settings: DataConfig, split: str) -> Iterator[tu
         yield place, row
     if empty:
         raise InputError(f"{source.path} has no rows")
-
-
-def read_rows(source: Source, settings: DataConfig, split: str) -> list[Row]:
-    rows = [row for _, row in stream_rows(source, settings, split)]
-    return list(map(with_text_answer, rows)) if any(isinstance(row.get("answer"), str) for row in rows) else rows
-
-
-def with_text_answer(row: Row) -> Row:
-    """For a source in which some answers are text."""
-    return row | {"answer": str(row["answer"])} if type(row.get("answer")) in (int, float) else row
 
 
 def find_column(record: Row, names: tuple[str, ...]) -> str | None:

@@ -1,15 +1,17 @@
 """A source's rows in one file that all ranks map, so that none holds them and only one reads the source."""
 
 import mmap
+import tempfile
 import zlib
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import msgspec
 import numpy as np
 
-from megatron_grpo.data.rows import Row, with_text_answer
+from megatron_grpo.config.schema import DataConfig, Source
+from megatron_grpo.data.rows import Row, stream_rows
 from megatron_grpo.errors import InputError
 
 _ENCODER = msgspec.json.Encoder(enc_hook=str)
@@ -49,4 +51,14 @@ class Spool:
 
     def row(self, index: int) -> Row:
         row = msgspec.json.decode(self._bytes[self.offsets[index] : self.offsets[index + 1]])
-        return with_text_answer(row) if self.contents.text_answers else row
+        if self.contents.text_answers and type(row.get("answer")) in (int, float):
+            row["answer"] = str(row["answer"])
+        return row
+
+
+def read_rows(source: Source, settings: DataConfig, split: str) -> Iterator[Row]:
+    """The rows as a run gets them, which is through a spool."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "spool")
+        spool = Spool(path, write_spool(path, stream_rows(source, settings, split)))
+    return map(spool.row, range(spool.contents.rows))

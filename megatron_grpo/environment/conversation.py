@@ -30,7 +30,8 @@ class Conversations:
             raise InputError("an environment or tools need prompts that are chat messages: set data.chat: true")
         opening: Answer = yield self.pool.reset(key, row)
         history, completion.failed = _with_text(row["prompt"], opening.text), opening.failed
-        turn = Turn(0, self._tokenizer.encode(history), "nothing")
+        rendered = self._tokenizer.render(history)
+        turn = Turn(0, self._tokenizer.encode_rendered(rendered), "nothing")
         if len(turn.token_ids) >= self._max_length:
             self.pool.give_up(key, f"with the text from reset, a prompt has {len(turn.token_ids)} tokens")
             turn, completion.failed = Turn(0, self._tokenizer.encode(row["prompt"]), "nothing"), True
@@ -61,10 +62,10 @@ class Conversations:
             replies += [] if answer.text is None else [{"role": "user", "content": answer.text}]
             if not (replies or answer.history):
                 break
-            before, history = history, answer.history or [*history, message, *replies]
-            turn = self._next_turn(before, said, history, group, completion)
-            kept = {"history": completion.context(group.prompt_ids), "prompt": group.prompt_ids, "nothing": []}
-            if spent or len(kept[turn.follows]) + len(turn.token_ids) >= self._max_length:
+            history = answer.history or [*history, message, *replies]
+            before, rendered = rendered, self._tokenizer.render(history)
+            turn = self._next_turn(before, said, rendered, len(completion.token_ids), group.prompt_ids)
+            if spent or len(turn.context(completion.context(group.prompt_ids), group.prompt_ids)) >= self._max_length:
                 ending = "length"
                 break
             counts["environment/rows"] += turn.follows != "history"
@@ -75,15 +76,14 @@ class Conversations:
             completion.environment_reward, completion.failed = closing.reward, closing.failed
         return ending
 
-    def _next_turn(self, before: Messages, said: str, history: Messages, group: Group, completion: Completion) -> Turn:
+    def _next_turn(self, old: str, said: str, new: str, start: int, prompt_ids: list[int]) -> Turn:
         """The model's tokens stay as they are, unless the environment or the template has changed what lies behind."""
-        start, old, new = len(completion.token_ids), self._tokenizer.render(before), self._tokenizer.render(history)
         rest = new.removeprefix(old).lstrip()
         if new.startswith(old) and rest.startswith(said.strip()):
             ids = self._tokenizer.encode_rendered(rest.removeprefix(said.strip()).lstrip())
             if ids and ids[0] in self._stop_ids:  # The model has written that, or one like it.
                 return Turn(start, ids[1:])
-        return forked(start, self._tokenizer.encode_rendered(new), group.prompt_ids)
+        return forked(start, self._tokenizer.encode_rendered(new), prompt_ids)
 
 
 def forked(start: int, ids: list[int], prompt_ids: list[int]) -> Turn:

@@ -8,16 +8,15 @@ from typing import Any, Protocol, TextIO
 import msgspec
 
 from megatron_grpo.config import Config
+from megatron_grpo.config.layout import AXES
 from megatron_grpo.config.secrets import public_settings
 from megatron_grpo.config.yaml_text import dump_yaml
 from megatron_grpo.metrics.progress import Progress
 from megatron_grpo.metrics.rewind import rewind
-from megatron_grpo.metrics.tracker import start_wandb
+from megatron_grpo.metrics.weights_and_biases import start_wandb
 from megatron_grpo.rollout.files import append_groups
 from megatron_grpo.rollout.records import Group, Sample
 from megatron_grpo.text import printable
-
-_LAYOUT = ("tensor", "pipeline", "context", "expert", "data")
 
 
 class Listener(Protocol):
@@ -52,7 +51,7 @@ class Reporter:
         first_new = steps_done + 1 if steps_done else 0
         self._board = SummaryWriter(config.output_dir / "tensorboard", purge_step=first_new)
         self._wandb = start_wandb(config, bool(steps_done)) if config.wandb.project else None
-        layout = ", ".join(f"{name} {getattr(parallel, name)}" for name in _LAYOUT)
+        layout = ", ".join(f"{name} {getattr(parallel, name)}" for name in AXES)
         if engines := config.rollout.engine_devices:
             layout += f"; asynchronous engines {engines}"
         self.notice(

@@ -1,14 +1,11 @@
-"""Tokens a second, model FLOPs utilisation, and profiler traces."""
+"""Tokens a second, and model FLOPs utilisation."""
 
-import contextlib
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 
-from megatron_grpo.config import Config
 from megatron_grpo.config.architecture import Architecture
-from megatron_grpo.parallel.world import World
 
 
 def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
@@ -43,18 +40,3 @@ def speed_metrics(metrics: Mapping[str, float], peak: float) -> dict[str, float]
         "speed/train_tflops": rate / 1e12,
         "speed/mfu": rate / peak,
     }
-
-
-@contextlib.contextmanager
-def tracing(config: Config, world: World, step: int) -> Iterator[None]:
-    """Writes a trace for Perfetto or chrome://tracing, and a table of the operators that took longest."""
-    if step not in config.profile.steps or world.rank not in config.profile.ranks:
-        yield
-        return
-    with torch.profiler.profile() as profiler:
-        yield
-    path = config.output_dir / "profile" / f"step{step}-rank{world.rank}"
-    path.parent.mkdir(exist_ok=True)
-    profiler.export_chrome_trace(f"{path}.json.gz")
-    order = "self_device_time_total" if world.device.type == "cuda" else "self_cpu_time_total"
-    path.with_suffix(".txt").write_text(profiler.key_averages().table(sort_by=order, row_limit=30))

@@ -8,7 +8,7 @@ from megatron.core.transformer import TransformerConfig
 
 from megatron_grpo.config import Config
 from megatron_grpo.config.architecture import Architecture
-from megatron_grpo.config.rules import stage_layers
+from megatron_grpo.config.layout import stage_layers
 from megatron_grpo.config.schema import ModelConfig
 from megatron_grpo.model.kernels import Kernels
 
@@ -67,7 +67,7 @@ def transformer_config(config: Config, model: Architecture, kernels: Kernels) ->
         expert_model_parallel_size=parallel.expert,
         expert_tensor_parallel_size=1,
         pipeline_model_parallel_size=parallel.pipeline,
-        virtual_pipeline_model_parallel_size=parallel.virtual_pipeline if parallel.virtual_pipeline > 1 else None,
+        virtual_pipeline_model_parallel_size=parallel.interleaving,
         # Stops megatron from dividing by the number of micro-batches or data ranks.
         calculate_per_token_loss=True,
         variable_seq_lengths=True,

@@ -15,7 +15,7 @@ from torch.distributed import ProcessGroup
 
 from megatron_grpo.config import Config
 from megatron_grpo.config.architecture import Architecture
-from megatron_grpo.config.rules import stage_layers
+from megatron_grpo.config.layout import layer_stages
 from megatron_grpo.model import weights
 from megatron_grpo.model.emulation import emulate
 from megatron_grpo.model.gpt import PackedGPT
@@ -24,6 +24,7 @@ from megatron_grpo.model.logprobs import Scores
 from megatron_grpo.model.pack import Pack, Packed, build_pack
 from megatron_grpo.model.packing import pack_alignment
 from megatron_grpo.model.settings import transformer_config
+from megatron_grpo.model.streaming import stream_weights
 from megatron_grpo.parallel.processor import matmul_types
 
 # (index of the pack, its scores) -> (loss, a result to keep)
@@ -101,9 +102,9 @@ class ShardedModel:
         return build_pack(groups, alignment, self._device, self._context.rank(), self._context.size())
 
     def stream_weights(self) -> Iterator[tuple[str, Tensor]]:
-        layers = stage_layers(self._config.parallel, self._architecture.layers)
+        stages = layer_stages(self._config.parallel, self._architecture.layers)
         bucket_bytes = self._config.rollout.transfer_bucket_mib * 2**20
-        return weights.stream(self.shards, self._architecture, layers, bucket_bytes)
+        return stream_weights(self.shards, self._architecture, stages, bucket_bytes)
 
     @torch.no_grad()
     def move_toward(self, other: "ShardedModel", share: float) -> None:

@@ -1,6 +1,6 @@
 """What generation produces. Token ids are the truth: text is decoded for rewards and never encoded again."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 import msgspec
@@ -16,6 +16,10 @@ class Turn(msgspec.Struct):
     token_ids: list[int]
     follows: Literal["history", "prompt", "nothing"] = "history"
     """What stands before them. Anything but the history forks the conversation into another row."""
+
+    def context(self, history: list[int], prompt_ids: list[int]) -> list[int]:
+        """What the model has before it when its turn begins."""
+        return {"history": history, "prompt": prompt_ids, "nothing": []}[self.follows] + self.token_ids
 
 
 class Completion(msgspec.Struct, omit_defaults=True):
@@ -44,9 +48,12 @@ class Completion(msgspec.Struct, omit_defaults=True):
         """What the model has before it now."""
         row, done = list(prompt_ids), 0
         for turn in self.turns:
-            before = {"history": row + self.token_ids[done : turn.start], "prompt": prompt_ids, "nothing": []}
-            row, done = before[turn.follows] + turn.token_ids, turn.start
+            row, done = turn.context(row + self.token_ids[done : turn.start], prompt_ids), turn.start
         return row + self.token_ids[done:]
+
+    def last_text(self, decode: Callable[[list[int]], str]) -> str:
+        """All its text, or in a conversation that of the last message."""
+        return self.messages[-1]["content"] if self.messages else decode(self.token_ids)
 
 
 class Summary(msgspec.Struct, array_like=True):

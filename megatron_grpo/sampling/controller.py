@@ -26,13 +26,12 @@ _DEFAULT_LOOKAHEAD_SHARE = 0.75
 _SHARE_MEMORY = 0.5
 
 
-def plain_controller(config: Config, prompts: int, completions: int) -> tuple["Controller", Config]:
-    """One that takes each of that many prompts once, with no filter, and the settings that judge its groups."""
+def plain_controller(config: Config, prompts: int, completions: int) -> "Controller":
+    """One that takes each of that many prompts once, without dynamic sampling."""
     plain = config.changed("rollout", prompts_per_step=prompts, num_generations=completions)
-    plain = plain.model_copy(update={"sampling": SamplingConfig()})
-    controller = Controller(plain, itertools.count().__next__)
+    controller = Controller(plain.changed("sampling", dynamic=False), itertools.count().__next__)
     controller.begin(0)
-    return controller, plain
+    return controller
 
 
 def group_bound(settings: SamplingConfig, batch_size: int) -> int:

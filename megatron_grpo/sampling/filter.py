@@ -2,11 +2,12 @@
 
 import math
 import statistics
+from collections.abc import Iterable
 
 from megatron_grpo.config import Config
 from megatron_grpo.config.functions import import_function
 from megatron_grpo.errors import InputError
-from megatron_grpo.rollout.records import Group, total_reward
+from megatron_grpo.rollout.records import Completion, Group, Summary, total_reward
 from megatron_grpo.sampling.messages import Report, Verdict
 
 
@@ -24,12 +25,20 @@ def uniform_verdict(values: list[float], config: Config) -> Verdict | None:
     return Verdict.ALL_RIGHT if passes(values[0], config) else Verdict.ALL_WRONG
 
 
+def filter_rewards(completions: Iterable[Completion | Summary], config: Config) -> list[float | None]:
+    """The task reward: length shaping would let an all-wrong group pass on its lengths alone."""
+    return [total_reward(each.rewards, config.reward_weights, config.sampling.filter_reward) for each in completions]
+
+
+def keep_all(position: int, _group: Group) -> Report:
+    return Report(position, Verdict.USEFUL)
+
+
 def judge(position: int, group: Group, config: Config) -> Report:
-    """Reads the task reward: length shaping would let an all-wrong group pass on its lengths alone."""
     settings, size, count = config.sampling, config.rollout.num_generations, len(group.completions)
     if not settings.dynamic:
-        return Report(position, Verdict.USEFUL)
-    rewards = [total_reward(each.rewards, config.reward_weights, settings.filter_reward) for each in group.completions]
+        return keep_all(position, group)
+    rewards = filter_rewards(group.completions, config)
     values = [reward for reward in rewards if reward is not None]
 
     if (verdict := uniform_verdict(values, config)) is not None:

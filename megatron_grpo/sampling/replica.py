@@ -30,6 +30,19 @@ class Equipment:
     rewards: RewardPool | None
     conversations: Conversations | None
 
+    @property
+    def first_failure(self) -> str | None:
+        """Of an environment or a reward function on this rank."""
+        pools = (self.conversations.pool if self.conversations else None, self.rewards)
+        return next((pool.first_failure for pool in pools if pool and pool.first_failure), None)
+
+    def close(self) -> None:
+        if self.rewards:
+            self.rewards.close()
+        if self.conversations:
+            self.conversations.pool.close()
+        self.engine.close()
+
 
 @dataclass(frozen=True)
 class Task:
@@ -194,7 +207,7 @@ class Replica:
 
     def _request(self, position: int) -> Request:
         completions = self._unscored(position)
-        texts = [c.messages[-1]["content"] if c.messages else self._tokenizer.decode(c.token_ids) for c in completions]
+        texts = [each.last_text(self._tokenizer.decode) for each in completions]
         ids = [each.token_ids for each in completions]
         request = Request(self.rows[position], texts, ids, self._steps_done, self._task.max_steps)
         if self._equipment.multi_turn:

@@ -1,7 +1,7 @@
-"""Carry statuses between the replicas, and groups to the ranks that train on them."""
+"""Carry statuses between the replicas, while their engines go on."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import msgspec
@@ -9,7 +9,6 @@ import torch
 import torch.distributed as dist
 
 from megatron_grpo.parallel.world import World, as_tensor
-from megatron_grpo.rollout.records import Group
 from megatron_grpo.sampling.controller import Controller
 from megatron_grpo.sampling.messages import Cue, Status
 from megatron_grpo.sampling.replica import Replica
@@ -17,12 +16,6 @@ from megatron_grpo.sampling.replica import Replica
 # A status travels in a frame of fixed size. Reports that do not fit wait for the next one.
 _MAX_REPORTS, _FRAME_BYTES, _LENGTH_BYTES = 32, 1024, 2
 _News = tuple[list[Status] | None, list[Cue]]
-
-
-def deliver(world: World, held: Mapping[int, Group], needs: Sequence[Set[int]]) -> dict[int, Group]:
-    """Send each group straight from the rank that holds it to every rank r that has it in `needs[r]`."""
-    outgoing = [{index: group for index, group in held.items() if index in wanted} for wanted in needs]
-    return {index: group for part in world.exchange(outgoing, dict[int, Group]) for index, group in part.items()}
 
 
 @dataclass

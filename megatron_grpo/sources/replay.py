@@ -11,8 +11,8 @@ from megatron_grpo.rollout.records import Batch
 from megatron_grpo.sampling.controller import Outcome, group_bound
 from megatron_grpo.sampling.filter import judge
 from megatron_grpo.sampling.messages import Verdict
-from megatron_grpo.sampling.source import Source
-from megatron_grpo.sampling.tally import Tally
+from megatron_grpo.sources.base import Source
+from megatron_grpo.sources.tally import Tally
 
 
 class ReplaySource(Source):
@@ -42,4 +42,4 @@ class ReplaySource(Source):
         return batch, self._tally.metrics(outcome, outlines)
 
     def parts(self) -> dict[str, Any]:
-        return {"tokens": self._tally.totals} if self._world.rank == 0 else {}
+        return self._tally.parts(self._world.rank)

@@ -19,8 +19,8 @@ from megatron_grpo.parallel.bridge import Bridge
 from megatron_grpo.parallel.failure import Watchdog
 from megatron_grpo.parallel.world import World
 from megatron_grpo.rollout.records import Batch, Group, Outline, Sample
-from megatron_grpo.sampling.live import LiveSource
-from megatron_grpo.sampling.source import Source
+from megatron_grpo.sources.base import Source
+from megatron_grpo.sources.live import LiveSource
 
 _Method = Literal["start", "load_weights", "collect", "evaluate", "parts", "close"]
 _Call = tuple[_Method, int]
@@ -122,8 +122,8 @@ class EngineServer:
         self._finished += 1
         batch, metrics = self._source.collect(self._finished)
         self._source.controller.lag += bool(batch.outlines)
-        saving = self._job.config.checkpoint.save
-        parts = {name: msgspec.msgpack.encode(part) for name, part in self._source.parts().items() if saving}
+        state = self._source.parts() if self._job.config.checkpoint.save else {}
+        parts = {name: msgspec.msgpack.encode(part) for name, part in state.items()}
         self._ready.append(_Reply(batch.outlines, batch.held, metrics, parts, self._news))
         self._news = []
 

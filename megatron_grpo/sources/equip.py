@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Callable
 from typing import Any
 
-from megatron_grpo.data.prompts import Prompts, load_prompts
+from megatron_grpo.data.prompts import Prompts
 from megatron_grpo.data.tokenizer import Tokenizer, load_tokenizer
 from megatron_grpo.environment.conversation import Conversations
 from megatron_grpo.environment.pool import EnvironmentPool
@@ -17,6 +17,7 @@ from megatron_grpo.rewards.pool import RewardPool
 from megatron_grpo.rollout.engine import Engine
 from megatron_grpo.sampling.replica import Equipment
 from megatron_grpo.sampling.transport import Link
+from megatron_grpo.sources.prompts import load_prompts
 
 
 def equip(

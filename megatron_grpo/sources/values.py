@@ -11,7 +11,7 @@ from megatron_grpo.objective.advantages import length_penalty
 from megatron_grpo.objective.values import step_starts
 from megatron_grpo.rollout.records import Completion, Group, total_reward
 from megatron_grpo.sampling.controller import plain_controller
-from megatron_grpo.sampling.filter import judge
+from megatron_grpo.sampling.filter import keep_all
 from megatron_grpo.sampling.replica import Equipment, Replica, Task
 from megatron_grpo.sampling.transport import Link, Times
 
@@ -23,18 +23,19 @@ def estimate_values(
     began = time.perf_counter()
     states: dict[tuple[int, tuple[int, ...]], int] = {}  # Completions of a group that begin alike share a state.
     steps: list[tuple[Completion, list[tuple[int, int]]]] = []
+    text_of = functools.cache(lambda token: equipment.tokenizer.decode([token]))
     for position in filter(source.groups.__contains__, positions):
         for completion in source.groups[position].completions:
             ids = completion.token_ids
-            starts = step_starts([equipment.tokenizer.decode([token]) for token in ids], config.advantage)
+            starts = step_starts(list(map(text_of, ids)), config.advantage)
             steps.append(
                 (completion, [(n, states.setdefault((position, tuple(ids[:n])), len(states))) for n in starts])
             )
     if not states:
         return {}
-    controller, plain = plain_controller(config, len(states), config.advantage.continuations)
+    controller = plain_controller(config, len(states), config.advantage.continuations)
     rows, prefixes = [source.rows[position] for position, _ in states], [list(ids) for _, ids in states]
-    seed, keep_all = f"{task.seed}/values/{step}/{link.replica}", functools.partial(judge, config=plain)
+    seed = f"{task.seed}/values/{step}/{link.replica}"
     replica = Replica(replace(task, rows=rows, prefixes=prefixes, seed=seed, judge=keep_all), equipment)
     replica.resume(step - 1, 0)
     link.generate(controller, replica, Times(), alone=True)
@@ -46,8 +47,8 @@ def estimate_values(
         # A step whose continuations all lack a reward joins the step before it.
         known = [(start, value) for start, state in places if (value := values[state]) is not None]
         if total_reward(completion.rewards, config.reward_weights) is not None:
-            own = _mean_reward(Group(0, [], [completion]), config) or 0.0
-            completion.values = known if known and known[0][0] == 0 else [(0, known[0][1] if known else own), *known]
+            known = known or [(0, _mean_reward(Group(0, [], [completion]), config) or 0.0)]
+            completion.values = known if known[0][0] == 0 else [(0, known[0][1]), *known]
     continuations = [each for group in replica.groups.values() for each in group.completions]
     return {
         "values/continuations": len(continuations),

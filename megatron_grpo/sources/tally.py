@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -12,7 +13,7 @@ from megatron_grpo.config import Config
 from megatron_grpo.objective.advantages import length_penalty
 from megatron_grpo.rollout.records import Outline, total_reward
 from megatron_grpo.sampling.controller import Outcome
-from megatron_grpo.sampling.filter import uniform_verdict
+from megatron_grpo.sampling.filter import filter_rewards, uniform_verdict
 from megatron_grpo.sampling.messages import Verdict
 
 
@@ -62,6 +63,10 @@ class Tally:
         self._config = config
         self.totals: Totals = saved.part("tokens", Totals) if saved and saved.has("tokens") else Totals()
 
+    def parts(self, rank: int) -> dict[str, Any]:
+        """What this rank adds to a checkpoint."""
+        return {"tokens": self.totals} if rank == 0 else {}
+
     def metrics(self, outcome: Outcome, outlines: dict[int, Outline]) -> dict[str, float]:
         config = self._config
         counted = [outlines[position] for position in outcome.counted]
@@ -69,7 +74,7 @@ class Tally:
         self.totals.generated += generated
         self.totals.trained += _tokens([outlines[position] for position in outcome.fresh])
         staleness = [each.staleness for position in outcome.batch for each in outlines[position].completions]
-        filtered = [_filter_rewards(outline, config) for outline in counted]
+        filtered = [[r for r in filter_rewards(each.completions, config) if r is not None] for each in counted]
         verdicts = [uniform_verdict(values, config) for values in filtered]
         judged, fresh = list(zip(counted, verdicts, outcome.counted, strict=True)), set(outcome.fresh)
         figures = {
@@ -98,8 +103,3 @@ class Tally:
 
 def _tokens(outlines: Sequence[Outline]) -> int:
     return sum(completion.length for outline in outlines for completion in outline.completions)
-
-
-def _filter_rewards(outline: Outline, config: Config) -> list[float]:
-    weights, only = config.reward_weights, config.sampling.filter_reward
-    return [value for each in outline.completions if (value := total_reward(each.rewards, weights, only)) is not None]

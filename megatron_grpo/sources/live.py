@@ -9,7 +9,6 @@ import msgspec
 from torch import Tensor
 
 from megatron_grpo.checkpoint.resume import Saved
-from megatron_grpo.data.stream import PromptStream
 from megatron_grpo.job import Job
 from megatron_grpo.metrics.reporter import Listener
 from megatron_grpo.model.emulation import rounded_weights
@@ -19,16 +18,16 @@ from megatron_grpo.rewards.answers import vote
 from megatron_grpo.rewards.pool import check_failure_rate
 from megatron_grpo.rollout.engine import Decoding
 from megatron_grpo.rollout.records import Batch, Completion, Group, Outline, Sample
-from megatron_grpo.sampling.carry import restore_sampling, sampling_parts
 from megatron_grpo.sampling.controller import Controller, Outcome, plain_controller
-from megatron_grpo.sampling.equip import equip
-from megatron_grpo.sampling.evaluation import evaluation_metrics
-from megatron_grpo.sampling.filter import judge
+from megatron_grpo.sampling.filter import judge, keep_all
 from megatron_grpo.sampling.replica import Replica, Task
-from megatron_grpo.sampling.source import Source
-from megatron_grpo.sampling.tally import Tally
 from megatron_grpo.sampling.transport import Link, Times
-from megatron_grpo.sampling.values import estimate_values
+from megatron_grpo.sources.base import Source
+from megatron_grpo.sources.carry import restore_sampling, sampling_parts
+from megatron_grpo.sources.equip import equip
+from megatron_grpo.sources.evaluation import evaluation_metrics
+from megatron_grpo.sources.tally import Tally
+from megatron_grpo.sources.values import estimate_values
 
 
 class LiveSource(Source):
@@ -50,8 +49,7 @@ class LiveSource(Source):
         )
         self._replica = Replica(self._task, self._equipment)
         self._tally = Tally(config, saved)
-        weights = [source.weight for source in config.data.all_sources]
-        stream = PromptStream(prompts.sizes, weights, config.data.shuffle, config.seed)
+        stream = prompts.stream(config.data.shuffle, config.seed)
         self._carried = stream, prompts.digest(), self._replica, self._link
         state = restore_sampling(saved, *self._carried, report.notice) if saved else None
         self.controller = Controller(config, functools.partial(prompts.next_usable, stream.draw), state)
@@ -83,7 +81,7 @@ class LiveSource(Source):
             if position in groups
         }
         if group := next(iter(held.values()), None):
-            texts = [(self._text(each), each.rewards) for each in group.completions]
+            texts = [(self._transcript(each), each.rewards) for each in group.completions]
             self._report.sample(Sample(step, self._tokenizer.decode(group.prompt_ids), texts))
         figures = self._world.total(figures) | self._world.largest(
             {"time/engine": times.whole, "time/controller": times.deciding}
@@ -100,22 +98,24 @@ class LiveSource(Source):
             settings.top_p,
             settings.top_k,
         )
-        controller, plain = plain_controller(config, len(rows), settings.num_generations)
-        task = Task(rows, decoding, f"{config.seed}/eval", functools.partial(judge, config=plain), config.max_steps)
+        controller = plain_controller(config, len(rows), settings.num_generations)
+        task = Task(rows, decoding, f"{config.seed}/eval", keep_all, config.max_steps)
         replica = Replica(task, self._equipment)
         replica.resume(steps_done, 0)
         self._replica.pause()
         self._clear_cache_for_repeatability()
         self._link.generate(controller, replica, Times())
         groups, outlines = self._gather(controller.finish(), replica)
-        own = {i: [vote(self._text(each, last=True)) for each in group.completions] for i, group in groups.items()}
+        own = {
+            i: [vote(each.last_text(self._tokenizer.decode)) for each in group.completions]
+            for i, group in groups.items()
+        }
         votes = {i: each for part in self._world.share(own, dict[int, list[str]]) for i, each in part.items()}
         results = [(rows.label(i), outlines[i], votes[i]) for i in range(len(rows))]
         return evaluation_metrics(results, config) | {"time/eval": time.perf_counter() - start}
 
     def parts(self) -> dict[str, Any]:
-        parts = sampling_parts(self.controller.state, *self._carried)
-        return parts | {"tokens": self._tally.totals} if self._world.rank == 0 else parts
+        return sampling_parts(self.controller.state, *self._carried) | self._tally.parts(self._world.rank)
 
     def load_weights(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         model = self._config.model
@@ -128,23 +128,17 @@ class LiveSource(Source):
         self._engine.sleep()
 
     def close(self) -> None:
-        if self._equipment.rewards:
-            self._equipment.rewards.close()
-        if self._equipment.conversations:
-            self._equipment.conversations.pool.close()
         self._prompts.close()
         self._held_out.close()
-        self._engine.close()
+        self._equipment.close()
 
     def _clear_cache_for_repeatability(self) -> None:
         if self._config.rollout.deterministic:  # A cached prefix rounds otherwise than one computed anew.
             self._engine.clear_cache()
 
-    def _text(self, completion: Completion, last: bool = False) -> str:
-        if not completion.messages:
-            return self._tokenizer.decode(completion.token_ids)
-        whole = "\n".join(f"[{message['role']}] {message.get('content')}" for message in completion.messages)
-        return completion.messages[-1]["content"] if last else whole
+    def _transcript(self, completion: Completion) -> str:
+        lines = [f"[{message['role']}] {message.get('content')}" for message in completion.messages]
+        return "\n".join(lines) or self._tokenizer.decode(completion.token_ids)
 
     def _gather(self, outcome: Outcome, replica: Replica) -> tuple[dict[int, Group], dict[int, Outline]]:
         """Of the groups that an outcome names: those on this rank, and the outlines of all."""
@@ -156,9 +150,7 @@ class LiveSource(Source):
         }
         replica.release(outcome.released)
         own = {position: group.outline() for position, group in groups.items()}
-        rewards, conversations = self._equipment.rewards, self._equipment.conversations
-        failure = (conversations and conversations.pool.first_failure) or (rewards and rewards.first_failure)
-        parts = self._world.share((own, failure), tuple[dict[int, Outline], str | None])
+        parts = self._world.share((own, self._equipment.first_failure), tuple[dict[int, Outline], str | None])
         outlines = {position: outline for part, _ in parts for position, outline in part.items()}
         if first := next((failure for _, failure in parts if failure), None):
             self._check_failures(first, [outlines[position] for position in outcome.counted])

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from megatron_grpo.config import Config
 from megatron_grpo.rollout.records import Outline, total_reward
 from megatron_grpo.sampling.filter import passes
-from megatron_grpo.sampling.tally import reward_metrics
+from megatron_grpo.sources.tally import reward_metrics
 
 
 def pass_at(k: int, right: Sequence[bool]) -> float:

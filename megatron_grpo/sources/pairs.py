@@ -5,14 +5,13 @@ from typing import Any
 
 from megatron_grpo.checkpoint.resume import Saved
 from megatron_grpo.data.pairs import encode_pair
-from megatron_grpo.data.prompts import load_prompts
-from megatron_grpo.data.stream import PromptStream
 from megatron_grpo.data.tokenizer import load_tokenizer
 from megatron_grpo.job import Job
 from megatron_grpo.metrics.reporter import Reporter
 from megatron_grpo.parallel.world import World
 from megatron_grpo.rollout.records import Batch, Completion, Group, Outline
-from megatron_grpo.sampling.source import Source
+from megatron_grpo.sources.base import Source
+from megatron_grpo.sources.prompts import load_prompts
 
 
 class PairSource(Source):
@@ -22,8 +21,7 @@ class PairSource(Source):
         limit = min(data.max_prompt_length or job.architecture.context, job.architecture.context - 1)
         self._context = job.architecture.context
         self._rows = load_prompts(data.all_sources, "train", job, limit, self._tokenizer, world, report.notice)
-        weights, self._digest = [source.weight for source in data.all_sources], self._rows.digest()
-        self._stream = PromptStream(self._rows.sizes, weights, data.shuffle, job.config.seed)
+        self._digest, self._stream = self._rows.digest(), self._rows.stream(data.shuffle, job.config.seed)
         if saved and saved.has("pairs"):
             digest, drawn = saved.part("pairs", tuple[str, list[int]])
             if digest == self._digest:

@@ -1,0 +1,82 @@
+"""How a model lies on the ranks, and the settings that it cannot run with."""
+
+from collections.abc import Iterator
+
+from megatron_grpo.config.architecture import Architecture
+from megatron_grpo.config.schema import Config, ParallelConfig
+
+AXES = ("tensor", "pipeline", "context", "expert", "data")
+
+
+def layout_faults(config: Config, model: Architecture) -> Iterator[str]:
+    parallel, rollout = config.parallel, config.rollout
+    sizes = {"attention heads": model.heads, "key-value heads": model.kv_heads, "MLP units": model.intermediate}
+    for what, size in sizes.items():
+        if size % parallel.tensor and not (what == "MLP units" and model.experts):  # An expert is never split.
+            yield f"parallel.tensor is {parallel.tensor}, which does not divide the model's {size} {what}"
+    yield from _expert_faults(config, model)
+    yield from _fp8_faults(config, model)
+    chunks, layers = parallel.pipeline * parallel.virtual_pipeline, parallel.layers_per_stage
+    if layers is None and chunks > model.layers:
+        yield f"parallel.pipeline x virtual_pipeline is {chunks}, but the model has only {model.layers} layers"
+    if layers is not None and (len(layers) != chunks or sum(layers) != model.layers):
+        yield f"parallel.layers_per_stage is {layers}: it needs {chunks} numbers that add up to {model.layers} layers"
+    if not config.generates:
+        return
+    engine = rollout.vllm_tensor_parallel_size
+    if (ranks := rollout.engine_devices or parallel.ranks) % engine:
+        whose = "engines'" if rollout.engine_devices else "job's"
+        yield f"rollout.vllm_tensor_parallel_size is {engine}, which does not divide the {whose} {ranks} ranks"
+    for what, size in sizes.items():
+        # vLLM copies key-value heads when it has more ranks than heads.
+        if size % engine and not (what == "key-value heads" and engine % size == 0):
+            yield f"rollout.vllm_tensor_parallel_size is {engine}, which does not divide the model's {size} {what}"
+    for name, section in (("rollout", rollout), ("eval", config.eval)):
+        length = section.max_completion_length or 0
+        if (config.data.max_prompt_length or 1) + length > model.context:
+            yield (
+                f"{name}.max_completion_length ({length}) and data.max_prompt_length "
+                f"({config.data.max_prompt_length or 'at least 1'}) exceed the model's context of {model.context}"
+            )
+
+
+def _expert_faults(config: Config, model: Architecture) -> Iterator[str]:
+    expert, stage = config.parallel.expert, config.parallel.ranks // config.parallel.pipeline
+    if not model.experts:
+        if expert > 1:
+            yield f"parallel.expert is {expert}, but the model has no experts"
+        if config.loss.router_aux_loss_coef:
+            yield "loss.router_aux_loss_coef is set, but the model has no experts"
+    elif model.experts % expert:
+        yield f"parallel.expert is {expert}, which does not divide the model's {model.experts} experts"
+    elif stage % expert:
+        yield f"parallel.expert is {expert}, which does not divide tensor x context x data, {stage}: it adds no ranks"
+
+
+def _fp8_faults(config: Config, model: Architecture) -> Iterator[str]:
+    settings, tensor = config.model, config.parallel.tensor
+    if settings.bf16_first_layers + settings.bf16_last_layers >= model.layers:
+        yield f"model.bf16_first_layers and bf16_last_layers leave none of the {model.layers} layers in FP8"
+    if settings.fp8 and not settings.fp8_emulate:
+        unit, mlp = 32 if settings.fp8 == "mxfp8" else 16, model.intermediate // (1 if model.experts else tensor)
+        widths = {"hidden size": model.hidden, "head size": model.head_dim, "MLP width on each tensor rank": mlp}
+        for what, width in widths.items():
+            if width % unit:
+                yield f"model.fp8 {settings.fp8} needs multiples of {unit}, but the {what} is {width}"
+
+
+def with_sequence_for_experts(config: Config, model: Architecture) -> Config:
+    """megatron-core's experts need sequence parallelism beside tensor parallelism."""
+    return config.changed("parallel", sequence=True) if model.experts and config.parallel.tensor > 1 else config
+
+
+def stage_layers(parallel: ParallelConfig, layers: int) -> list[int]:
+    """Layers in each pipeline chunk. Spare ones go to early chunks, as the last also has the output layer."""
+    chunks = parallel.pipeline * parallel.virtual_pipeline
+    return parallel.layers_per_stage or [layers // chunks + (i < layers % chunks) for i in range(chunks)]
+
+
+def layer_stages(parallel: ParallelConfig, layers: int) -> list[int]:
+    """The pipeline stage that holds each layer."""
+    counts = stage_layers(parallel, layers)
+    return [chunk % parallel.pipeline for chunk, count in enumerate(counts) for _ in range(count)]

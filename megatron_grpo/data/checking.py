@@ -1,0 +1,33 @@
+"""Check that a source's rows suit a run."""
+
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+
+from megatron_grpo.config.schema import Config, Source
+from megatron_grpo.data.pairs import pair_row
+from megatron_grpo.data.rows import Row, stream_rows
+from megatron_grpo.errors import InputError
+
+_FIRST_ROWS = 20_000  # A fraction of a second's worth.
+
+
+def checked_rows(source: Source, config: Config, split: str) -> Iterator[tuple[str, Row]]:
+    pairs = config.reads_pairs
+    for place, row in stream_rows(source, config.data, split):
+        try:
+            yield place, pair_row(row) if pairs else row
+        except InputError as error:
+            raise InputError(f"{place}: {error}") from None
+
+
+def check_first_rows(config: Config, training: bool) -> None:
+    """Find most mistakes in local files at once. The first rank reads all rows, but only after the imports."""
+    if config.rollout.replay:
+        return
+    wanted = [(source, "train", _FIRST_ROWS) for source in config.data.all_sources if training]
+    wanted += [(source, "test", config.eval.max_prompts or _FIRST_ROWS) for source in config.eval.all_sources]
+    for source, split, rows in wanted:
+        if Path(source.path).is_absolute() and Path(source.path).is_file():
+            for _ in itertools.islice(checked_rows(source, config, split), min(rows, _FIRST_ROWS)):
+                pass
