@@ -1,6 +1,8 @@
 """Run a config for many steps, and show whether memory, open files and step time stay flat.
 
-python benchmarks/soak.py CONFIG --max_steps 1000 [--section.key VALUE ...]
+python benchmarks/soak.py [CONFIG [--section.key VALUE ...]]
+
+Without a config, it takes 1,000 steps on the tests' tiny model, with dynamic sampling.
 """
 
 import contextlib
@@ -13,14 +15,32 @@ import time
 from pathlib import Path
 
 import psutil
+import yaml
 
 PARTS = 5
 
 
+def tiny_config(folder: Path) -> Path:
+    sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
+    from support import live_settings, make_model, merged
+
+    settings = merged(
+        live_settings(folder, make_model(folder / "model"), ("easy", "hard", "mixed")),
+        max_steps=1000,
+        rollout={"max_completion_length": 8},
+        sampling={"dynamic": True},
+        optimizer={"learning_rate": 1e-5},
+        checkpoint={"save_steps": 100},
+    )
+    (folder / "soak.yaml").write_text(yaml.safe_dump(settings))
+    return folder / "soak.yaml"
+
+
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        metrics, readings = Path(folder, "metrics.jsonl"), {}
-        command = [sys.executable, "-m", "megatron_grpo", "train", *sys.argv[1:], "--output_dir", folder]
+        metrics, readings = Path(folder, "run", "metrics.jsonl"), {}
+        words = sys.argv[1:] or [tiny_config(Path(folder))]
+        command = [sys.executable, "-m", "megatron_grpo", "train", *words, "--output_dir", metrics.parent]
         job = psutil.Popen(command, stdout=subprocess.DEVNULL)
         while job.poll() is None:
             with contextlib.suppress(OSError, psutil.Error):

@@ -194,3 +194,11 @@ def test_the_eval_command_scores_greedy_completions_by_source(tmp_path, tiny):
     assert (scores["eval/right=True/avg@1"], scores["eval/right=False/avg@1"]) == (1, 0)
     assert scores["eval/pass@1"] == pytest.approx(2 / 3)
     assert read_lines(tmp_path / "run" / "eval.jsonl") == [scores]
+
+
+def test_memory_does_not_grow_with_the_shapes_that_the_engine_has_seen(tmp_path, tiny):
+    """With oneDNN's default cache, it grows by about 100 MiB over these steps."""
+    settings = live_settings(tmp_path, tiny, ("easy", "hard", "mixed"), max_steps=50, sampling={"dynamic": True})
+    settings = merged(settings, rollout={"max_completion_length": 8}, optimizer={"learning_rate": 1e-5})
+    held = [1024 * step["memory/sync_gib"] for step in training_steps(megatron_grpo.train(settings))]
+    assert min(held[-5:]) - min(held[10:15]) < 40

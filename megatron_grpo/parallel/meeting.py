@@ -13,7 +13,7 @@ from megatron_grpo.errors import InputError
 from megatron_grpo.parallel import cpu
 from megatron_grpo.parallel.bridge import Bridge
 from megatron_grpo.parallel.environment import Placement
-from megatron_grpo.parallel.processor import keep_freed_memory
+from megatron_grpo.parallel.processor import keep_freed_memory, limit_kernel_cache
 from megatron_grpo.parallel.world import World
 
 
@@ -25,10 +25,8 @@ def join(config: Config, placement: Placement) -> tuple[World, Bridge | None]:
     trains = placement.rank < trainers
     rank, size = (placement.rank, trainers) if trains else (placement.rank - trainers, placement.size - trainers)
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(size))  # vLLM reads its place from these.
-    side, backend = (
-        dist.PrefixStore("trainer" if trains else "engine", store),
-        "nccl" if device.type == "cuda" else "gloo",
-    )
+    side = dist.PrefixStore("trainer" if trains else "engine", store)
+    backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=side, rank=rank, world_size=size, timeout=timeout)
     if trains:
         parallel_state.initialize_model_parallel(
@@ -43,9 +41,9 @@ def join(config: Config, placement: Placement) -> tuple[World, Bridge | None]:
         torch.manual_seed(config.seed)
         tensor_parallel.model_parallel_cuda_manual_seed(config.seed)
     world = World(rank, size, device, dist.new_group(backend="gloo", timeout=timeout), timeout)
-    return world, Bridge(
-        store, placement.rank, placement.size, trainers, device, timeout
-    ) if trainers < placement.size else None
+    if trainers == placement.size:
+        return world, None
+    return world, Bridge(store, placement.rank, placement.size, trainers, device, timeout)
 
 
 def leave() -> None:
@@ -59,6 +57,7 @@ def _device(placement: Placement) -> torch.device:
     if not torch.cuda.is_available():
         cpu.patch_megatron()
         keep_freed_memory()
+        limit_kernel_cache()
         return torch.device("cpu")
     if placement.local_rank >= torch.cuda.device_count():
         raise InputError(

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import os
 from typing import Any
 
 import torch
@@ -16,6 +17,14 @@ def keep_freed_memory() -> None:
     libc = ctypes.CDLL(None)
     libc.mallopt(_M_MMAP_THRESHOLD, 2**25)
     libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def limit_kernel_cache() -> None:
+    """oneDNN would keep a kernel for each of the last 1,024 shapes, and nearly every engine step has new ones.
+
+    They take over 200 MiB, and their turnover fragments the heap. vLLM keeps those in use in a cache of its own.
+    """
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
 
 
 @functools.cache
