@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 import statistics
 from collections import Counter
@@ -17,7 +18,7 @@ from megatron_grpo.checkpoint.sources import Weights
 from megatron_grpo.checkpoint.training import REFERENCE, policy_reader, restore_optimizer, training_pieces
 from megatron_grpo.errors import GRPOError
 from megatron_grpo.job import Job
-from megatron_grpo.minibatch import Minibatch, build_minibatches
+from megatron_grpo.minibatch import Minibatch, build_minibatches, pack_probes
 from megatron_grpo.model.balance import Balance
 from megatron_grpo.model.logprobs import Scores
 from megatron_grpo.model.mapping import Piece
@@ -29,7 +30,7 @@ from megatron_grpo.objective.dpo import dpo_loss
 from megatron_grpo.objective.loss import Update, microbatch_loss, old_policy_sums
 from megatron_grpo.objective.schedule import learning_rate
 from megatron_grpo.parallel.world import World
-from megatron_grpo.rollout.records import Batch
+from megatron_grpo.rollout.records import Batch, Group
 
 
 class LearnerState(msgspec.Struct):
@@ -81,6 +82,7 @@ class Learner:
         minibatches = build_minibatches(batch, beta, self._job, self._world, self.policy)
         if self._scales and not self._scales.started:
             self._scales.start(functools.partial(self._trial_pass, minibatches[0]))
+        probed = self._probe_sums(batch.probes) if batch.probes else []
         self._score_before_updates(minibatches)
         settings = self._config.optimizer
         per_step = settings.steps_per_generation * settings.num_iterations
@@ -95,7 +97,7 @@ class Learner:
         return {
             "loss": 0.0,
             **{name: statistics.fmean(result.get(name, 0.0) for result in done) for name in names},
-            **self._old_policy_metrics(minibatches),
+            **self._old_policy_metrics(minibatches, probed),
             **self._work(minibatches),
             "skipped_updates": len(results) - len(done),
         }
@@ -178,8 +180,16 @@ class Learner:
         count = int((entropies >= threshold).sum())
         return dataclasses.replace(minibatch.update, entropy_threshold=threshold, entropy_tokens=count)
 
-    def _old_policy_metrics(self, minibatches: list[Minibatch]) -> dict[str, float]:
-        sums = self._total(old_policy_sums(tokens) for minibatch in minibatches for tokens in minibatch.tokens)
+    def _probe_sums(self, probes: list[Group]) -> list[dict[str, float]]:
+        """What these add to the mismatch, on the last stage."""
+        packs, recorded = zip(*pack_probes(probes, self._job, self.policy), strict=True)
+        scored = zip(self.policy.score(packs), recorded, strict=False)
+        gaps = [(scores.logprobs.cpu() - torch.tensor(theirs)).abs() for scores, theirs in scored]
+        return [{"mismatch": float(gap.sum()), "mismatch/count": len(gap)} for gap in gaps]
+
+    def _old_policy_metrics(self, minibatches: list[Minibatch], probed: list[dict[str, float]]) -> dict[str, float]:
+        trained = (old_policy_sums(tokens) for minibatch in minibatches for tokens in minibatch.tokens)
+        sums = self._total(itertools.chain(trained, probed))
         means = {name: sums[name] / sums[f"{name}/count"] for name in sums if sums.get(f"{name}/count")}
         metrics = {"logit_margin": means["above"] - means["below"] if {"above", "below"} <= means.keys() else 0.0}
         if "mismatch" in means and not self._config.reads_pairs:

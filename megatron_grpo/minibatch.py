@@ -17,7 +17,7 @@ from megatron_grpo.objective.loss import Update
 from megatron_grpo.objective.tokens import Tokens, build_tokens
 from megatron_grpo.parallel.world import World
 from megatron_grpo.rollout.delivery import deliver
-from megatron_grpo.rollout.records import Batch, Outline
+from megatron_grpo.rollout.records import Batch, Group, Outline
 
 
 @dataclass
@@ -68,6 +68,21 @@ def build_minibatches(batch: Batch, beta: float, job: Job, world: World, model: 
             minibatch.packs.append(model.pack(packed))
             minibatch.tokens.append(build_tokens(rows, config, world.device))
     return minibatches
+
+
+def pack_probes(groups: Sequence[Group], job: Job, model: ShardedModel) -> list[tuple[Pack, list[float]]]:
+    """This rank's micro-batches, each with the engine's log-probs of its targets."""
+    items = [
+        Item(index, member, len(group.prompt_ids), len(completion.token_ids))
+        for index, group in enumerate(groups)
+        for member, completion in enumerate(group.completions)
+    ]
+    packs = []
+    for part in _plan(items, job)[model.data_rank]:
+        runs = [(groups[run[0].group], run) for run in by_group(part)]
+        packed = [(group.prompt_ids, [group.completions[item.member] for item in run]) for group, run in runs]
+        packs.append((model.pack(packed), [x for _, completions in packed for c in completions for x in c.logprobs]))
+    return packs
 
 
 def _items(group: int, outline: Outline, advantages: Array, config: Config) -> Iterator[tuple[Item, list[int]]]:

@@ -1,5 +1,6 @@
 """Engines on ranks of their own."""
 
+import functools
 import time
 
 import oracle
@@ -95,3 +96,33 @@ def test_requests_in_flight_go_on_under_new_weights(tmp_path, tiny):
     completions = [each for group in read_lines(tmp_path / "run" / "rollouts.jsonl") for each in group["completions"]]
     assert any(len(set(each["versions"])) > 1 for each in completions)
     assert all(step.get("rollout/logprob_mismatch", 0) < 1e-3 for step in training_steps(tmp_path / "run"))
+
+
+def keep_the_engines_ahead(dropping_weights):
+    """From the second step on, no batch has a token of the current weights."""
+    generate, load = LiveSource.generate, Engine.load_weights
+    LiveSource.generate = lambda self, step, *_: generate(self, step)  # A call waits for the batch under way.
+
+    def first_only(engine, tensors):
+        Engine.load_weights = lambda _, later: list(later)
+        load(engine, tensors)
+
+    if dropping_weights:
+        Engine.load_weights = first_only
+
+
+@pytest.mark.parametrize(
+    ("dropping_weights", "parallel"), [(False, {"pipeline": 2, "virtual_pipeline": 2, "data": 2}), (True, {})]
+)
+def test_engines_that_are_always_ahead_are_still_checked(dropping_weights, parallel, tmp_path, tiny):
+    rollout = {"engine_devices": 2, "max_completion_length": 4}
+    settings = live_settings(tmp_path, tiny, max_steps=11, rollout=rollout, parallel=parallel)
+    result = run_command(settings, prepare=functools.partial(keep_the_engines_ahead, dropping_weights))
+    steps = training_steps(tmp_path / "run")
+    checked = {step["step"]: step["rollout/logprob_mismatch"] for step in steps if "rollout/logprob_mismatch" in step}
+    if dropping_weights:
+        assert (list(checked), len(steps)) == ([1], 8) and "holds other weights" in result.stderr
+    else:
+        assert result.returncode == 0, result.stderr
+        assert list(checked) == [1, 9] and 0 < checked[9] < 1e-3
+        assert sum(step["sampling/groups_generated"] for step in steps) == 44

@@ -115,6 +115,8 @@ class Batch(msgspec.Struct):
     """All of them, in order, the same on every rank."""
     held: dict[int, Group]
     """Those whose tokens are on this rank, by their place in the batch. Each is on exactly one rank."""
+    probes: list[Group] = []
+    """For the mismatch check alone, on every rank: what each replica has just sampled from the current weights."""
 
 
 class Sample(msgspec.Struct):

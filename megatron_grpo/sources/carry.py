@@ -26,6 +26,7 @@ _SHAPE_GROUPS = (
     "environment.factory",
     "environment.tools",
     "environment.max_length",
+    "environment.max_turns",
     "advantage.estimator",
     "advantage.value_samples",
 )

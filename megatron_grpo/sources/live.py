@@ -1,6 +1,7 @@
 """Batches and evaluations from the engines on these ranks."""
 
 import functools
+import itertools
 import time
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -26,6 +27,7 @@ from megatron_grpo.sources.base import Source
 from megatron_grpo.sources.carry import restore_sampling, sampling_parts
 from megatron_grpo.sources.equip import equip
 from megatron_grpo.sources.evaluation import evaluation_metrics
+from megatron_grpo.sources.probe import sample_probe
 from megatron_grpo.sources.tally import Tally
 from megatron_grpo.sources.values import estimate_values
 
@@ -113,6 +115,16 @@ class LiveSource(Source):
         votes = {i: each for part in self._world.share(own, dict[int, list[str]]) for i, each in part.items()}
         results = [(rows.label(i), outlines[i], votes[i]) for i in range(len(rows))]
         return evaluation_metrics(results, config) | {"time/eval": time.perf_counter() - start}
+
+    def probe(self, step: int) -> list[Group]:
+        """One group from each replica. It draws no prompt from the run's stream, and is not scored."""
+        prompts, places = self._prompts, itertools.count(step)
+        row = prompts[prompts.next_usable(lambda: next(places) % len(prompts))]
+        prompt_ids = self._tokenizer.encode(row["prompt"])
+        self._replica.pause()
+        room, seed = self._equipment.max_length - len(prompt_ids), step * self._link.replicas + self._link.replica
+        group = sample_probe(self._engine, prompt_ids, room, self._task.decoding, seed)
+        return [each for each in self._world.share(group if self._link.leads else None, Group | None) if each]
 
     def parts(self) -> dict[str, Any]:
         return sampling_parts(self.controller.state, *self._carried) | self._tally.parts(self._world.rank)

@@ -24,6 +24,8 @@ from megatron_grpo.sources.live import LiveSource
 
 _Method = Literal["start", "load_weights", "collect", "evaluate", "parts", "close"]
 _Call = tuple[_Method, int]
+# Engines that are always ahead give the mismatch check no token. After this many such batches, they sample a probe.
+_PROBE_INTERVAL = 8
 
 
 class _Reply(msgspec.Struct):
@@ -34,6 +36,7 @@ class _Reply(msgspec.Struct):
     metrics: dict[str, int | float] = {}
     parts: dict[str, bytes] = {}
     news: list[str | Sample] = []
+    probes: list[Group] = []
 
 
 class RemoteSource(Source):
@@ -48,7 +51,7 @@ class RemoteSource(Source):
     def collect(self, step: int) -> tuple[Batch, dict[str, float]]:
         replies = self._ask("collect", step)
         held = {index: group for reply in replies for index, group in reply.held.items()}
-        return Batch(replies[0].outlines, held), replies[0].metrics
+        return Batch(replies[0].outlines, held, replies[0].probes), replies[0].metrics
 
     def evaluate(self, steps_done: int) -> dict[str, float]:
         return self._ask("evaluate", steps_done)[0].metrics
@@ -81,6 +84,8 @@ class EngineServer:
         """As they were after the last batch that the trainer took."""
         self._taken = 0
         """Batches that the trainer took since it last sent weights, but for empty ones."""
+        self._unchecked = 0
+        """Batches that it took since one gave the mismatch check something to compare."""
         bridge.ring().wait()
         _, self._finished = self._hear()
         self._source = LiveSource(job, world, watchdog, self, Saved(job, self._finished) if self._finished else None)
@@ -114,7 +119,7 @@ class EngineServer:
                 source.load_weights(zip(shapes, self._bridge.receive(shapes.values(), config.model.dtype), strict=True))
                 source.controller.lag, self._taken = source.controller.lag - self._taken, 0
             elif method == "collect":
-                self._hand_over()
+                self._hand_over(step)
             else:
                 self._answer(_Reply(parts=self._parts) if method == "parts" else _Reply(metrics=source.evaluate(step)))
 
@@ -127,12 +132,18 @@ class EngineServer:
         self._ready.append(_Reply(batch.outlines, batch.held, metrics, parts, self._news))
         self._news = []
 
-    def _hand_over(self) -> None:
+    def _hand_over(self, step: int) -> None:
         if not self._ready:
             self._finish_batch()
         reply = self._ready.popleft()
         self._parts, reply.parts = reply.parts, {}
-        self._taken += bool(reply.outlines)
+        if reply.outlines:
+            self._taken += 1
+            self._unchecked += 1
+            if any(not each.staleness for outline in reply.outlines for each in outline.completions):
+                self._unchecked = 0
+            elif self._unchecked == _PROBE_INTERVAL:
+                reply.probes, self._unchecked = self._source.probe(step), 0
         self._answer(reply)
 
     def _hear(self) -> _Call:
@@ -141,7 +152,8 @@ class EngineServer:
     def _answer(self, reply: _Reply) -> None:
         """The first rank speaks for all. Groups and parts are spread over the trainer's ranks."""
         trainers, first = self._bridge.trainers, self._world.rank == 0
-        replies = [_Reply(reply.outlines, metrics=reply.metrics) if first else _Reply() for _ in range(trainers)]
+        common: dict[str, Any] = {"outlines": reply.outlines, "metrics": reply.metrics, "probes": reply.probes}
+        replies = [_Reply(**common) if first else _Reply() for _ in range(trainers)]
         replies[0].news, self._news = reply.news + self._news if first else [], []
         replies[self._world.rank % trainers].parts = reply.parts
         for index, group in reply.held.items():
