@@ -45,6 +45,7 @@ def measure(words: str) -> str:
         write_prompts(Path(folder, "prompts.jsonl"))
         paths = ["--output_dir", folder, "--data.path", f"{folder}/prompts.jsonl"]
         job = prepare_job(load_config(QUICK_START / "config.yaml", [*paths, *f"{COMMON} {words}".split()]))
+        job.logs.mkdir()
         placement = Placement(0, 1, 0, 1, f"file://{folder}/rendezvous")
         prepare_rank(placement)
         from safetensors.torch import load_file
@@ -53,7 +54,7 @@ def measure(words: str) -> str:
         from megatron_grpo.parallel.meeting import join
         from megatron_grpo.sources.live import LiveSource
 
-        watchdog, report = Watchdog(job.logs, 0, 600, sys.stderr), Reporter(job.config, sys.stderr, active=False)
+        watchdog, report = Watchdog(job.logs, 0, job.config, sys.stderr), Reporter(job.config, sys.stderr, active=False)
         source = LiveSource(job, join(job.config, placement)[0], watchdog, report)
         weights = load_file(job.model_folder / "model.safetensors")
         tokens = useful = seconds = 0.0

@@ -20,7 +20,7 @@ from megatron_grpo.parallel.stopping import noting_signals
 def run_rank(job: Job, placement: Placement, show_errors: bool) -> None:
     prepare_rank(placement)
     with _output_to(rank_log(job.logs, placement.rank)) as (console, errors):
-        watchdog = Watchdog(job.logs, placement.rank, job.config.parallel.timeout, errors if show_errors else None)
+        watchdog = Watchdog(job.logs, placement.rank, job.config, errors if show_errors else None)
         try:
             # Only now, so that what the libraries print on import goes to the log.
             gc.disable()  # While they make their million objects, collecting takes a quarter of the time.

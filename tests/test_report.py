@@ -122,6 +122,15 @@ def test_keys_reach_no_file_and_no_console(tmp_path, tiny, monkeypatch):
     assert redacted(kept | {"url": "https://me:pw@judge/v1"}) == kept | {"url": "https://<redacted>@judge/v1"}
 
 
+def test_a_function_that_runs_in_the_rank_leaks_no_key_either(tmp_path, tiny, monkeypatch):
+    monkeypatch.setenv("JUDGE_KEY", "open-sesame")
+    advantage = {"function": f"{FUNCTIONS}:leaks_a_variable"}
+    result = run_command(replay_settings(tmp_path, tiny, random_groups(1, 2, 2), advantage=advantage))
+    logs = [(tmp_path / "run" / "logs" / name).read_text() for name in ("error.txt", "rank0.log")]
+    for text in (result.stderr, *logs):
+        assert "PermissionError: <redacted> is not valid" in text and "open-sesame" not in text
+
+
 def test_a_chat_template_cannot_reach_python(tmp_path, tiny):
     template = "{{ cycler.__init__.__globals__.os.mkdir('%s') }}" % (tmp_path / "made")
     result = run_command(live_settings(tmp_path, tiny, data={"chat_template": template}))

@@ -139,3 +139,7 @@ def leaks_its_key(completion_ids, api_key):
     if any(sum(ids) % 5 == 0 for ids in completion_ids):
         raise PermissionError(f"\x1b[2J{api_key} and {os.environ['HF_TOKEN']} are not valid")
     return [ids[0] % 5 for ids in completion_ids]
+
+
+def leaks_a_variable(**_):
+    raise PermissionError(f"{os.environ['JUDGE_KEY']} is not valid")

@@ -38,7 +38,9 @@ def public_settings(config: Config) -> dict[str, Any]:
 
 def scrubbed(text: str, config: Config) -> str:
     """A message without the secrets of the settings and of the environment's variables."""
-    for secret in _secrets([dict(os.environ), *(reward.kwargs for reward in config.rewards)]):
+    # Among settings, such names may be a stop token's or an answer's.
+    variables = [value for name, value in os.environ.items() if name.endswith(("_KEY", "_TOKEN"))]
+    for secret in (*variables, *_secrets([dict(os.environ), *(reward.kwargs for reward in config.rewards)])):
         text = text.replace(secret, REDACTED) if len(secret) >= _SHORTEST_SCRUBBED else text
     return _SECRET_TEXT.sub(REDACTED, text)
 

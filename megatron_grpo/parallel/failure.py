@@ -6,6 +6,7 @@ The record is a file in the run's folder, so it needs no live connection.
 import contextlib
 import errno
 import os
+import sys
 import threading
 import time
 import traceback
@@ -13,6 +14,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NoReturn, TextIO
 
+from megatron_grpo.config import Config
+from megatron_grpo.config.secrets import scrubbed
 from megatron_grpo.errors import GRPOError
 from megatron_grpo.text import printable
 
@@ -36,9 +39,10 @@ def disk_full(logs: Path) -> str:
 class Watchdog:
     """Ends this rank when it fails, when another has, or when a guarded call hangs."""
 
-    def __init__(self, logs: Path, rank: int, timeout: float, errors: TextIO | None) -> None:
+    def __init__(self, logs: Path, rank: int, config: Config, errors: TextIO | None) -> None:
         """`errors` is where to show the first error, or None where the launcher shows it."""
-        self._logs, self._rank, self._timeout, self._errors = logs, rank, timeout, errors
+        self._logs, self._rank, self._config, self._errors = logs, rank, config, errors
+        self._timeout = config.parallel.timeout
         self._deadline: tuple[float, str] | None = None
         self._status = 1
         self._stopped = threading.Event()
@@ -63,10 +67,10 @@ class Watchdog:
         """Exit at once: an orderly shutdown would wait for ranks that are waiting for this one."""
         self._ending.acquire()
         try:
-            message = self._describe(error)
+            message = scrubbed(self._describe(error), self._config)
             if self._record(message) and self._errors:
                 print(printable(f"error: {message}"), file=self._errors, flush=True)
-            traceback.print_exception(error)
+            print(scrubbed("".join(traceback.format_exception(error)), self._config), file=sys.stderr, flush=True)
         finally:
             os._exit(self._status)
 
