@@ -1,6 +1,6 @@
 """Held-out accuracy against time and generated tokens, for TRL, this trainer, and this with dynamic sampling.
 
-python benchmarks/learning.py [--plot docs/learning.png]     (the plot needs matplotlib)
+python benchmarks/learning.py [--plot docs/learning.png]
 """
 
 import argparse

@@ -1,14 +1,16 @@
 """Prompt files, the prompt stream and rollout files."""
 
+import datetime
 import gzip
 import json
+import math
 from collections import Counter
 from types import SimpleNamespace
 
 import pyarrow
 import pyarrow.parquet
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from support import VOCAB, make_config, random_groups, write_lines
 
@@ -73,6 +75,29 @@ def test_verls_parquet_layout(tmp_path):
     row["extra_info"] = {"index": 0}
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), tmp_path / "p.parquet")
     assert rows_of(tmp_path / "p.parquet") == [row | {"answer": "2"}]
+
+
+def test_the_data_command_shows_what_rewards_get_for_values_that_json_lacks(tmp_path, capsys):
+    row = {"prompt": "a", "answer": math.nan, "when": datetime.datetime(2024, 1, 2, 3, 4)}
+    table = pyarrow.Table.from_pylist([row | {"bounds": [0.5]}, row | {"bounds": [-math.inf, math.inf]}])
+    pyarrow.parquet.write_table(table, tmp_path / "p.parquet")
+    assert main(["data", str(tmp_path / "p.parquet")]) == 0
+    line = '{"prompt": "a", "answer": null, "when": "2024-01-02T03:04:00", "bounds": [%s]}'
+    assert capsys.readouterr().out.splitlines() == [line % "0.5", line % "-Infinity, Infinity"]
+
+
+_VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3),
+    max_leaves=6,
+)
+
+
+@given(_VALUES)
+@example([10**30, None, "Infinity"])
+def test_any_further_column_reaches_rewards_as_it_is(tmp_path_factory, value):
+    rows = [{"prompt": "a", "x": value}]
+    assert repr(rows_of(write_lines(tmp_path_factory.getbasetemp() / "any.jsonl", rows))) == repr(rows)
 
 
 def test_the_data_command_reads_gsm8ks_layout_and_takes_settings(tmp_path, capsys):
@@ -220,4 +245,7 @@ def test_a_rollout_file_must_fit_the_settings(tmp_path):
             open_rollouts(path, **settings)
     path.write_bytes(path.read_bytes()[:-20])
     with pytest.raises(InputError, match=r"line 3: .*truncated"):
+        open_rollouts(path)
+    path.write_bytes(gzip.compress(path.read_bytes()))
+    with pytest.raises(InputError, match="gzipped: unpack it"):
         open_rollouts(path)

@@ -59,3 +59,25 @@ def test_a_missing_or_broken_tokenizer_is_named(tmp_path, tiny):
         load_tokenizer(tmp_path / "config.json", {})
     with pytest.raises(InputError, match="does not exist"):
         tokenizer_source(str(tmp_path / "absent.model"), tiny)
+
+
+def test_a_response_template_decides_how_tool_calls_are_read(tmp_path, tiny):
+    """Here a call stands between two special tokens, which plain decoding would drop."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny)
+    tokenizer.add_special_tokens({"extra_special_tokens": ["<use>", "</use>"]})
+    call = '{"name":"double","arguments":{"x":4}}'
+    tokenizer.add_tokens([call, "{broken", "[1]"])
+    calls = {"open": "<use>", "close": "</use>", "repeats": True, "content": "json"}
+    calls["transform"] = {"type": "function", "function": "{content}"}
+    fields = {"tool_calls": calls, "content": {"close": "</s>", "content": "text"}}
+    tokenizer.response_template = {"defaults": {"role": "assistant"}, "start_anchor": "<s> assistant", "fields": fields}
+    tokenizer.save_pretrained(tmp_path)
+    ours = load_tokenizer(tmp_path, {"tools": []})
+
+    def found(text):
+        return ours.tool_calls(ours.encode_rendered(f"{text} </s>"), [{"role": "user", "content": "20"}])
+
+    assert found(f"20 <use> {call} </use> <use> {call} </use>") == [("double", {"x": 4}, None)] * 2
+    assert found(f"20 {call}") == []
+    for broken in ("{broken", "[1]", ""):
+        assert [bool(each.fault) for each in found(f"<use> {broken} </use>")] == [True]

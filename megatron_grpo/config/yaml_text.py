@@ -74,6 +74,8 @@ def parse_yaml(text: str | bytes, source: object) -> Any:
         mark, problem = error.problem_mark, ", ".join(filter(None, [error.context, error.problem]))
         place = f"line {mark.line + 1}, column {mark.column + 1}: " if mark else ""
         hint = ". Indent with spaces, not tabs" if "'\\t'" in problem else ""
+        if not hint and "\xa0" in (text if isinstance(text, str) else text.decode(errors="replace")):
+            hint = ". It has no-break spaces, as text copied from a web page does: make them plain ones"
         raise InputError(f"{source} is not valid YAML: {place}{problem}{hint}") from None
     except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"{source} is not valid YAML: {error}") from None

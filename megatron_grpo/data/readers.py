@@ -2,6 +2,7 @@
 
 import codecs
 import csv
+import functools
 import gzip
 import io
 import itertools
@@ -34,6 +35,7 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 _JSON = json.JSONDecoder(object_pairs_hook=_unique)
 
 
+@functools.lru_cache
 def fold(name: str) -> str:
     """A column's name without the differences that people type."""
     return name.strip().lower().replace(" ", "_")
@@ -79,9 +81,10 @@ def _read_lines(path: Path) -> Iterator[str]:
 
 
 def _read_json_lines(path: Path, lines: Iterable[str]) -> Records:
+    prefix = f"{path}, line "
     for number, line in enumerate(lines, start=1):
         if not line.isspace():
-            place = f"{path}, line {number}"
+            place = f"{prefix}{number}"
             _check_size(place, len(line))
             value = _parse_json(path, number, line.rstrip())
             if line.count("[") + line.count("{") > MAX_NESTING:

@@ -2,8 +2,8 @@
 
 import functools
 import json
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
 
 from megatron_grpo.config.schema import DataConfig, Source
 from megatron_grpo.data.readers import fold, read_records
@@ -12,13 +12,27 @@ from megatron_grpo.errors import InputError
 Row = dict[str, Any]
 
 
+class _Columns(NamedTuple):
+    """What a record's columns are for."""
+
+    prompt: str
+    chat: bool
+    others: list[str]
+    """Those that the row keeps under their own names."""
+    answer: str | None
+
+
 def stream_rows(source: Source, settings: DataConfig, split: str) -> Iterator[tuple[str, Row]]:
     """Each row with its place."""
-    columns = (fold(settings.prompt_column),) if settings.prompt_column else ("prompt", "question", "problem")
+    names = (fold(settings.prompt_column),) if settings.prompt_column else ("prompt", "question", "problem")
+    # Most files have one set of columns for all their rows.
+    sort_columns = functools.lru_cache(functools.partial(_sort_columns, prompt_names=names, settings=settings))
     empty = True
-    for place, record in read_records(source, split, columns):
+    for place, record in read_records(source, split, names):
         try:
-            row, empty = _row(record, columns, settings), False
+            if not isinstance(record, dict):
+                raise InputError(f"a row should be an object with a prompt, not {record!r:.80}")
+            row, empty = _row(record, sort_columns(tuple(record)), settings.system_prompt), False
         except InputError as error:
             raise InputError(f"{place}: {error}") from None
         yield place, row
@@ -26,13 +40,8 @@ def stream_rows(source: Source, settings: DataConfig, split: str) -> Iterator[tu
         raise InputError(f"{source.path} has no rows")
 
 
-def find_column(record: Row, names: tuple[str, ...]) -> str | None:
-    """The record's own spelling of the first of these columns that it has."""
-    return _find(tuple(record), names)
-
-
-@functools.lru_cache
-def _find(columns: tuple[str, ...], names: tuple[str, ...]) -> str | None:
+def find_column(columns: Collection[str], names: tuple[str, ...]) -> str | None:
+    """The spelling among `columns` of the first of these names that they have."""
     for name in names:
         spellings = [name] if name in columns else [column for column in columns if fold(column) == name]
         if len(spellings) > 1:
@@ -42,25 +51,27 @@ def _find(columns: tuple[str, ...], names: tuple[str, ...]) -> str | None:
     return None
 
 
-def _row(record: Any, columns: tuple[str, ...], settings: DataConfig) -> Row:
-    if not isinstance(record, dict):
-        raise InputError(f"a row should be an object with a prompt, not {record!r:.80}")
-    if (column := find_column(record, columns)) is None:
-        raise InputError(f"no column named {' or '.join(columns)}, only {', '.join(record)}: set data.prompt_column")
+def _sort_columns(columns: tuple[str, ...], prompt_names: tuple[str, ...], settings: DataConfig) -> _Columns:
+    listed = ", ".join(columns)
+    if (prompt := find_column(columns, prompt_names)) is None:
+        raise InputError(f"no column named {' or '.join(prompt_names)}, only {listed}: set data.prompt_column")
+    answer = find_column(columns, (fold(settings.answer_column or "answer"),))
+    if settings.answer_column and not answer:
+        raise InputError(f"data.answer_column is {settings.answer_column!r}, but the columns are {listed}")
     chat = settings.chat
     if chat is None:
-        chat = fold(column) != "prompt" or settings.system_prompt is not None
-    others = {key: value for key, value in record.items() if key not in ("prompt", column)}
-    row = {"prompt": _prompt(record[column], chat, settings.system_prompt), **others}
+        chat = fold(prompt) != "prompt" or settings.system_prompt is not None
+    respelt = answer if answer and answer != "answer" == fold(answer) else None
+    return _Columns(prompt, chat, [name for name in columns if name not in ("prompt", prompt, respelt)], answer)
 
-    verl = record.get("reward_model")
-    if answer := find_column(record, (fold(settings.answer_column or "answer"),)):
-        row["answer"] = record[answer]
-        if fold(answer) == "answer" and answer != "answer":
-            del row[answer]
-    elif settings.answer_column:
-        raise InputError(f"data.answer_column is {settings.answer_column!r}, but the columns are {', '.join(record)}")
-    elif isinstance(verl, dict) and "ground_truth" in verl:
+
+def _row(record: Row, columns: _Columns, system_prompt: str | None) -> Row:
+    row = {"prompt": _prompt(record[columns.prompt], columns.chat, system_prompt)}
+    for name in columns.others:
+        row[name] = record[name]
+    if columns.answer:
+        row["answer"] = record[columns.answer]
+    elif isinstance(verl := record.get("reward_model"), dict) and "ground_truth" in verl:
         row["answer"] = verl["ground_truth"]
     elif solution := find_column(record, ("solution",)):
         row["answer"] = record[solution]
@@ -92,11 +103,10 @@ def messages_in_text(text: Any) -> list[dict[str, Any]] | None:
 
 
 def is_conversation(value: Any) -> bool:
-    if not isinstance(value, list) or not value:
+    return isinstance(value, list) and bool(value) and all(map(_is_message, value))
+
+
+def _is_message(value: Any) -> bool:
+    if not (isinstance(value, dict) and isinstance(value.get("role"), str)):
         return False
-    return all(
-        isinstance(message, dict)
-        and isinstance(message.get("role"), str)
-        and (isinstance(message.get("content"), str | list) or message.get("tool_calls"))
-        for message in value
-    )
+    return isinstance(value.get("content"), (str, list)) or bool(value.get("tool_calls"))

@@ -1,5 +1,6 @@
 """A source's rows in one file that all ranks map, so that none holds them and only one reads the source."""
 
+import json
 import mmap
 import tempfile
 import zlib
@@ -34,12 +35,19 @@ def write_spool(path: Path, rows: Iterable[tuple[str, Row]]) -> Contents:
                 encoded = _ENCODER.encode(row)
             except (UnicodeEncodeError, TypeError) as error:
                 raise InputError(f"{place}: {error}") from None
-            offsets.append(offsets[-1] + file.write(encoded))
+            offsets.append(offsets[-1] + file.write(_with_infinities(row, encoded)))
             columns.update(row)
             text_answers = text_answers or isinstance(row.get("answer"), str)
             checksum = zlib.crc32(encoded, checksum)
         file.write(offsets)
     return Contents(len(offsets) - 1, list(columns), text_answers, checksum)
+
+
+def _with_infinities(row: Row, encoded: bytes) -> bytes:
+    """msgspec writes them as null, as it does NaN, which does stand for a missing value."""
+    if b"null" in encoded and "Infinity" in (text := json.dumps(msgspec.to_builtins(row, enc_hook=str))):
+        return text.encode()
+    return encoded
 
 
 class Spool:
@@ -50,7 +58,11 @@ class Spool:
         self.offsets = np.frombuffer(self._bytes, np.int64, offset=len(self._bytes) - 8 * (contents.rows + 1))
 
     def row(self, index: int) -> Row:
-        row = msgspec.json.decode(self._bytes[self.offsets[index] : self.offsets[index + 1]])
+        encoded = self._bytes[self.offsets[index] : self.offsets[index + 1]]
+        try:
+            row = msgspec.json.decode(encoded)
+        except msgspec.DecodeError:
+            row = json.loads(encoded, parse_constant=lambda name: None if name == "NaN" else float(name))
         if self.contents.text_answers and type(row.get("answer")) in (int, float):
             row["answer"] = str(row["answer"])
         return row

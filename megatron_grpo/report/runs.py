@@ -37,9 +37,16 @@ def read_run(folder: Path, name: str) -> Record:
                 series.setdefault(key, {})[line["step"]] = value
     if not series:
         raise InputError(f"{folder / 'metrics.jsonl'} has no step yet")
-    samples = list(_lines(folder / "samples.jsonl", Sample)) if (folder / "samples.jsonl").exists() else []
-    chosen = sorted({number * (len(samples) - 1) // (_SAMPLES - 1) for number in range(_SAMPLES) if samples})
-    return Record(name, series, [samples[index] for index in chosen])
+    return Record(name, series, _samples(folder / "samples.jsonl"))
+
+
+def _samples(path: Path) -> list[Sample]:
+    """Evenly spaced. The file is read twice, since a long run's has gigabytes."""
+    if not path.exists():
+        return []
+    last = sum(1 for _ in _lines(path, Sample)) - 1
+    chosen = {number * last // (_SAMPLES - 1) for number in range(_SAMPLES)}
+    return [sample for index, sample in enumerate(_lines(path, Sample)) if index in chosen]
 
 
 def _lines(path: Path, kind: Any) -> Iterator[Any]:
@@ -55,6 +62,7 @@ def _lines(path: Path, kind: Any) -> Iterator[Any]:
                         yield msgspec.convert(record, kind)
                 except (ValueError, msgspec.ValidationError, RecursionError) as error:
                     if line.endswith("\n"):
-                        raise InputError(f"{path}, line {number}: {error}") from None
+                        cause = f"not valid JSON: {error.msg}" if isinstance(error, json.JSONDecodeError) else error
+                        raise InputError(f"{path}, line {number}: {cause}") from None
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}. Give a run's output_dir") from None

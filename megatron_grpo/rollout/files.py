@@ -30,6 +30,8 @@ class RolloutFile:
             start = file.read(len(codecs.BOM_UTF8))
             if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
                 raise InputError(f"{path} is UTF-16: save it as UTF-8")
+            if start.startswith(b"\x1f\x8b"):
+                raise InputError(f"{path} is gzipped: unpack it, as each step seeks its own lines")
             offset = file.seek(len(start) if start == codecs.BOM_UTF8 else 0)
             for number, line in enumerate(file, start=1):
                 if line.strip():
