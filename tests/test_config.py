@@ -1,5 +1,6 @@
 """Settings, and what is refused before torch is imported."""
 
+import ast
 import json
 import re
 import subprocess
@@ -13,7 +14,9 @@ from megatron_grpo import InputError
 from megatron_grpo.config import load_config
 from megatron_grpo.config.architecture import read_architecture
 from megatron_grpo.config.functions import function_faults
+from megatron_grpo.config.load import all_keys
 from megatron_grpo.config.rules import setting_faults
+from megatron_grpo.config.unused import unused_settings
 from megatron_grpo.job import prepare_job
 
 
@@ -97,6 +100,7 @@ def test_mistakes_are_named(words, message, tmp_path, tiny):
     [
         ("seed: 1\nseed: 2\n", "'seed' is given twice"),
         ("model:\n\tpath: x\n", "line 2"),
+        ("seed:\xa01\nmodel: {path: x}\n", "line 2.*no-break spaces"),
         ("", "should hold settings"),
         ("seed: 1\n", "model.path is required"),
         ("model: {path: x}\nmax_steps: yes\n", "max_steps is True: should be a number"),
@@ -216,7 +220,44 @@ def test_the_examples_load(path):
         )
         config = config.changed("parallel", data=nodes * tasks // config.parallel.model_ranks)
         assert config.ranks == nodes * tasks
-    assert [*setting_faults(config), *function_faults(config)] == []
+    assert [*setting_faults(config), *function_faults(config), *unused_settings(config)] == []
+
+
+@pytest.mark.parametrize(
+    ("words", "needed"),
+    [
+        ("--sampling.screen_generations 2 --sampling.buffer_size 4", "--sampling.dynamic true"),
+        ("--sampling.dynamic true --sampling.buffer_share 0.5", "--sampling.buffer_size 4"),
+        ("--sampling.dynamic true --sampling.max_skips 9", "--sampling.skip_probability 0.5"),
+        ("--environment.max_turns 2", "--environment.factory a:b"),
+        ("--advantage.overlong_penalty 2", "--advantage.overlong_buffer_length 4"),
+        ("--loss.sapo_temperature_neg 2", "--loss.loss_type sapo"),
+        ("--reference.ref_model_sync_steps 2", "--reference.sync_ref_model true"),
+        ("--checkpoint.save false --checkpoint.time_limit_minutes 9", "--checkpoint.save true"),
+        ("--eval.steps 2", "--eval.path e.jsonl"),
+    ],
+)
+def test_a_setting_without_effect_is_named_with_what_it_needs(words, needed):
+    (warning,) = unused_settings(load_config({"model": {"path": "m"}}, words.split()))
+    keys, _, remedy = warning.partition("no effect without")
+    assert words.split()[-2][2:] in keys and needed.split()[0][2:] in remedy
+    assert not list(unused_settings(load_config({"model": {"path": "m"}}, f"{words} {needed}".split())))
+
+
+def test_every_setting_is_read_by_more_than_its_checks():
+    checks = {"rules.py", "unused.py"}
+    trees = [ast.parse(path.read_text()) for path in (ROOT / "megatron_grpo").rglob("*.py") if path.name not in checks]
+    read = {node.attr for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
+    assert {key.rpartition(".")[2] for key in all_keys()} - read == set()
+
+
+def test_a_broken_prompt_file_is_named_before_the_ranks_start(tmp_path, tiny):
+    (tmp_path / "p.jsonl").write_text('{"prompt": "a"}\n{"promt": "b"}\n')
+    for section in ("data", "eval"):
+        settings = live_settings(tmp_path, tiny, **{section: {"path": str(tmp_path / "p.jsonl")}})
+        with pytest.raises(InputError, match=r"p\.jsonl, line 2: no column named prompt"):
+            prepare_job(load_config(settings))
+    assert prepare_job(load_config(settings, ["--eval.max_prompts", "1"])).training  # That row is not used.
 
 
 def test_defaults_are_trls():

@@ -10,6 +10,7 @@ import msgspec
 from megatron_grpo.config import Config
 from megatron_grpo.config.layout import AXES
 from megatron_grpo.config.secrets import public_settings
+from megatron_grpo.config.unused import unused_settings
 from megatron_grpo.config.yaml_text import dump_yaml
 from megatron_grpo.metrics.progress import Progress
 from megatron_grpo.metrics.rewind import rewind
@@ -58,6 +59,8 @@ class Reporter:
             f"Training {config.model.path} in {config.model.dtype} on {device} ({layout}). "
             f"Output and logs are in {config.output_dir}"
         )
+        for text in unused_settings(config):
+            self.notice(f"warning: {text}")
 
     def notice(self, text: str) -> None:
         if self._active:

@@ -1,0 +1,48 @@
+"""Find settings that were changed, but have no effect beside the others."""
+
+import fnmatch
+from collections.abc import Iterator
+
+from megatron_grpo.config.base import Section
+from megatron_grpo.config.schema import Config
+
+
+def unused_settings(config: Config) -> Iterator[str]:
+    """They are allowed, so that one setting on the command line can switch a whole feature off."""
+    changed = [
+        f"{name}.{key}"
+        for name, section in config
+        if isinstance(section, Section)
+        for key in section.model_dump(exclude_defaults=True)
+    ]
+    for patterns, needed, is_met in _needs(config):
+        keys = [key for pattern in patterns.split() for key in fnmatch.filter(changed, pattern)]
+        if keys and not is_met:
+            changed = [key for key in changed if key not in keys]
+            yield f"{', '.join(keys)} {'has' if len(keys) == 1 else 'have'} no effect without {needed}"
+
+
+def _needs(config: Config) -> Iterator[tuple[str, str, object]]:
+    """Patterns of keys, what those need, and whether they have it."""
+    sampling, advantage, loss, guards = config.sampling, config.advantage, config.loss, config.guards
+    selection = "sampling.max_groups_per_step sampling.on_exhausted sampling.max_empty_steps sampling.lookahead"
+    filtering = "sampling.*_pass_rate sampling.filter_function sampling.*_generations sampling.buffer_* sampling.*skip*"
+    yield f"{selection} {filtering}", "sampling.dynamic: true", sampling.dynamic
+    yield "sampling.buffer_*", "sampling.buffer_size", sampling.buffer_size
+    yield "sampling.*skip*", "sampling.skip_probability", sampling.skip_probability
+    yield "environment.*", "environment.factory or environment.tools", config.environment.active
+    yield "advantage.step_separator advantage.max_value_steps", "advantage.value_samples", advantage.continuations
+    yield "advantage.overlong_penalty", "advantage.overlong_buffer_length", advantage.overlong_buffer_length
+    for name in ("sapo", "vespo"):
+        yield f"loss.{name}_*", f"loss.loss_type: {name}", loss.loss_type == name and not loss.function
+    yield "loss.epsilon*", "a loss that clips", loss.loss_type not in ("sapo", "vespo") and not loss.function
+    yield "loss.vllm_*_clip_*", "loss.vllm_importance_sampling_correction", loss.vllm_importance_sampling_correction
+    yield "reference.*", "reference.sync_ref_model: true", config.reference.sync_ref_model
+    resets = guards.kl_target or guards.entropy_floor or guards.reset_steps or guards.eval_patience
+    yield "guards.reset_*", "a guard that causes resets", resets
+    yield "checkpoint.*_steps checkpoint.*_minutes checkpoint.keep*", "checkpoint.save: true", config.checkpoint.save
+    yield "profile.ranks", "profile.steps", config.profile.steps
+    yield "wandb.*", "wandb.project", config.wandb.project
+    # Room for an evaluation's completions is left in the engine, whether or not there is one.
+    evaluation = "eval.subset eval.split eval.steps eval.on_start eval.max_prompts eval.num_* eval.t* eval.reward"
+    yield evaluation, "eval.path or eval.sources", config.eval.all_sources
