@@ -32,7 +32,7 @@ def pytest_collection_modifyitems(config, items):
 def forked_ranks():
     with pytest.MonkeyPatch.context() as patch:
         if not torch.cuda.is_available():  # CUDA does not survive a fork.
-            patch.setattr(launch, "start_rank", forked.Rank)
+            patch.setattr(launch, "ProcessGroup", forked.Group)
         yield
 
 

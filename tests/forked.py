@@ -7,6 +7,8 @@ start a command of their own, with `support.command`, also cover the launcher's 
 import multiprocessing
 import os
 
+from megatron_grpo.parallel.children import ProcessGroup
+
 _SERVER = multiprocessing.get_context("forkserver")
 _SERVER.set_forkserver_preload(
     [
@@ -21,6 +23,11 @@ _SERVER.set_forkserver_preload(
 )
 
 
+class Group(ProcessGroup):
+    def start(self, module, arguments, environment):
+        return Rank(self.id, arguments, environment)
+
+
 class Rank:
     """As much of `subprocess.Popen` as the launcher uses."""
 
@@ -29,8 +36,8 @@ class Rank:
     prepare = None
     """A function that each rank calls first, to put a fault in."""
 
-    def __init__(self, module, folder, rank, environment):
-        self._process = _SERVER.Process(target=_run, args=(folder, rank, environment, Rank.console, Rank.prepare))
+    def __init__(self, group, arguments, environment):
+        self._process = _SERVER.Process(target=_run, args=(group, *arguments, environment, Rank.console, Rank.prepare))
         self._process.start()
         self.pid = self._process.pid
 
@@ -40,16 +47,19 @@ class Rank:
     def send_signal(self, number):
         os.kill(self.pid, number)
 
+    def kill(self):
+        self._process.kill()
+
     def wait(self):
         self._process.join()
 
 
-def _run(folder, rank, environment, console, prepare):
+def _run(group, folder, rank, environment, console, prepare):
     import torch
 
     from megatron_grpo.rank import main
 
-    os.setpgid(0, 0)
+    os.setpgid(0, group)
     os.environ.clear()
     os.environ.update(environment)
     torch.set_num_threads(1)

@@ -32,7 +32,8 @@ from megatron_grpo.parallel.environment import Placement, prepare_rank
 
 
 def children(pid):
-    return [int(child) for file in Path(f"/proc/{pid}/task").glob("*/children") for child in file.read_text().split()]
+    """Without the shells that lead process groups."""
+    return [child.pid for child in psutil.Process(pid).children() if child.name() != "sh"]
 
 
 @pytest.fixture
@@ -91,6 +92,20 @@ def test_no_rank_outlives_a_killed_launcher(ranks, start, long_replay, tmp_path)
     launcher.kill()
     wait_until(lambda: not any(map(is_running, processes)), seconds=30)
     assert not (tmp_path / "run" / "hf").exists()
+
+
+@pytest.mark.parametrize("fault", ["Ctrl-C", "rank killed", "launcher killed"])
+def test_programs_that_users_functions_started_end_with_the_job(fault, start, tmp_path, tiny):
+    (folder := tmp_path / "programs").mkdir()
+    rewards = [{"name": "r", "function": f"{FUNCTIONS}:reward_with_program"}]
+    advantage = {"function": f"{FUNCTIONS}:advantage_with_program"}
+    settings = live_settings(tmp_path, tiny, max_steps=9999, rewards=rewards, advantage=advantage)
+    launcher, (rank,) = start(settings, env=environment(PROGRAMS=str(folder)))
+    programs = [int(path.name) for path in folder.iterdir()]
+    assert list(map(is_running, programs)) == [True, True]  # The worker's and the rank's.
+    everything = [process.pid for process in psutil.Process(launcher.pid).children(recursive=True)]
+    os.kill(rank if fault == "rank killed" else launcher.pid, signal.SIGINT if fault == "Ctrl-C" else signal.SIGKILL)
+    wait_until(lambda: not any(map(is_running, everything)), seconds=30)
 
 
 def test_ranks_take_their_place_from_slurm(tmp_path, tiny):

@@ -1,10 +1,13 @@
 """Functions of the kinds that users supply."""
 
 import asyncio
+import functools
 import json
 import os
 import signal
+import subprocess
 import time
+from pathlib import Path
 
 
 def by_kind(completion_ids, kind, record=None):
@@ -41,6 +44,22 @@ def troubled(completions):
     if "crash" in completions:
         os.kill(os.getpid(), signal.SIGSEGV)
     return [len(completions)] * len(completions)
+
+
+@functools.cache
+def start_program():
+    """Stands for generated code that never ends. Its process id goes to the folder that PROGRAMS names."""
+    Path(os.environ["PROGRAMS"], str(subprocess.Popen(["sleep", "600"]).pid)).touch()
+
+
+def reward_with_program(completion_ids):
+    start_program()
+    return [ids[0] % 5 for ids in completion_ids]
+
+
+def advantage_with_program(rewards, lengths):
+    start_program()
+    return rewards
 
 
 def returns(completions, value):

@@ -3,15 +3,15 @@
 import os
 import signal
 import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
 
 from megatron_grpo.errors import GRPOError, StoppedError
+from megatron_grpo.parallel.children import ProcessGroup
 from megatron_grpo.parallel.environment import child_environment
 from megatron_grpo.parallel.failure import DISK_FULL, disk_full, error_file, rank_log
-from megatron_grpo.parallel.stopping import received_signal, signals_blocked
+from megatron_grpo.parallel.stopping import received_signal
 
 _POLL_SECONDS = 0.1
 _ORDERLY = {0, StoppedError.exit_status}
@@ -27,9 +27,10 @@ def launch(module: str, payload: bytes, ranks: int, logs: Path) -> None:
     processes: list[subprocess.Popen[bytes]] = []
     with tempfile.TemporaryDirectory(prefix="megatron-grpo-") as folder:
         Path(folder, "job").write_bytes(payload)
+        group = ProcessGroup()
         try:
             for rank in range(ranks):
-                processes.append(start_rank(module, folder, rank, environment))
+                processes.append(group.start(module, (folder, rank), environment))
             passed_on = False
             while set(codes := [process.poll() for process in processes]) <= {None, *_ORDERLY} and None in codes:
                 if not passed_on and (number := received_signal()):
@@ -37,21 +38,14 @@ def launch(module: str, payload: bytes, ranks: int, logs: Path) -> None:
                     passed_on = True
                 time.sleep(_POLL_SECONDS)
         finally:
+            group.kill()
             for process in processes:
-                if process.poll() is None:
-                    os.killpg(process.pid, signal.SIGKILL)
+                process.kill()  # It may have left the group.
                 process.wait()
     if not set(codes) <= _ORDERLY:
         raise GRPOError(_cause(codes, logs))
     if any(codes):
         raise StoppedError("the run saved and stopped early. The same call resumes it")
-
-
-def start_rank(module: str, folder: str, rank: int, environment: dict[str, str]) -> subprocess.Popen[bytes]:
-    command = [sys.executable, "-P", "-m", module, folder, str(rank), str(os.getpid())]
-    with signals_blocked():
-        # A group of its own keeps Ctrl-C for the launcher, and lets it end the rank's children too.
-        return subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, process_group=0)
 
 
 def _cause(codes: list[int | None], logs: Path) -> str:

@@ -1,11 +1,8 @@
 """The rank's end of a worker process."""
 
-import contextlib
 import multiprocessing
 import os
-import signal
 import subprocess
-import sys
 import time
 from pathlib import Path
 from typing import Any
@@ -13,8 +10,8 @@ from typing import Any
 from megatron_grpo.config import Config
 from megatron_grpo.config.secrets import scrubbed
 from megatron_grpo.errors import InputError
+from megatron_grpo.parallel.children import ProcessGroup
 from megatron_grpo.parallel.environment import child_environment
-from megatron_grpo.parallel.stopping import signals_blocked
 
 _POLL_SECONDS = 0.1
 
@@ -35,18 +32,10 @@ class Worker:
         if self._process is not None:
             return
         self._connection, theirs = multiprocessing.Pipe()
-        with theirs, signals_blocked():
-            command = [
-                sys.executable,
-                "-P",
-                "-m",
-                "megatron_grpo.workers.serve",
-                str(theirs.fileno()),
-                str(os.getpid()),
-            ]
-            self._process = subprocess.Popen(
-                command, pass_fds=[theirs.fileno()], env=child_environment(), stdin=subprocess.DEVNULL, process_group=0
-            )
+        self._group = ProcessGroup()
+        with theirs:
+            pipe = [theirs.fileno()]
+            self._process = self._group.start("megatron_grpo.workers.serve", pipe, child_environment(), pipe)
         try:
             self._exchange(self._setup, self._config.parallel.timeout, "parallel.timeout")
         except CallError as error:
@@ -61,8 +50,8 @@ class Worker:
         process, self._process = self._process, None
         if process is None:
             return None
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)  # The group: a function may have started processes.
+        self._group.kill()
+        process.kill()  # It may have left the group.
         self._connection.close()
         return process.wait()
 
