@@ -61,6 +61,7 @@ def _findings(placement: Placement | None, timeout: float) -> Iterator[Finding]:
     yield _library("megatron-core", "megatron.core", "install this package again, which pins it")
     yield _library("transformers", "transformers", "install this package again, which pins it")
     yield _engine(torch.cuda.is_available())
+    yield from _leftovers()
     yield from _kernels(torch.cuda.is_available())
     if (free := shutil.disk_usage("/dev/shm").free) < 2**30:
         level: Literal["note", "FAULT"] = "FAULT" if torch.cuda.device_count() > 1 else "note"
@@ -108,6 +109,18 @@ def _engine(on_gpu: bool) -> Finding:
     if current_platform.device_type != ("cuda" if on_gpu else "cpu"):
         return Finding("FAULT", f"{found.text} is not built for {'CUDA' if on_gpu else 'the CPU'}", fix)
     return found
+
+
+def _leftovers() -> Iterator[Finding]:
+    import torch
+
+    from megatron_grpo.parallel.cpu import CUDA_LEFTOVERS
+
+    if torch.version.cuda or not installed("torchvision"):
+        return
+    if subprocess.run([sys.executable, "-c", "import torchvision"], capture_output=True).returncode:
+        text = "torchvision does not import. Runs do without it, but in your own programs transformers will fail on it"
+        yield Finding("note", text, f"pip uninstall {' '.join(CUDA_LEFTOVERS)}")
 
 
 def _kernels(on_gpu: bool) -> Iterator[Finding]:

@@ -15,6 +15,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+# vLLM's CPU wheel brings these, built for CUDA, and fails on them. Text needs none.
+CUDA_LEFTOVERS = ("torchvision", "torchaudio", "torchcodec", "triton")
 # Modules that name a CUDA device, with the upstream lines that do.
 _DEVICE_USERS = (
     "distributed.param_and_grad_buffer",  # 783-806: the buffers' device
@@ -92,8 +94,8 @@ def hide_gpu_libraries() -> None:
     """Call before megatron is imported. It would use these wherever they are installed, as in an NGC container."""
     if not torch.cuda.is_available():
         sys.modules.update(dict.fromkeys(["transformer_engine", "apex"]))  # type: ignore[arg-type]
-    if not torch.version.cuda:  # vLLM's CPU wheel brings these, built for CUDA, and fails on them. Text needs none.
-        for name in ("torchvision", "torchaudio", "torchcodec", "triton"):
+    if not torch.version.cuda:
+        for name in CUDA_LEFTOVERS:
             sys.modules.setdefault(name, None)  # type: ignore[arg-type]
 
 
