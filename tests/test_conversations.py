@@ -169,6 +169,12 @@ def test_a_tool_that_fails_or_hangs_becomes_an_observation():
     assert all(cause in text for cause, (text, _) in zip(causes, results, strict=True))
 
 
+def test_an_environment_takes_its_columns_as_people_spell_them():
+    config = make_config(environment={"factory": f"{FUNCTIONS}:Game"}, rewards=["environment"])
+    with contextlib.closing(EnvironmentPool(config)) as pool:
+        assert pool.reset("key", {"prompt": [], "KIND": "plain"}).result().text == " 77"
+
+
 def test_an_environments_reward_is_never_dropped_unnoticed():
     with pytest.raises(InputError, match="add `environment` to rewards"):
         EnvironmentPool(make_config(environment=GAME["environment"]))

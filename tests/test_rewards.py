@@ -136,6 +136,14 @@ def test_a_wrong_result_names_the_function(value, message):
         score("a", "b")
 
 
+def test_a_required_parameter_takes_its_column_as_people_spell_it():
+    with scorer("by_kind") as (score, _):
+        for row in ({"KIND": "easy"}, {" Kind ": "easy"}, {"Kind": "hard", "kind": "easy"}):
+            assert score("a", **row)[0].rewards == {"by_kind": 1.0}
+        with pytest.raises(InputError, match="'KIND' and 'Kind'"):
+            score("a", KIND="easy", Kind="hard")
+
+
 def test_a_missing_column_or_function_is_named():
     with scorer("by_kind") as (score, _), pytest.raises(InputError, match=r"by_kind cannot be called: .*'kind'"):
         score("a")

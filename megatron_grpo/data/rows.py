@@ -1,6 +1,7 @@
 """Bring records in TRL's, verl's or GSM8K's layout into one form: `prompt`, `answer`, and any other columns."""
 
 import functools
+import inspect
 import json
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
@@ -49,6 +50,17 @@ def find_column(columns: Collection[str], names: tuple[str, ...]) -> str | None:
         if spellings:
             return spellings[0]
     return None
+
+
+def spelt_for(signature: inspect.Signature, arguments: Row) -> Row:
+    """A required parameter `test_cases` takes the column `Test Cases`, unless another has its very name."""
+    names = {
+        column: name
+        for name, each in signature.parameters.items()
+        if each.default is each.empty and each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)
+        if name not in arguments and (column := find_column(arguments, (fold(name),)))
+    }
+    return {names.get(column, column): value for column, value in arguments.items()}
 
 
 def _sort_columns(columns: tuple[str, ...], prompt_names: tuple[str, ...], settings: DataConfig) -> _Columns:

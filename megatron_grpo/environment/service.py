@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from megatron_grpo.config.functions import import_function
 from megatron_grpo.config.schema import EnvironmentConfig
-from megatron_grpo.data.rows import Row, is_conversation
+from megatron_grpo.data.rows import Row, is_conversation, spelt_for
 from megatron_grpo.errors import InputError
 
 _NO_TOOLS = ("reset", "step", "get_reward")
@@ -52,7 +52,7 @@ class EnvironmentService:
         if not self._settings.factory:
             return None
         environment = self._busy[key] = self._spare.pop() if self._spare else self._factory()
-        result = self._call(environment.reset, **row)
+        result = self._call(environment.reset, **spelt_for(inspect.signature(environment.reset), row))
         if not isinstance(result, str | None):
             raise InputError(f"the environment's reset should return text or None, not {result!r:.80}")
         return result

@@ -12,6 +12,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from megatron_grpo.config.functions import import_function
+from megatron_grpo.data.rows import spelt_for
 from megatron_grpo.errors import InputError
 
 # A reward, or None where it does not apply, and further figures.
@@ -76,13 +77,15 @@ class RewardFunction:
 
     def _call(self, offered: dict[str, Any]) -> Any:
         arguments = {
-            key: value for key, value in offered.items() if self._takes_any or key in self._signature.parameters
+            key: value
+            for key, value in spelt_for(self._signature, offered | self._fixed).items()
+            if self._takes_any or key in self._signature.parameters or key in self._fixed
         }
         try:
-            self._signature.bind(**arguments | self._fixed)
+            self._signature.bind(**arguments)
         except TypeError as error:
             raise self._misuse(f"cannot be called: {error}. On offer are {', '.join(offered)}") from None
-        return self._function(**arguments | self._fixed)
+        return self._function(**arguments)
 
     def _score(self, result: Any) -> Score:
         extras = {}
