@@ -25,7 +25,8 @@ _SERVER.set_forkserver_preload(
 
 class Group(ProcessGroup):
     def start(self, module, arguments, environment):
-        return Rank(self.id, arguments, environment)
+        self.members.append(rank := Rank(self.id, arguments, environment))
+        return rank
 
 
 class Rank:

@@ -23,6 +23,7 @@ class ProcessGroup:
                 _KEEPER, shell=True, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, process_group=0
             )
         self.id = self._keeper.pid
+        self.members: list[subprocess.Popen[bytes]] = []
 
     def start(
         self, module: str, arguments: Sequence[object], environment: dict[str, str], descriptors: Sequence[int] = ()
@@ -30,10 +31,16 @@ class ProcessGroup:
         """Run `python -m module ARGUMENTS... PARENT_PID` in the group."""
         command = [sys.executable, "-P", "-m", module, *map(str, arguments), str(os.getpid())]
         with signals_blocked():
-            return subprocess.Popen(
+            process = subprocess.Popen(
                 command, env=environment, pass_fds=descriptors, stdin=subprocess.DEVNULL, process_group=self.id
             )
+        self.members.append(process)
+        return process
 
     def kill(self) -> None:
+        """Returns once the members have ended."""
         with self._keeper, contextlib.suppress(ProcessLookupError):  # If SIGCHLD is ignored, and all were killed.
             os.killpg(self.id, signal.SIGKILL)
+        for process in self.members:
+            process.kill()  # It may have left the group.
+            process.wait()

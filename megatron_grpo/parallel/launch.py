@@ -2,7 +2,6 @@
 
 import os
 import signal
-import subprocess
 import tempfile
 import time
 from pathlib import Path
@@ -24,13 +23,11 @@ def launch(module: str, payload: bytes, ranks: int, logs: Path) -> None:
     """
     environment = child_environment()
     environment.setdefault("OMP_NUM_THREADS", str(max(1, len(os.sched_getaffinity(0)) // ranks)))
-    processes: list[subprocess.Popen[bytes]] = []
     with tempfile.TemporaryDirectory(prefix="megatron-grpo-") as folder:
         Path(folder, "job").write_bytes(payload)
         group = ProcessGroup()
         try:
-            for rank in range(ranks):
-                processes.append(group.start(module, (folder, rank), environment))
+            processes = [group.start(module, (folder, rank), environment) for rank in range(ranks)]
             passed_on = False
             while set(codes := [process.poll() for process in processes]) <= {None, *_ORDERLY} and None in codes:
                 if not passed_on and (number := received_signal()):
@@ -39,9 +36,6 @@ def launch(module: str, payload: bytes, ranks: int, logs: Path) -> None:
                 time.sleep(_POLL_SECONDS)
         finally:
             group.kill()
-            for process in processes:
-                process.kill()  # It may have left the group.
-                process.wait()
     if not set(codes) <= _ORDERLY:
         raise GRPOError(_cause(codes, logs))
     if any(codes):

@@ -51,9 +51,8 @@ class Worker:
         if process is None:
             return None
         self._group.kill()
-        process.kill()  # It may have left the group.
         self._connection.close()
-        return process.wait()
+        return process.returncode
 
     def _exchange(self, message: Any, timeout: float, setting: str) -> Any:
         deadline, limit = time.monotonic() + timeout, self._config.scoring.max_memory_gib
