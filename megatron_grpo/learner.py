@@ -22,7 +22,7 @@ from megatron_grpo.minibatch import Minibatch, build_minibatches, pack_probes
 from megatron_grpo.model.balance import Balance
 from megatron_grpo.model.logprobs import Scores
 from megatron_grpo.model.mapping import Piece
-from megatron_grpo.model.offload import Parked
+from megatron_grpo.model.offload import Offloader
 from megatron_grpo.model.optimizer import Optimizer
 from megatron_grpo.model.scales import DelayedScales, History
 from megatron_grpo.model.sharded import ShardedModel
@@ -70,10 +70,10 @@ class Learner:
     def pieces(self) -> Iterator[Piece]:
         return training_pieces(self.optimizer, self.reference if self._reference_moved else None)
 
-    def park(self) -> Parked:
+    def offload(self, offloader: Offloader) -> None:
         """Take all but the policy's weights off the device."""
         reference = self.reference.parameters() if self.reference else ()
-        return Parked([*self.optimizer.state_tensors(), *reference], self.optimizer.gradient_buffers())
+        offloader.offload([*self.optimizer.state_tensors(), *reference], self.optimizer.gradient_buffers())
 
     def learn(self, step: int, batch: Batch, beta: float) -> dict[str, float]:
         """Run a step's updates. Each figure is the mean over them, the same on every rank."""
@@ -147,13 +147,11 @@ class Learner:
 
         weight = self._config.loss.router_aux_loss_coef
         imbalance = self._balance.count(lambda: self.policy.score(minibatch.packs), weight) if self._balance else None
+        idle = minibatch.packs[minibatch.learning :]
+        scored = enumerate(self.policy.score(idle) if idle else [], minibatch.learning)
+        idle_parts = [loss(index, scores)[1] for index, scores in scored]
         self.optimizer.zero_grad()
-        parts = self.policy.backpropagate(minibatch.packs[: minibatch.learning], loss)
-        if idle := minibatch.packs[minibatch.learning :]:
-            parts += [
-                loss(index, scores)[1] for index, scores in enumerate(self.policy.score(idle), minibatch.learning)
-            ]
-        figures = self._total(parts)
+        figures = self._total(self.policy.backpropagate(minibatch.packs[: minibatch.learning], loss) + idle_parts)
         if imbalance is not None:
             figures |= {"aux_loss": imbalance, "loss": figures["loss"] + weight * imbalance}
         norm = self.optimizer.step(rate)

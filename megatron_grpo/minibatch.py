@@ -8,9 +8,8 @@ import numpy as np
 from megatron_grpo.config import Config
 from megatron_grpo.job import Job
 from megatron_grpo.metrics.speed import forward_flops
-from megatron_grpo.model.pack import Pack
 from megatron_grpo.model.packing import Item, by_group, pack_alignment, plan_microbatches
-from megatron_grpo.model.sharded import ShardedModel
+from megatron_grpo.model.sharded import Microbatch, ShardedModel
 from megatron_grpo.objective.advantages import Array, completion_advantages
 from megatron_grpo.objective.dpo import choose_pair
 from megatron_grpo.objective.loss import Update
@@ -25,7 +24,7 @@ class Minibatch:
     """One update's denominators, and this rank's micro-batches of it."""
 
     update: Update
-    packs: list[Pack]
+    packs: list[Microbatch]
     tokens: list[Tokens]
     learning: int
     """The first this many packs have a gradient. The others are only run forward, for the metrics."""
@@ -65,23 +64,23 @@ def build_minibatches(batch: Batch, beta: float, job: Job, world: World, model: 
             rows = [(groups[g], groups[g].completions[m], advantages[g][m]) for g, run in runs.items() for m in run]
             if config.loss.loss_type == "dpo":  # Within a pair, the other one is the baseline.
                 rows = [(group, completion, (-1) ** number) for number, (group, completion, _) in enumerate(rows)]
-            minibatch.packs.append(model.pack(packed))
+            minibatch.packs.append(packed)
             minibatch.tokens.append(build_tokens(rows, config, world.device))
     return minibatches
 
 
-def pack_probes(groups: Sequence[Group], job: Job, model: ShardedModel) -> list[tuple[Pack, list[float]]]:
+def pack_probes(groups: Sequence[Group], job: Job, model: ShardedModel) -> list[tuple[Microbatch, list[float]]]:
     """This rank's micro-batches, each with the engine's log-probs of its targets."""
     items = [
         Item(index, member, len(group.prompt_ids), len(completion.token_ids))
         for index, group in enumerate(groups)
         for member, completion in enumerate(group.completions)
     ]
-    packs = []
+    packs: list[tuple[Microbatch, list[float]]] = []
     for part in _plan(items, job)[model.data_rank]:
         runs = [(groups[run[0].group], run) for run in by_group(part)]
         packed = [(group.prompt_ids, [group.completions[item.member] for item in run]) for group, run in runs]
-        packs.append((model.pack(packed), [x for _, completions in packed for c in completions for x in c.logprobs]))
+        packs.append((packed, [x for _, completions in packed for c in completions for x in c.logprobs]))
     return packs
 
 

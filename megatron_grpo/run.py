@@ -19,7 +19,7 @@ from megatron_grpo.learner import Learner
 from megatron_grpo.metrics.reporter import Reporter
 from megatron_grpo.metrics.speed import matmul_rate
 from megatron_grpo.model.kernels import choose_kernels, describe
-from megatron_grpo.model.offload import Parked
+from megatron_grpo.model.offload import Offloader
 from megatron_grpo.objective.guards import Guards
 from megatron_grpo.parallel.bridge import Bridge
 from megatron_grpo.parallel.failure import Watchdog
@@ -56,8 +56,7 @@ class Run:
             self.source = RemoteSource(bridge, self.report, saved)
         else:
             self.source = LiveSource(job, world, watchdog, self.report, saved)
-        self._offload = config.offloads(world.device.type == "cuda")
-        self._parked: Parked | None = None
+        self._offloader = Offloader() if kernels.offload else None
         self._engine_is_current = False
         self.turn_to_trainer()
         self.learner = Learner(job, world, initial, saved)
@@ -78,18 +77,17 @@ class Run:
     def turn_to_engine(self) -> None:
         """Make room for the engine, and give it the policy's weights, unless it has them."""
         if not self._engine_is_current:
-            if self._offload:
-                self._parked = self.learner.park()
+            if self._offloader:
+                self.learner.offload(self._offloader)
             self.source.load_weights(self.learner.policy.stream_weights())
             self._engine_is_current = True
 
     def turn_to_trainer(self) -> None:
         """Call before the optimizer or the reference is touched. The engine then needs its weights again."""
-        if self._offload:
+        if self._offloader:
             self.source.sleep()
-        if self._parked:
-            self._parked.restore()
-        self._parked, self._engine_is_current = None, False
+            self._offloader.restore()
+        self._engine_is_current = False
 
     def evaluate(self, steps_done: int) -> dict[str, float]:
         if not self._job.config.eval.all_sources:
@@ -133,7 +131,7 @@ class Run:
         self._saver.wait()
         message = f"Saved and stopped after step {step}, because {cause}. The same command resumes the run."
         self.report.finish(message)
-        self.source.close()
+        self._close()
         return message
 
     def finish(self) -> None:
@@ -149,4 +147,13 @@ class Run:
                 pass
             self._world.barrier()  # No rank ends the job before the model is written.
         self.report.finish(f"The model is in {job.config.output_dir / 'hf'}")
-        self.source.close()
+        self._close()
+
+    def _close(self) -> None:
+        """The run's work is on disk by now, so a failure here must not change its exit status."""
+        try:
+            if self._offloader and not self._engine_is_current:  # The engine must wake to close, and needs the room.
+                self.learner.offload(self._offloader)
+            self.source.close()
+        except Exception as error:
+            self.report.notice(f"warning: the engine did not shut down cleanly: {type(error).__name__}: {error}")

@@ -19,18 +19,18 @@ _MASTER = "optimizer.state.param."
 def training_pieces(optimizer: Optimizer, reference: ShardedModel | None) -> Iterator[Piece]:
     """The optimizer's ranges also decide who writes which weights, so all ranks write about as much."""
     group = parallel_state.get_tensor_model_parallel_group()
-    anchors = {shard.entry.place: shard.parameter for shard in reference.shards} if reference else {}
-    for (entry, parameter, is_copy), start, master, state in optimizer.ranges():
-        if is_copy:
+    anchors = {shard.entry.place: shard.values for shard in reference.shards} if reference else {}
+    for shard, start, master, state in optimizer.ranges():
+        if shard.is_copy:
             continue
-        span = slice(start, start + master.numel())
-        ranges = {"": parameter.detach().view(-1)[span]}
-        if parameter.dtype != master.dtype:
-            ranges[_MASTER] = master.detach()
+        entry, span = shard.entry, slice(start, start + master.numel())
+        ranges = {"": shard.values.view(-1)[span]}
+        if shard.parameter.dtype != master.dtype:
+            ranges[_MASTER] = master
         if optimizer.updates:
             ranges |= {f"optimizer.state.{name}.": state[name] for name in MOMENTS}
         if reference:
-            ranges[REFERENCE] = anchors[entry.place].detach().view(-1)[span]
+            ranges[REFERENCE] = anchors[entry.place].view(-1)[span]
         for prefix, flat in ranges.items():
             yield from entry.pieces(flat, group.rank(), group.size(), start, prefix)
 

@@ -11,6 +11,7 @@ from megatron_grpo.checkpoint.sources import MegatronWeights
 from megatron_grpo.config import load_config
 from megatron_grpo.config.architecture import Architecture
 from megatron_grpo.errors import GRPOError
+from megatron_grpo.model.pack import build_pack
 from megatron_grpo.model.sharded import ShardedModel
 from megatron_grpo.parallel.environment import Placement, prepare_rank
 from megatron_grpo.parallel.meeting import join, leave
@@ -37,10 +38,10 @@ def _megatron_logits(folder: Path, model: Architecture, ids: Tensor) -> Tensor:
     with tempfile.TemporaryDirectory() as meeting:
         placement = Placement(0, 1, 0, 1, f"file://{meeting}/rendezvous")
         prepare_rank(placement)
-        sharded = ShardedModel(config, model, MegatronWeights(folder, model).read, join(config, placement)[0].device)
-        (chunk,) = sharded.chunks
-        hidden = chunk.hidden_states(sharded.pack([(ids.tolist(), [])])).squeeze(1)
-        logits = hidden @ chunk.output_weight()[: model.vocab].T
+        device = join(config, placement)[0].device
+        (chunk,) = ShardedModel(config, model, MegatronWeights(folder, model).read, device).chunks
+        hidden = chunk.hidden_states(build_pack([(ids.tolist(), [])], 1, device)).squeeze(1)
+        logits = (hidden @ chunk.output_weight()[: model.vocab].T).cpu()
         leave()
     return logits
 

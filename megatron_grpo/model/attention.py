@@ -1,41 +1,26 @@
 """Core attention over packs: the one place that knows that completions share a prompt.
 
-On a GPU, each completion gets its prompt's keys and values by a gather, whose backward pass adds up the
-completions' gradients. What remains is variable-length attention with a bottom-right causal mask.
-On a CPU, all of a prompt's completions attend to it in one call, and to themselves in others.
-Context parallelism only puts an all-gather of the keys and values before that.
+One causal call lets every prompt and completion attend to itself. In a second, all of a prompt's completions attend to
+it together, so its keys and values are never copied for each. The calls are merged exactly by their softmax sums.
+Context parallelism puts an all-gather of the keys and values before that, and adds a call for each cut sequence.
 """
 
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
-from torch.nn.attention.bias import causal_lower_right
 
-from megatron_grpo.model.elementwise import Rotation
-from megatron_grpo.model.pack import Block, Segments
+from megatron_grpo.model.elementwise import Rotation, fused
+from megatron_grpo.model.pack import Call, Segments, Sequences
+from megatron_grpo.model.varlen import kernel_for
 
 
 class SharedPromptAttention(torch.nn.Module):
-    def __init__(self, config: TransformerConfig, layer_number: int, **_: Any) -> None:
+    def __init__(self, config: TransformerConfig, **_: Any) -> None:
         super().__init__()
         self._context = parallel_state.get_context_parallel_group() if config.context_parallel_size > 1 else None
-        self.kernel = None
-        if config.transformer_impl == "transformer_engine":
-            from transformer_engine.pytorch import DotProductAttention
-
-            self.kernel = DotProductAttention(
-                num_attention_heads=config.num_attention_heads // config.tensor_model_parallel_size,
-                kv_channels=config.kv_channels,
-                num_gqa_groups=config.num_query_groups // config.tensor_model_parallel_size,
-                qkv_format="thd",
-                attn_mask_type="padding_causal_bottom_right",
-                attention_type="cross",
-                layer_number=layer_number,
-            )
 
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, attention_mask: None, packed_seq_params: Segments, **_: Any
@@ -48,77 +33,53 @@ class SharedPromptAttention(torch.nn.Module):
         if self._context:
             both = torch.cat([key, value], dim=1)
             key, value = tensor_parallel.gather_from_sequence_parallel_region(both, group=self._context).chunk(2, dim=1)
-        if not query.is_cuda:
-            if self._context:
-                key, value = (tensor.index_select(0, segments.row_order) for tensor in (key, value))
-            # As a view, the value would keep the whole projection alive.
-            return _ByBlocks.apply(query, key, value.contiguous(), segments.blocks).view(len(query), 1, -1)
-        key, value = (tensor.index_select(0, segments.key_index) for tensor in (key, value))
-        if self.kernel is None:
-            output = attend_by_segment(query, key, value, segments)
         else:
-            output = self.kernel(
-                query.contiguous(),
-                key,
-                value,
-                cu_seqlens_q=segments.cu_seqlens_q,
-                cu_seqlens_kv=segments.cu_seqlens_kv,
-                max_seqlen_q=segments.max_seqlen_q,
-                max_seqlen_kv=segments.max_seqlen_kv,
-            )
-        return output.reshape(len(query), 1, -1)
+            value = value.contiguous()  # As a view, it would keep the whole projection alive.
+        return _MergedAttention.apply(query, key, value, segments.calls).view(len(query), 1, -1)
 
 
-def attend_by_segment(query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> Tensor:
-    """What Transformer Engine's kernel computes, in torch."""
-    outputs = []
-    keys, values = key.split(segments.key_lengths), value.split(segments.key_lengths)
-    for q, k, v in zip(query.split(segments.query_lengths), keys, values, strict=True):
-        mask = causal_lower_right(len(q), len(k))
-        output = F.scaled_dot_product_attention(_by_head(q), _by_head(k), _by_head(v), mask, enable_gqa=True)
-        outputs.append(_by_token(output))
-    return torch.cat(outputs)
-
-
-class _ByBlocks(torch.autograd.Function):
-    """Blocks are merged by their softmax sums. Given the merged output and sums, each one's backward pass is exact."""
+class _MergedAttention(torch.autograd.Function):
+    """Keeps only its inputs and results. What a call gathers is gathered again in the backward pass."""
 
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, blocks: list[Block]) -> Tensor:
-        output, log_sums = query.new_empty(query.shape), query.new_empty(query.shape[:2], dtype=torch.float32)
-        for queries, keys, causal in blocks:
-            inputs = map(_by_head, (query[queries], key[keys], value[keys]))
-            part, log_sum = map(
-                _by_token, torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*inputs, 0.0, causal)
-            )
-            if causal:
-                output[queries], log_sums[queries] = part, log_sum
-            else:
-                share = (log_sum - log_sums[queries]).sigmoid_().unsqueeze(2)
-                output[queries] = output[queries].float().lerp_(part.float(), share)
-                log_sums[queries] = log_sums[queries].logaddexp(log_sum)
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, calls: list[Call]) -> Tensor:
+        kernel = kernel_for(query)
+        results = (kernel.forward(call, *call.queries.take(query), *call.keys.take(key, value)) for call in calls)
+        output, log_sums = next(results)
+        for call, result in zip(calls[1:], results, strict=True):
+            rows = call.queries.rows
+            output[rows], log_sums[rows] = _merge(*call.queries.take(output, log_sums), *result)
         ctx.save_for_backward(query, key, value, output, log_sums)
-        ctx.blocks = blocks
+        ctx.calls = calls
         return output
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
         query, key, value, output, log_sums = ctx.saved_tensors
-        totals = [tensor.new_zeros(tensor.shape) for tensor in (query, key, value)]
-        for queries, keys, causal in ctx.blocks:
-            inputs = grads[0][queries], query[queries], key[keys], value[keys], output[queries], log_sums[queries]
-            parts = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-                *map(_by_head, inputs), 0.0, causal
-            )
-            for total, span, part in zip(totals, (queries, keys, keys), parts, strict=True):
-                total[span].add_(_by_token(part))
+        kernel = kernel_for(query)
+        totals: list[Tensor | None] = [None] * 3
+        for call in ctx.calls:
+            queries, keys = call.queries, call.keys
+            inputs = *queries.take(grads[0], query), *keys.take(key, value), *queries.take(output, log_sums)
+            parts = kernel.backward(call, *inputs)
+            totals = list(map(_add, totals, parts, (queries, keys, keys), (query, key, value)))
         return *totals, None
 
 
-def _by_head(tensor: Tensor) -> Tensor:
-    """[tokens, heads, ...] -> [1, heads, tokens, ...]"""
-    return tensor.transpose(0, 1).unsqueeze(0)
+@fused
+def _merge(output: Tensor, log_sums: Tensor, part: Tensor, part_log_sums: Tensor) -> tuple[Tensor, Tensor]:
+    """Attention over two sets of keys together, from each one's output and log-sum-exp."""
+    share = (part_log_sums - log_sums).sigmoid().unsqueeze(2)
+    return output.float().lerp(part.float(), share).to(output.dtype), log_sums.logaddexp(part_log_sums)
 
 
-def _by_token(tensor: Tensor) -> Tensor:
-    return tensor.squeeze(0).transpose(0, 1)
+def _add(total: Tensor | None, part: Tensor, sequences: Sequences, like: Tensor) -> Tensor:
+    """Add a call's gradient to that of the tensor `like`. No row stands twice in a call, so the order is fixed."""
+    if total is None:
+        if len(part) == len(like):
+            return part
+        total = like.new_zeros(like.shape)
+    if isinstance(sequences.rows, slice):
+        total[sequences.rows].add_(part)
+        return total
+    return total.index_add_(0, sequences.rows, part)

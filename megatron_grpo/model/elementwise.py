@@ -4,12 +4,28 @@ Each keeps only its input for the backward pass, and makes few passes over memor
 operations, they would keep as much again as the rest of a layer does.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
+
+
+def fused(function: Callable[..., Any]) -> Callable[..., Any]:
+    """On a GPU, `torch.compile` joins the function's passes over memory. For use where no gradient is recorded."""
+    compiled = functools.cache(lambda: torch.compile(function, dynamic=True))
+
+    @functools.wraps(function)
+    def call(*arguments: Any) -> Any:
+        if not arguments[0].is_cuda:
+            return function(*arguments)
+        # Detached, the policy's tensors and the reference's get the same kernels, and so the same rounding.
+        return compiled()(*(each.detach() if isinstance(each, Tensor) else each for each in arguments))
+
+    return call
 
 
 class RMSNorm(torch.nn.Module):
@@ -19,25 +35,35 @@ class RMSNorm(torch.nn.Module):
         vars(self.weight)["sequence_parallel"] = config.sequence_parallel  # megatron then sums its gradient.
 
     def forward(self, values: Tensor) -> Tensor:
-        return _Norm.apply(values, self.weight, self.eps)
+        return _Norm.apply(values.contiguous(), self.weight, self.eps)  # A view would keep its whole base alive.
 
 
 class _Norm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, weight: Tensor, eps: float) -> Tensor:
-        length = torch.linalg.vector_norm(values, dim=-1, keepdim=True, dtype=torch.float32)
-        scale = length.square_().div_(len(weight)).add_(eps).rsqrt_()
+        normed, scale = _norm(values, weight, eps)
         ctx.save_for_backward(values, weight, scale)
-        return (values * scale).mul_(weight).to(values.dtype)
+        return normed
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
-        (values, weight, scale), grad = ctx.saved_tensors, grads[0].float()
-        normed = values * scale
-        product = (grad * normed).flatten(0, -2)
-        along = (product @ weight.float()).view_as(scale)
-        by_values = normed.mul_(along / -len(weight)).addcmul_(grad, weight).mul_(scale)
-        return by_values.to(values.dtype), product.sum(0).to(weight.dtype), None
+        return *_norm_gradients(grads[0].contiguous(), *ctx.saved_tensors), None
+
+
+@fused
+def _norm(values: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    length = torch.linalg.vector_norm(values, dim=-1, keepdim=True, dtype=torch.float32)
+    scale = length.square_().div_(len(weight)).add_(eps).rsqrt_()
+    return (values * scale).mul_(weight).to(values.dtype), scale
+
+
+@fused
+def _norm_gradients(grad: Tensor, values: Tensor, weight: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+    grad, normed = grad.float(), values * scale
+    product = (grad * normed).flatten(0, -2)
+    along = (product * weight).sum(1).view_as(scale)
+    by_values = normed.mul_(along / -len(weight)).addcmul_(grad, weight).mul_(scale)
+    return by_values.to(values.dtype), product.sum(0).to(weight.dtype)
 
 
 class SwiGLU(torch.autograd.Function):

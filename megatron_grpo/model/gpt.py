@@ -13,19 +13,18 @@ from megatron.core.models.gpt.gpt_layer_specs import (
 )
 from megatron.core.transformer import ModuleSpec, TransformerConfig
 from megatron.core.transformer.mlp import MLP
-from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 from torch import Tensor
 
 from megatron_grpo.config.architecture import Architecture
 from megatron_grpo.model.attention import SharedPromptAttention
 from megatron_grpo.model.elementwise import RMSNorm, SwiGLU
+from megatron_grpo.model.experts import GroupedExperts, patch_dispatch
 from megatron_grpo.model.logprobs import Scores, token_logprobs
 from megatron_grpo.model.mapping import padded_vocab
 from megatron_grpo.model.pack import Pack
 
-# moe_utils.py 1192 reads this name, which only a successful import of Transformer Engine defines.
-vars(moe_utils).setdefault("te_general_gemm", None)
+patch_dispatch()
 
 
 def _layer_spec(config: TransformerConfig) -> tuple[ModuleSpec, type]:
@@ -50,7 +49,7 @@ def _layer_spec(config: TransformerConfig) -> tuple[ModuleSpec, type]:
 class PackedGPT(GPTModel):
     """One pipeline chunk."""
 
-    def __init__(self, config: TransformerConfig, architecture: Architecture, chunk: int) -> None:
+    def __init__(self, config: TransformerConfig, architecture: Architecture, chunk: int, group_experts: bool) -> None:
         vp_stage = chunk if config.virtual_pipeline_model_parallel_size else None
         layer, norm = _layer_spec(config)
         super().__init__(
@@ -65,6 +64,8 @@ class PackedGPT(GPTModel):
             vp_stage=vp_stage,
         )
         self.real_vocab = architecture.vocab
+        for layer in self.decoder.layers if group_experts else ():
+            layer.mlp.experts = GroupedExperts(config, layer.mlp.num_local_experts)
         for module in self.modules():
             if isinstance(module, MLP) and config.use_te_activation_func:
                 module.activation_func = SwiGLU.apply

@@ -1,4 +1,4 @@
-"""Which of Transformer Engine's and Apex's kernels a run uses, and whether its FP8 can run here."""
+"""The kernels that a run uses, the defaults that differ on a GPU, and whether its FP8 can run here."""
 
 import importlib
 from dataclasses import dataclass
@@ -7,8 +7,12 @@ from types import ModuleType
 import torch
 
 from megatron_grpo.config import Config
+from megatron_grpo.config.architecture import Architecture
+from megatron_grpo.config.schema import ModelConfig
 from megatron_grpo.errors import InputError
 
+# In float32 its matrix products would round to TF32.
+TRANSFORMER_ENGINE_DTYPES = ("bfloat16",)
 _EMULATE = "To rehearse its rounding without the hardware, set model.fp8_emulate: true"
 
 
@@ -17,6 +21,7 @@ class Kernels:
     transformer_engine: bool = False
     fused_accumulation: bool = False
     overlap: bool = False
+    offload: bool = False
 
 
 def optional_module(name: str) -> ModuleType | None:
@@ -46,14 +51,21 @@ def choose_kernels(config: Config) -> Kernels:
             raise InputError("model.fp8 needs Transformer Engine's layers, but model.fused_kernels is false")
     if config.rollout.fp8 and not model.fp8_emulate and not (on_gpu and torch.cuda.get_device_capability() >= (8, 9)):
         raise InputError(f"rollout.fp8 needs a GPU of compute capability 8.9 or higher. {_EMULATE}")
-    # In float32 its matrix products would round to TF32, and its variable-length attention takes 16 bits only.
-    fused = on_gpu and model.fused_kernels and model.dtype == "bfloat16" and not (model.fp8 and model.fp8_emulate)
+    emulates = model.fp8 and model.fp8_emulate
+    fused = on_gpu and model.fused_kernels and model.dtype in TRANSFORMER_ENGINE_DTYPES and not emulates
     on_cpu = not on_gpu and model.fused_kernels and model.dtype == "float32" and not model.fp8  # See `parallel.cpu`.
     return Kernels(
         transformer_engine=fused and optional_module("transformer_engine.pytorch") is not None,
         fused_accumulation=on_cpu or (fused and optional_module("fused_weight_gradient_mlp_cuda") is not None),
         overlap=on_gpu if config.parallel.overlap is None else config.parallel.overlap,
+        offload=config.offloads(on_gpu),
     )
+
+
+def groups_experts(kernels: Kernels, settings: ModelConfig, model: Architecture) -> bool:
+    """Whether the experts use torch's grouped product, whose rows must be multiples of 16 bytes long."""
+    plain = not (kernels.transformer_engine or settings.fp8)  # FP8's emulation rounds each expert by itself.
+    return bool(model.experts) and settings.fused_kernels and plain and model.hidden % 8 == model.intermediate % 8 == 0
 
 
 def describe(kernels: Kernels, config: Config, adam: str) -> str:
@@ -61,11 +73,11 @@ def describe(kernels: Kernels, config: Config, adam: str) -> str:
     model, on_gpu = config.model, torch.cuda.is_available()
     emulated = " (EMULATED: its rounding, not its speed)" if model.fp8_emulate else ""
     parts = {
-        "layers and attention": "Transformer Engine" if kernels.transformer_engine else "megatron-core and torch",
+        "layers": "Transformer Engine" if kernels.transformer_engine else "megatron-core and torch",
         "Adam": adam,
         "gradient accumulation": f"fused ({'Apex' if on_gpu else 'torch'})" if kernels.fused_accumulation else "plain",
         "communication": "overlapped" if kernels.overlap else "not overlapped",
-        "offload": "on" if config.offloads(on_gpu) else "off",
+        "offload": "on" if kernels.offload else "off",
         "FP8 training": model.fp8 + emulated if model.fp8 else "off",
         "FP8 rollouts": "on" + emulated if config.rollout.fp8 else "off",
     }

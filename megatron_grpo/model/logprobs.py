@@ -11,8 +11,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megatron_grpo.model.elementwise import fused
+
 # Logits in a block: what keeps a GPU busy, and what stays near a CPU's cache.
-_BLOCK_ELEMENTS = {"cuda": 2**26, "cpu": 2**20}
+_GPU_BLOCK, _CPU_BLOCK = 2**26, 2**20
 _MIN_BLOCK_WIDTH = 256
 
 
@@ -45,18 +47,49 @@ def token_logprobs(
     return Scores._make([*scores, logit_sum / vocab])
 
 
-def _blocks(
-    hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float, real_rows: int
-) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
-    """Each block's rows, its logits [n, width], each target's column [n, 1], and whether it is in the block [n]."""
-    width = max(_MIN_BLOCK_WIDTH, _BLOCK_ELEMENTS[hidden.device.type] // max(1, len(hidden)) // 128 * 128)
+def _blocks(hidden: Tensor, weight: Tensor, targets: Tensor, real_rows: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Each block's rows, its logits [n, width] before temperature, and each target's column [n], if it is inside."""
+    elements = _GPU_BLOCK if hidden.is_cuda else _CPU_BLOCK
+    width = max(_MIN_BLOCK_WIDTH, elements // max(1, len(hidden)) // 128 * 128)
     for start in range(0, real_rows, width):
-        stop = min(start + width, real_rows)
-        logits = (hidden @ weight[start:stop].T).float()
-        if temperature != 1:
-            logits /= temperature
-        column = (targets - start).clamp(0, stop - start - 1)
-        yield slice(start, stop), logits, column.unsqueeze(1), column == targets - start
+        rows = slice(start, min(start + width, real_rows))
+        yield rows, hidden @ weight[rows].T, targets - start
+
+
+def _tempered(logits: Tensor, temperature: float) -> Tensor:
+    return logits.float() if temperature == 1 else logits.float().div_(temperature)
+
+
+@fused
+def _block_figures(logits: Tensor, columns: Tensor, temperature: float) -> Tensor:
+    """[5, n] as `_merge` takes them. This may overwrite the logits."""
+    logits, column = _tempered(logits, temperature), columns.clamp(0, logits.shape[1] - 1)
+    chosen = logits.gather(1, column.unsqueeze(1)).squeeze(1) * (column == columns)
+    peak, logit_sum = logits.amax(1), logits.sum(1)
+    odds = logits.sub_(peak.unsqueeze(1)).exp()
+    mass = odds.sum(1)
+    expected = odds.mul_(logits).sum(1) / mass
+    return torch.stack([peak.double() + mass.log(), peak.double() + expected, chosen, peak, logit_sum])
+
+
+@fused
+def _block_gradient(
+    logits: Tensor,
+    columns: Tensor,
+    temperature: float,
+    normalizer: Tensor,
+    expected: Tensor,
+    by_logprob: Tensor,
+    by_entropy: Tensor | None,
+) -> Tensor:
+    """d logprob / d logit = onehot - p, and d entropy / d logit = p (expected logit - logit)."""
+    dtype, logits, column = logits.dtype, _tempered(logits, temperature), columns.clamp(0, logits.shape[1] - 1)
+    factor = by_logprob.unsqueeze(1) / -temperature
+    if by_entropy is not None:
+        factor = factor + (expected.unsqueeze(1) - logits) * (by_entropy.unsqueeze(1) / temperature)
+    grad = logits.sub_(normalizer.unsqueeze(1)).exp_().mul_(factor)
+    at_target = by_logprob / temperature * (column == columns)
+    return grad.scatter_add_(1, column.unsqueeze(1), at_target.unsqueeze(1)).to(dtype)
 
 
 def _merge(parts: Tensor) -> Tensor:
@@ -81,14 +114,8 @@ class _LogProbs(torch.autograd.Function):
         # Float64 keeps the rounding of hundreds of merges out of the entropy.
         figures = hidden.new_zeros(5, len(hidden), dtype=torch.float64)
         figures[0] = figures[3] = torch.finfo(torch.float32).min
-        for _, logits, column, inside in _blocks(hidden, weight, targets, temperature, real_rows):
-            chosen = logits.gather(1, column).squeeze(1) * inside
-            peak, logit_sum = logits.amax(1), logits.sum(1)
-            odds = logits.sub_(peak.unsqueeze(1)).exp()
-            mass = odds.sum(1)
-            expected = odds.mul_(logits).sum(1) / mass
-            block = torch.stack([peak.double() + mass.log(), peak.double() + expected, chosen, peak, logit_sum])
-            figures = _merge(torch.stack([figures, block]))
+        for _, logits, columns in _blocks(hidden, weight, targets, real_rows):
+            figures = _merge(torch.stack([figures, _block_figures(logits, columns, temperature)]))
         if group and group.size() > 1 and len(hidden):
             shards = [torch.empty_like(figures) for _ in range(group.size())]
             dist.all_gather(shards, figures, group=group)
@@ -104,16 +131,11 @@ class _LogProbs(torch.autograd.Function):
     def backward(ctx: Any, *grads: Any) -> Any:
         hidden, weight, targets, normalizer, expected = ctx.saved_tensors
         by_logprob, by_entropy, *_ = grads
-        by_logprob = (torch.zeros_like(normalizer) if by_logprob is None else by_logprob) / ctx.temperature
+        by_logprob = torch.zeros_like(normalizer) if by_logprob is None else by_logprob
         grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         grad_weight = torch.zeros_like(weight) if ctx.total is None else ctx.total
-        for rows, logits, column, inside in _blocks(hidden, weight, targets, ctx.temperature, ctx.real_rows):
-            # d logprob / d logit = onehot - p, and d entropy / d logit = p (expected logit - logit).
-            factor = -by_logprob.unsqueeze(1)
-            if by_entropy is not None:
-                factor = factor + (expected.unsqueeze(1) - logits) * (by_entropy.unsqueeze(1) / ctx.temperature)
-            grad = logits.sub_(normalizer.unsqueeze(1)).exp_().mul_(factor)
-            grad = grad.scatter_add_(1, column, (by_logprob * inside).unsqueeze(1)).to(weight.dtype)
+        for rows, logits, columns in _blocks(hidden, weight, targets, ctx.real_rows):
+            grad = _block_gradient(logits, columns, ctx.temperature, normalizer, expected, by_logprob, by_entropy)
             _add_product(grad_hidden, grad, weight[rows])
             _add_product(grad_weight[rows], grad.T, hidden)
         return grad_hidden.to(hidden.dtype), grad_weight if ctx.total is None else None, *[None] * 5

@@ -1,32 +1,60 @@
 """Free tensors' device memory and bring them back. The tensors, and all views of them, stay the same objects."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor, UntypedStorage
 
+# torch rounds each pinned allocation up to a power of two, so one for each tensor could take twice the memory.
+_BLOCK_BYTES = 2**26
 
-class Parked:
-    def __init__(self, kept: Iterable[Tensor], dropped: Iterable[Tensor]) -> None:
+
+class Offloader:
+    """Its host memory is pinned on a GPU's machine, and is kept from one turn to the next, as pinning is slow."""
+
+    def __init__(self) -> None:
+        self._blocks: list[Tensor] = []
+        self._kept: list[tuple[UntypedStorage, int]] = []
+        self._dropped: list[tuple[UntypedStorage, int]] = []
+
+    def offload(self, kept: Iterable[Tensor], dropped: Iterable[Tensor]) -> None:
         """The contents of `kept` wait in host memory. Those of `dropped` come back as zeros."""
-        self._storages: list[tuple[UntypedStorage, int, Tensor | None]] = []
-        for tensors, keep in ((kept, True), (dropped, False)):
-            for tensor in tensors:
-                storage = tensor.untyped_storage()
-                if size := storage.nbytes():  # It is empty if another view has freed it.
-                    self._storages.append((storage, size, _bytes(storage).to("cpu", copy=True) if keep else None))
-                    storage.resize_(0)
+        self._kept, self._dropped = _storages(kept), _storages(dropped)
+        for on_device, on_host in self._pieces():
+            on_host.copy_(on_device, non_blocking=True)
         if torch.cuda.is_available():
-            torch.cuda.empty_cache()  # vLLM maps its memory past torch's cache.
+            torch.cuda.synchronize()
+        for storage, _ in (*self._kept, *self._dropped):
+            storage.resize_(0)
+        torch.cuda.empty_cache()  # vLLM maps its memory past torch's cache.
 
     def restore(self) -> None:
-        while self._storages:
-            storage, size, content = self._storages.pop()
+        for storage, size in (*self._kept, *self._dropped):
             storage.resize_(size)
-            if content is None:
-                _bytes(storage).zero_()
-            else:
-                _bytes(storage).copy_(content)
+        for on_device, on_host in self._pieces():
+            on_device.copy_(on_host, non_blocking=True)
+        for storage, _ in self._dropped:
+            _bytes(storage).zero_()
+        self._kept, self._dropped = [], []
+
+    def _pieces(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """The kept bytes, laid end to end over the blocks: each piece on the device, with its place on the host."""
+        position = 0
+        for storage, _ in self._kept:
+            rest = _bytes(storage)
+            while len(rest):
+                block, start = divmod(position, _BLOCK_BYTES)
+                if block == len(self._blocks):
+                    self._blocks.append(torch.empty(_BLOCK_BYTES, dtype=torch.uint8, pin_memory=rest.is_cuda))
+                place = self._blocks[block][start : start + len(rest)]
+                yield rest[: len(place)], place
+                rest, position = rest[len(place) :], position + len(place)
+
+
+def _storages(tensors: Iterable[Tensor]) -> list[tuple[UntypedStorage, int]]:
+    """Each one once, with its size."""
+    unique = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage() for tensor in tensors}
+    return [(storage, storage.nbytes()) for storage in unique.values()]
 
 
 def _bytes(storage: UntypedStorage) -> Tensor:

@@ -16,13 +16,13 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class Range(NamedTuple):
-    """This rank's part of a flattened parameter. Over the data and context ranks, the parts cover it once."""
+    """This rank's part of a flattened shard. Over the data and context ranks, the parts cover it once."""
 
     shard: Shard
     start: int
     master: torch.Tensor
     state: dict[str, torch.Tensor]
-    """Adam's own, which is empty before the first update."""
+    """Views of Adam's moments. There are none before the first update."""
 
 
 def _sum_gradients(modules: list[torch.nn.Module], _tokens: torch.Tensor, **options: Any) -> None:
@@ -35,6 +35,7 @@ class Optimizer:
         self.updates = 0
         """Adam's step count."""
         config = policy.megatron_config
+        self._has_masters = config.bf16
         overlap = self._overlap = policy.kernels.overlap
         ddp = DistributedDataParallelConfig(
             grad_reduce_in_fp32=True,
@@ -91,6 +92,7 @@ class Optimizer:
                     clip_grads.clip_grad_by_total_norm_fp32(part.get_parameters(), limit, norm)
             self._optimizer.step_with_ready_grads()
             self.updates += 1
+            self._forget_all_gathers()
         return norm
 
     def gather_weights(self) -> None:
@@ -98,11 +100,17 @@ class Optimizer:
         for wrapper in self._wrappers if self._overlap else ():
             wrapper.start_param_sync(force_sync=True)
 
+    def _forget_all_gathers(self) -> None:
+        """DDP allows one all-gather after each backward pass. A forward pass before the update would use it up."""
+        for wrapper in self._wrappers if self._overlap else ():
+            for buckets in (*wrapper.bucket_groups, *wrapper.expert_parallel_bucket_groups):
+                buckets.param_gather_dispatched = False
+
     def state_tensors(self) -> Iterator[torch.Tensor]:
         """The moments, and the master weights where they are apart from the model's."""
-        for shard, _, master, state in self.ranges():
+        for master, state in self._masters():
             yield from (state[name] for name in MOMENTS if name in state)
-            if master.dtype != shard.parameter.dtype:
+            if self._has_masters:
                 yield master
 
     def gradient_buffers(self) -> list[torch.Tensor]:
@@ -113,20 +121,30 @@ class Optimizer:
             for shard in self._shards:
                 if place := part.model_param_group_index_map.get(shard.parameter):
                     master = part.optimizer.param_groups[place[0]]["params"][place[1]]
-                    start = part._get_model_param_range_map(shard.parameter)["param"].start
-                    yield Range(shard, start, master, part.optimizer.state[master])
+                    owned, size = part._get_model_param_range_map(shard.parameter)["param"], shard.values.numel()
+                    first = (shard.slot or 0) * size
+                    start, stop = max(owned.start, first), min(owned.end, first + size)
+                    span, state = slice(start - owned.start, stop - owned.start), part.optimizer.state[master]
+                    if start < stop:
+                        moments = {name: state[name][span] for name in MOMENTS if name in state}
+                        yield Range(shard, start - first, master.detach()[span], moments)
 
     def reset(self, updates: int = 0) -> None:
         """Zero Adam's moments, and set its step count. The master weights stay."""
         self.updates = updates
         counts_by_parameter = all(isinstance(part.optimizer, torch.optim.Adam) for part in self._parts)
-        for _, _, master, state in self.ranges():
+        for master, state in self._masters():
             state.update({name: torch.zeros_like(master) for name in MOMENTS})
             if counts_by_parameter:
                 state["step"] = master.new_tensor(updates)
         if not counts_by_parameter:  # The fused Adams of Transformer Engine and Apex
             for group in self._optimizer.param_groups:
                 group["step"] = updates
+
+    def _masters(self) -> Iterator[tuple[torch.Tensor, dict[str, torch.Tensor]]]:
+        """This rank's float32 part of each parameter, with Adam's own state for it."""
+        for adam in (part.optimizer for part in self._parts):
+            yield from ((master, adam.state[master]) for group in adam.param_groups for master in group["params"])
 
     @property
     def _parts(self) -> list[Any]:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from megatron.core.packed_seq_params import PackedSeqParams
 from torch import Tensor
@@ -12,11 +13,27 @@ from torch import Tensor
 from megatron_grpo.rollout.records import Completion, Turn
 
 
-class Block(NamedTuple):
-    """Queries that see all of some keys, or with `causal` the keys up to their own place."""
+class Sequences(NamedTuple):
+    """The queries or the keys of one variable-length attention call."""
 
-    queries: slice
-    keys: slice
+    rows: Tensor | slice
+    """Where they stand among the tokens, one sequence after another. No row stands twice."""
+    lengths: list[int]
+    bounds: Tensor
+    """[sequences + 1] The cumulative lengths, in int32."""
+
+    def take(self, *tensors: Tensor) -> list[Tensor]:
+        return [
+            each[self.rows] if isinstance(self.rows, slice) else each.index_select(0, self.rows) for each in tensors
+        ]
+
+
+class Call(NamedTuple):
+    """Each sequence of queries sees all of its sequence of keys, or with `causal` the keys up to its own place."""
+
+    queries: Sequences
+    keys: Sequences
+    """Among all context ranks' tokens, as an all-gather leaves them."""
     causal: bool
 
 
@@ -24,14 +41,8 @@ class Block(NamedTuple):
 class Segments(PackedSeqParams):
     """Who attends to whom. A segment is this rank's part of a prompt, a completion or the padding."""
 
-    query_lengths: list[int]
-    key_lengths: list[int]
-    key_index: Tensor
-    """[sum of key_lengths] Among all context ranks' tokens, each segment's keys: its prompt's, then its own."""
-    blocks: list[Block]
-    """The same with no key repeated, and with keys in the row's order. The causal blocks come first."""
-    row_order: Tensor
-    """[all tokens] Puts the context ranks' tokens in that order."""
+    calls: list[Call]
+    """The first is causal, within each segment. The others reach back to prompts, and across a context rank's cuts."""
     uses: Tensor
     """[tokens] The sequences that each token is part of: for a prompt its completions, and for padding 0."""
     rotation: tuple[Tensor, Tensor] | None = None
@@ -57,6 +68,15 @@ class Pack:
 
 # A prompt's ids, and its completions.
 Packed = tuple[Sequence[int], Sequence[Completion]]
+# For each of an attention call's sequences, the runs of the row's tokens that make it up.
+_Runs = list[list[range]]
+
+
+def pack_length(groups: Sequence[Packed], alignment: int) -> int:
+    """The tokens of `build_pack`'s row, over all context ranks."""
+    branches = (ids for _, completions in groups for each in completions for _, ids, _ in _branches(each))
+    tokens = sum(len(prompt_ids) for prompt_ids, _ in groups) + sum(len(ids) - 1 for ids in branches if ids)
+    return max(1, -(-tokens // alignment)) * alignment
 
 
 def build_pack(
@@ -71,69 +91,66 @@ def build_pack(
     With several context `ranks`, the row is cut into twice as many chunks, and each takes an
     early and a late one: late tokens have more keys to attend to.
     """
-    token_ids: list[int] = []
-    positions: list[int] = []
-    uses: list[int] = []
+    tokens = pack_length(groups, alignment)
+    token_ids, positions, uses = np.zeros((3, tokens), np.int64)
     spans: list[tuple[range, range]] = []
     rows: list[int] = []
     targets: list[int] = []
 
     def add_segment(ids: Sequence[int], sequences: int, prefix: range = range(0)) -> range:
-        span = range(len(token_ids), len(token_ids) + len(ids))
-        token_ids.extend(ids)
-        positions.extend(range(len(prefix), len(prefix) + len(ids)))
-        uses.extend([sequences] * len(ids))
-        spans.append((prefix, span))
-        return span
+        start = spans[-1][1].stop if spans else 0
+        here = slice(start, start + len(ids))
+        token_ids[here], positions[here], uses[here] = ids, np.arange(len(ids)) + len(prefix), sequences
+        spans.append((prefix, range(here.start, here.stop)))
+        return spans[-1][1]
 
     for prompt_ids, completions in groups:
         prompt = add_segment(prompt_ids, len(completions))
         for completion in completions:
             for after_prompt, ids, places in _branches(completion):
                 span = add_segment(ids[:-1], 1, prompt if after_prompt else range(0))
-                rows += [span[place - 1] if place else prompt[-1] for place in places]
+                rows += [span.start + place - 1 if place else prompt[-1] for place in places]
             targets += completion.token_ids
-    add_segment([0] * (-len(token_ids) % alignment if token_ids else alignment), 0)
+    add_segment([0] * (tokens - (spans[-1][1].stop if spans else 0)), 0)
 
-    shares = _shares(len(token_ids), ranks)
-    order = torch.cat([_arange(chunk) for share in shares for chunk in share]).view(ranks, -1)
-    gathered_place = order.flatten().argsort()
-    keys, query_lengths, done = [], [], 0
-    diagonal: list[Block] = []
-    earlier: list[Block] = []
-    for chunk, (prefix, span) in itertools.product(shares[rank], spans):
-        if queries := range(max(chunk.start, span.start), min(chunk.stop, span.stop)):
-            keys.append(gathered_place[torch.cat([_arange(prefix), _arange(range(span.start, queries.stop))])])
-            query_lengths.append(len(queries))
-            here, done = slice(done, done + len(queries)), done + len(queries)
-            diagonal.append(Block(here, slice(queries.start, queries.stop), True))
-            for seen in filter(None, (prefix, range(span.start, queries.start))):
-                block = Block(here, slice(seen.start, seen.stop), False)
-                if earlier and earlier[-1].keys == block.keys and earlier[-1].queries.stop == here.start:
-                    block = block._replace(queries=slice(earlier.pop().queries.start, done))
-                earlier.append(block)
-
-    def tensor(values: Sequence[int], dtype: torch.dtype = torch.int64) -> Tensor:
-        return torch.tensor(values, dtype=dtype, device=device)
-
-    key_lengths, mine = [len(index) for index in keys], order[rank].to(device)
-    segments = Segments(
-        # Any format but "thd" makes megatron apply any rotary angles that it is given token by token.
-        qkv_format="sbhd",
-        cu_seqlens_q=tensor([0, *itertools.accumulate(query_lengths)], torch.int32),
-        cu_seqlens_kv=tensor([0, *itertools.accumulate(key_lengths)], torch.int32),
-        max_seqlen_q=max(query_lengths),
-        max_seqlen_kv=max(key_lengths),
-        query_lengths=query_lengths,
-        key_lengths=key_lengths,
-        key_index=torch.cat(keys).to(device),
-        blocks=diagonal + earlier,
-        row_order=gathered_place.to(device),
-        uses=tensor(uses)[mine],
-    )
-    local = gathered_place.to(device)[tensor(rows)] - rank * len(mine)
+    shares = _shares(tokens, ranks)
+    order = _joined([chunk for share in shares for chunk in share])
+    gathered_place, mine = order.argsort(), order.reshape(ranks, -1)[rank]
+    local_place = gathered_place - rank * len(mine)
+    calls = [
+        Call(_sequences(queries, local_place, device), _sequences(keys, gathered_place, device), causal=not number)
+        for number, (queries, keys) in enumerate(_attention_calls(spans, shares[rank]))
+    ]
+    local = local_place[np.array(rows, np.int64)]
     own = (local >= 0) & (local < len(mine))
-    return Pack(tensor(token_ids)[mine], tensor(positions)[mine], segments, local[own], tensor(targets)[own], own)
+    parts = token_ids[mine], positions[mine], uses[mine], local[own], np.array(targets, np.int64)[own], own
+    ids_here, positions_here, uses_here, *predictions = (_on(device, part) for part in parts)
+    # Any format but "thd" makes megatron apply any rotary angles that it is given token by token.
+    return Pack(ids_here, positions_here, Segments(qkv_format="sbhd", calls=calls, uses=uses_here), *predictions)
+
+
+def _attention_calls(spans: list[tuple[range, range]], chunks: list[range]) -> list[tuple[_Runs, _Runs]]:
+    """Each call's queries and keys, from the row's (prompt, segment) spans and this rank's chunks of the row."""
+    segments: _Runs = []
+    readers: dict[range, list[range]] = {}
+    across_cuts: list[tuple[_Runs, _Runs]] = []
+    for chunk, (prompt, span) in itertools.product(chunks, spans):
+        if queries := range(max(chunk.start, span.start), min(chunk.stop, span.stop)):
+            segments.append([queries])
+            if prompt:
+                readers.setdefault(prompt, []).append(queries)
+            if before := range(span.start, queries.start):
+                across_cuts.append(([[queries]], [[before]]))
+    to_prompts = [(list(readers.values()), [[prompt] for prompt in readers])] if readers else []
+    return [(segments, segments), *to_prompts, *across_cuts]
+
+
+def _sequences(runs: _Runs, place: np.ndarray, device: torch.device) -> Sequences:
+    rows = place[_joined([run for sequence in runs for run in sequence])]
+    lengths = [sum(map(len, sequence)) for sequence in runs]
+    bounds = _on(device, np.cumsum([0, *lengths], dtype=np.int32))
+    adjacent = (np.diff(rows) == 1).all()  # A slice needs no copy.
+    return Sequences(slice(int(rows[0]), int(rows[-1]) + 1) if adjacent else _on(device, rows), lengths, bounds)
 
 
 def _branches(completion: Completion) -> list[tuple[bool, list[int], list[int]]]:
@@ -157,5 +174,10 @@ def _shares(tokens: int, ranks: int) -> list[list[range]]:
     return [[range(i * size, (i + 1) * size) for i in (rank, 2 * ranks - 1 - rank)] for rank in range(ranks)]
 
 
-def _arange(span: range) -> Tensor:
-    return torch.arange(span.start, span.stop)
+def _joined(runs: Sequence[range]) -> np.ndarray:
+    return np.concatenate([np.arange(run.start, run.stop) for run in runs])
+
+
+def _on(device: torch.device, values: np.ndarray) -> Tensor:
+    """Does not wait for the device, which is still at work on the last micro-batch."""
+    return torch.from_numpy(values).to(device, non_blocking=True)

@@ -1,15 +1,13 @@
 """Delayed scaling, with scales that hold for a whole step.
 
-Transformer Engine would move them after each micro-batch, and apart for the reference. The old, reference and
-current log-probs would then be rounded differently, and a ratio or a KL that should be exact would be noise.
+Transformer Engine would move them during each forward and backward pass, and apart for the reference. The old,
+reference and current log-probs would then be rounded differently, and a ratio or a KL that should be exact would be
+noise. With its update switched off, its casts still record the largest value that each tensor has had.
 """
 
-import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
-from torch import Tensor
 
 from megatron_grpo.model.sharded import ShardedModel
 from megatron_grpo.parallel.world import World
@@ -25,12 +23,12 @@ _CALIBRATION_PASSES = 3
 
 class DelayedScales:
     def __init__(self, policy: ShardedModel, others: Sequence[ShardedModel], world: World, history: History) -> None:
-        self._linears, self._world, self.history = list(policy.linears()), world, history
-        self._scales: dict[str, Tensor] = {}
-        self.started = False
-        for model in (policy, *others):
-            for name, linear in model.linears():
-                linear.register_forward_pre_hook(functools.partial(self._pin, name))
+        self._linears = [linear for model in (policy, *others) for linear in model.linears()]
+        self._world, self.history, self.started = world, history, False
+        if policy.kernels.transformer_engine:
+            from transformer_engine.pytorch.quantization import FP8GlobalStateManager
+
+            FP8GlobalStateManager.reduce_and_update_fp8_tensors = lambda forward=True: None
 
     def start(self, trial_pass: Callable[[], object]) -> None:
         """`trial_pass` runs all models forward, which makes their FP8 state, and the policy backward."""
@@ -60,12 +58,8 @@ class DelayedScales:
         self._set_scales()
 
     def _set_scales(self) -> None:
-        for name in {name for name, _ in self._linears}:
+        for name, linear in self._linears:
             largest = torch.tensor(self.history[name]).amax(0)
-            scales = torch.where(largest > 1e-30, torch.tensor(_TARGETS) / largest, 1.0)
-            self._scales[name] = scales.to(self._world.device)
-
-    def _pin(self, name: str, linear: Any, _inputs: Any) -> None:
-        if (scales := self._scales.get(name)) is not None:
+            scales = torch.where(largest > 1e-30, torch.tensor(_TARGETS) / largest, 1.0).to(self._world.device)
             linear.fp8_meta["scaling_fwd"].scale.view(-1, 3)[:, :2] = scales[:2]
             linear.fp8_meta["scaling_bwd"].scale.view(-1, 2)[:, 0] = scales[2]

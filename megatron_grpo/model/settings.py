@@ -38,7 +38,7 @@ def transformer_config(config: Config, model: Architecture, kernels: Kernels) ->
         options.update(recompute_granularity="full", recompute_method="uniform", recompute_num_layers=1)
     elif config.model.recompute == "selective":
         options.update(recompute_granularity="selective")
-    return TransformerConfig(
+    result = TransformerConfig(
         num_layers=model.layers,
         hidden_size=model.hidden,
         ffn_hidden_size=model.intermediate,
@@ -76,6 +76,10 @@ def transformer_config(config: Config, model: Architecture, kernels: Kernels) ->
         batch_p2p_comm=False,
         **options,
     )
+    # Only now, as the constructor refuses more than one stage's layers, though it counts them over the whole model.
+    result.num_layers_at_start_in_bf16 = config.model.bf16_first_layers
+    result.num_layers_at_end_in_bf16 = config.model.bf16_last_layers
+    return result
 
 
 def _transformer_engine_options(settings: ModelConfig, model: Architecture) -> dict[str, Any]:
@@ -90,10 +94,9 @@ def _transformer_engine_options(settings: ModelConfig, model: Architecture) -> d
         options.update(
             fp8="hybrid" if settings.fp8 in ("delayed", "tensorwise") else "e4m3",
             fp8_recipe=settings.fp8,
-            fp8_amax_history_len=1024,  # `scales` reads it after each step, so it must span a step's micro-batches.
-            fp8_amax_compute_algo="max",
+            fp8_amax_history_len=1,  # `scales` keeps the history.
             first_last_layers_bf16=bool(settings.bf16_first_layers or settings.bf16_last_layers),
-            num_layers_at_start_in_bf16=settings.bf16_first_layers,
-            num_layers_at_end_in_bf16=settings.bf16_last_layers,
+            num_layers_at_start_in_bf16=0,
+            num_layers_at_end_in_bf16=0,
         )
     return options

@@ -19,14 +19,16 @@ from megatron_grpo.config.layout import layer_stages
 from megatron_grpo.model import weights
 from megatron_grpo.model.emulation import emulate
 from megatron_grpo.model.gpt import PackedGPT
-from megatron_grpo.model.kernels import choose_kernels
+from megatron_grpo.model.kernels import choose_kernels, groups_experts
 from megatron_grpo.model.logprobs import Scores
-from megatron_grpo.model.pack import Pack, Packed, build_pack
+from megatron_grpo.model.pack import Packed, build_pack, pack_length
 from megatron_grpo.model.packing import pack_alignment
 from megatron_grpo.model.settings import transformer_config
 from megatron_grpo.model.streaming import stream_weights
 from megatron_grpo.parallel.processor import matmul_types
 
+# The groups, or parts of groups, in one pack.
+Microbatch = Sequence[Packed]
 # (index of the pack, its scores) -> (loss, a result to keep)
 LossFunction = Callable[[int, Scores], tuple[Tensor, Any]]
 
@@ -38,10 +40,10 @@ class _Communicator(P2PCommunicator):
     shape for a gradient's on two stages, and deadlocks when there are few micro-batches.
     """
 
-    def __init__(self, group: ProcessGroup, config: TransformerConfig, packs: Sequence[Pack]) -> None:
+    def __init__(self, group: ProcessGroup, config: TransformerConfig, lengths: Sequence[int]) -> None:
         super().__init__(group, config)
         split = config.tensor_model_parallel_size if config.sequence_parallel else 1
-        shapes = [[len(pack.token_ids) // split, 1, config.hidden_size] for pack in packs]
+        shapes = [[length // split, 1, config.hidden_size] for length in lengths]
         stages, chunks = group.size(), config.virtual_pipeline_model_parallel_size or 1
 
         def arrivals(receiving_chunks: int) -> Iterator[list[int]]:
@@ -63,8 +65,9 @@ class ShardedModel:
         self._config, self._architecture, self._device = config, architecture, device
         self.kernels = choose_kernels(config)
         self.megatron_config = transformer_config(config, architecture, self.kernels)
+        grouped = groups_experts(self.kernels, config.model, architecture)
         self.chunks = [
-            PackedGPT(self.megatron_config, architecture, chunk).to(device)
+            PackedGPT(self.megatron_config, architecture, chunk, grouped).to(device)
             for chunk in range(config.parallel.virtual_pipeline)
         ]
         self.shards = weights.find_shards(self.chunks, architecture)
@@ -97,10 +100,6 @@ class ShardedModel:
                     if (kind := name.rpartition(".")[2]).startswith("linear_"):
                         yield f"{layer.layer_number - 1}.{kind}", module
 
-    def pack(self, groups: Sequence[Packed]) -> Pack:
-        alignment = pack_alignment(self._config)
-        return build_pack(groups, alignment, self._device, self._context.rank(), self._context.size())
-
     def stream_weights(self) -> Iterator[tuple[str, Tensor]]:
         stages = layer_stages(self._config.parallel, self._architecture.layers)
         bucket_bytes = self._config.rollout.transfer_bucket_mib * 2**20
@@ -112,27 +111,32 @@ class ShardedModel:
             mine.copy_(theirs if share == 1 else torch.lerp(mine.float(), theirs.float(), share))
 
     @torch.no_grad()
-    def score(self, packs: Sequence[Pack]) -> list[Scores]:
+    def score(self, packs: Sequence[Microbatch]) -> list[Scores]:
         """Each pack's scores on the last stage, and an empty list elsewhere."""
         return self._run(packs, lambda _, scores: (scores.logprobs.sum(), scores), forward_only=True)
 
-    def backpropagate(self, packs: Sequence[Pack], loss: LossFunction) -> list[Any]:
+    def backpropagate(self, packs: Sequence[Microbatch], loss: LossFunction) -> list[Any]:
         """Add up the gradients of all packs' losses on all data ranks. The last stage returns what `loss` kept."""
         return self._run(packs, loss, forward_only=False)
 
-    def _run(self, packs: Sequence[Pack], loss: LossFunction, forward_only: bool) -> list[Any]:
+    def _run(self, packs: Sequence[Microbatch], loss: LossFunction, forward_only: bool) -> list[Any]:
+        """Each pack's tensors are built when its turn comes, and live as long as its activations."""
+        alignment, context = pack_alignment(self._config), self._context
+        lengths = [pack_length(groups, alignment) // context.size() for groups in packs]
+
         def finish(index: int, scores: Scores) -> tuple[Tensor, int, Any]:
             value, kept = loss(index, scores)
             return value, 0, kept  # megatron's token count goes unused: the loss has its denominators.
 
         def forward(indices: Iterator[int], module: torch.nn.Module) -> tuple[Any, Any]:
             index = next(indices)
-            return module(packs[index], self._config.rollout.temperature), functools.partial(finish, index)
+            pack = build_pack(packs[index], alignment, self._device, context.rank(), context.size())
+            return module(pack, self._config.rollout.temperature), functools.partial(finish, index)
 
         pipeline = {}
         if self._config.parallel.pipeline > 1:
             groups = ProcessGroupCollection.use_mpu_process_groups()
-            communicator = _Communicator(groups.pp, self.megatron_config, packs)
+            communicator = _Communicator(groups.pp, self.megatron_config, lengths)
             pipeline = {"pg_collection": groups, "p2p_communicator": communicator}
         for module in self.modules:
             module.train(not forward_only)
@@ -142,7 +146,7 @@ class ShardedModel:
                 data_iterator=[iter(range(len(packs))) for _ in self.modules],
                 model=self.modules,
                 num_microbatches=len(packs),
-                seq_length=max(len(pack.token_ids) for pack in packs),
+                seq_length=max(lengths),
                 micro_batch_size=1,
                 forward_only=forward_only,
                 **pipeline,

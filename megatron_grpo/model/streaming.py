@@ -22,7 +22,7 @@ def stream_weights(
     pipeline_group = parallel_state.get_pipeline_model_parallel_group()
     expert_group = parallel_state.get_expert_model_parallel_group()
     ranks, stages = tensor_group.size(), pipeline_group.size()
-    own = {shard.entry.place: shard.parameter.detach() for shard in shards}
+    own = {shard.entry.place: shard.values for shard in shards}
     like = shards[0].parameter.detach()
     stage_of = {-1: 0, **dict(enumerate(layer_stages)), model.layers: stages - 1}
 

@@ -14,7 +14,7 @@ from megatron_grpo.model.gpt import PackedGPT
 from megatron_grpo.model.mapping import Entry
 
 _IN_LAYER = re.compile(r"decoder\.layers\.(\d+)\.(.+)")
-# An expert's weight, as the local layers and as Transformer Engine's grouped ones name it.
+# An expert's weight, as megatron-core's layers and Transformer Engine's name it.
 _EXPERT = re.compile(r"mlp\.experts\.(?:local_experts\.(\d+)\.)?(linear_fc\d\.weight)(\d*)")
 
 # (entry, tensor rank, tensor ranks) -> that rank's shard
@@ -22,12 +22,18 @@ ShardReader = Callable[[Entry, int, int], Tensor]
 
 
 class Shard(NamedTuple):
-    """One of this rank's parameters."""
+    """This rank's part of an entry: a parameter, or one expert in a stacked parameter."""
 
     entry: Entry
     parameter: torch.nn.Parameter
     is_copy: bool
     """Another tensor rank or pipeline stage has the same values, and speaks for them."""
+    slot: int | None = None
+    """Its place in a stacked parameter."""
+
+    @property
+    def values(self) -> Tensor:
+        return self.parameter.detach() if self.slot is None else self.parameter.detach()[self.slot]
 
 
 def checkpoint_place(name: str, layers: Sequence[int], experts: Sequence[int]) -> tuple[str, tuple[int, ...]]:
@@ -55,17 +61,20 @@ def find_shards(chunks: Sequence[PackedGPT], model: Architecture) -> list[Shard]
         layers = [layer.layer_number - 1 for layer in chunk.decoder.layers]
         for name, parameter in chunk.named_parameters():
             tied = name == mapping.OUTPUT and model.tied
-            entry = table[checkpoint_place(mapping.EMBEDDING if tied else name, layers, experts)]
-            split = entry.axis is not None or entry.expert is not None
-            shards.append(Shard(entry, parameter, tied or (group.rank() > 0 and not split)))
+            for slot in range(count) if parameter.ndim == 3 else [None]:
+                named = mapping.EMBEDDING if tied else name if slot is None else f"{name}{slot}"
+                entry = table[checkpoint_place(named, layers, experts)]
+                split = entry.axis is not None or entry.expert is not None
+                shards.append(Shard(entry, parameter, tied or (group.rank() > 0 and not split), slot))
     return shards
 
 
 @torch.no_grad()
 def load(shards: Sequence[Shard], read: ShardReader) -> None:
     group = parallel_state.get_tensor_model_parallel_group()
-    for entry, parameter, _ in shards:
-        parameter.copy_(read(entry, group.rank(), group.size()))
+    for shard in shards:
+        entry, parameter = shard.entry, shard.parameter
+        shard.values.copy_(read(entry, group.rank(), group.size()))
         if entry.axis is not None or entry.expert is not None:
             # Unmarked, a shard counts as a copy of rank 0's, and is left out of the gradient norm.
             vars(parameter).update(tensor_model_parallel=True, partition_dim=entry.axis or 0, partition_stride=1)

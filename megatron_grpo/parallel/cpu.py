@@ -1,4 +1,4 @@
-"""What megatron-core 0.16.1 needs to run without CUDA. Nothing else in the package patches it.
+"""What megatron-core needs to run without CUDA. Line numbers are those of 0.16.1.
 
 The patches stay inside megatron's modules. Wrapping torch's own functions for the whole
 process makes transformers models, and perhaps vLLM's, compute wrong results.
@@ -7,9 +7,10 @@ process makes transformers models, and perhaps vLLM's, compute wrong results.
 import contextlib
 import functools
 import importlib
+import importlib.util
 import sys
 from collections.abc import Callable
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 # vLLM's CPU wheel brings these, built for CUDA, and fails on them. Text needs none.
 CUDA_LEFTOVERS = ("torchvision", "torchaudio", "torchcodec", "triton")
+_PAGED_STASH = "megatron.core.transformer.moe.ops.paged_stash"
 # Modules that name a CUDA device, with the upstream lines that do.
 _DEVICE_USERS = (
     "distributed.param_and_grad_buffer",  # 783-806: the buffers' device
@@ -97,6 +99,10 @@ def hide_gpu_libraries() -> None:
     if not torch.version.cuda:
         for name in CUDA_LEFTOVERS:
             sys.modules.setdefault(name, None)  # type: ignore[arg-type]
+    if not importlib.util.find_spec("triton"):
+        # megatron-core 0.19 always imports these Triton kernels, which only its paged stashing of activations calls.
+        kernels = sys.modules.setdefault(_PAGED_STASH, ModuleType(_PAGED_STASH))
+        vars(kernels).update(GLOBAL_BLOCK_SIZE=None, paged_stash_copy_kernel=None, paged_stash_pop_kernel=None)
 
 
 @functools.cache

@@ -54,6 +54,7 @@ def leave() -> None:
 
 
 def _device(placement: Placement) -> torch.device:
+    torch.set_float32_matmul_precision("highest")  # NGC's images set a variable that makes TF32 the default.
     if not torch.cuda.is_available():
         cpu.patch_megatron()
         keep_freed_memory()

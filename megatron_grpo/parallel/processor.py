@@ -10,6 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_PRODUCTS = (torch.ops.aten.mm, torch.ops.aten._grouped_mm)
 
 
 def keep_freed_memory() -> None:
@@ -38,9 +39,9 @@ class _Float32Products(TorchDispatchMode):
     """The result is that of bfloat16 hardware, which also adds up in float32."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.overloadpacket is not torch.ops.aten.mm or args[0].dtype != torch.bfloat16:
+        if func.overloadpacket not in _PRODUCTS or args[0].dtype != torch.bfloat16:
             return func(*args, **(kwargs or {}))
-        product = args[0].float() @ args[1].float()
+        product = func.overloadpacket(args[0].float(), args[1].float(), *args[2:])
         return kwargs["out"].copy_(product) if kwargs else product.bfloat16()
 
 
