@@ -14,6 +14,9 @@ RUN pip install --no-deps vllm==0.32.0 \
     && python /opt/base/keep_base.py requirements vllm > /opt/base/vllm.txt \
     && pip install --requirement /opt/base/vllm.txt
 
+# Else each node would compile FlashInfer's kernels. This is `vllm download-kernels`, whose command line needs a GPU.
+RUN python -c "from vllm.entrypoints.cli import download_kernels as d; exit(d._download_flashinfer_kernels(False))"
+
 COPY . .
 # hadolint ignore=DL3013
 RUN pip install ".[test]"

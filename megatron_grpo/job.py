@@ -55,12 +55,12 @@ def prepare_job(config: Config, rewards: Sequence[Callable[..., Any]] = (), trai
         # FP8's noise, multiplied over a whole completion, would mask most of them.
         config = config.changed("loss", vllm_importance_sampling_mode="token_truncate")
     _refuse([*setting_faults(config, functions, training), *function_faults(config), *secret_faults(config)])
-    architecture = read_architecture(model_folder(config.model.path, weights=False))
+    architecture = read_architecture(model_folder(config.model.path, weights=False, revision=config.model.revision))
     _refuse(layout_faults(config, architecture))
     config = with_sequence_for_experts(config, architecture)
     if not external_placement():  # Else hundreds of ranks might read the same file.
         check_first_rows(config, training)
-    folder = model_folder(config.model.path)
+    folder = model_folder(config.model.path, revision=config.model.revision)
     tokenizer = tokenizer_source(config.model.tokenizer, folder)
     return Job(config, architecture, folder, tokenizer, functions, training, deadline)
 

@@ -12,16 +12,17 @@ from typing import TextIO
 
 from megatron_grpo.errors import StoppedError
 from megatron_grpo.job import Job
-from megatron_grpo.parallel.environment import Placement, die_with_parent, prepare_rank
+from megatron_grpo.parallel.environment import Placement, die_with_parent, order_kernel_launches, prepare_rank
 from megatron_grpo.parallel.failure import Watchdog, rank_log
 from megatron_grpo.parallel.stopping import noting_signals
 
 
 def run_rank(job: Job, placement: Placement, show_errors: bool) -> None:
-    prepare_rank(placement)
     with _output_to(rank_log(job.logs, placement.rank)) as (console, errors):
         watchdog = Watchdog(job.logs, placement.rank, job.config, errors if show_errors else None)
         try:
+            prepare_rank(placement)
+            order_kernel_launches(job.config.parallel)
             # Only now, so that what the libraries print on import goes to the log.
             gc.disable()  # While they make their million objects, collecting takes a quarter of the time.
             from megatron_grpo.parallel.cpu import hide_gpu_libraries

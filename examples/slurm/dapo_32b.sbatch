@@ -13,5 +13,4 @@
 #SBATCH --open-mode=append
 
 export CONTAINER=${CONTAINER-$PWD/megatron-grpo.sqsh}
-export HF_HOME=${HF_HOME:-$PWD/runs/huggingface}
 exec examples/slurm/launch.sh train examples/slurm/dapo_32b.yaml "$@"

@@ -2,7 +2,7 @@
 # Run megatron-grpo on all of a batch job's tasks, and requeue the job if the run stops to be resumed.
 # Usage, in an sbatch script: launch.sh train CONFIG [--section.key VALUE ...]
 #   CONTAINER  unset or empty: no container. A .sif file: Apptainer. Anything else: an image for pyxis.
-#   MOUNTS     further folders for a container, as FROM:TO,FROM:TO. The working directory is always there.
+#   MOUNTS     further folders for a container, as FROM:TO,FROM:TO. The working directory and HF_HOME are there.
 set -euo pipefail
 
 # A container has no SLURM commands, so whatever needs them is found out here.
@@ -17,10 +17,20 @@ fi
 export OMP_NUM_THREADS=${OMP_NUM_THREADS:-${SLURM_CPUS_PER_TASK:-1}}
 
 mounts=$PWD:$PWD${MOUNTS:+,$MOUNTS}
+if [[ -n ${CONTAINER:-} ]]; then # It may have no home folder, so it is given the hub's cache and the login token.
+    token=${HF_TOKEN_PATH:-${HF_HOME:-${XDG_CACHE_HOME:-$HOME/.cache}/huggingface}/token}
+    export HF_HOME=${HF_HOME:-$PWD/runs/huggingface}
+    mkdir -p "$HF_HOME"
+    mounts+=,$HF_HOME:$HF_HOME
+    if [[ -f $token ]]; then
+        export HF_TOKEN_PATH=$token
+        mounts+=,$token:$token:ro
+    fi
+fi
 case ${CONTAINER:-} in
     "") container=() ;;
     *.sif) container=(apptainer exec --nv --bind "$mounts" "$CONTAINER") ;;
-    *) container=(--container-image "$CONTAINER" --container-mounts "$mounts" --container-workdir "$PWD") ;;
+    *) container=(--container-image "$CONTAINER" --container-mounts "$mounts" --container-workdir "$PWD" --container-writable) ;;
 esac
 
 # scancel and preemption send TERM. The ranks save if there is time, and SLURM decides about requeuing.

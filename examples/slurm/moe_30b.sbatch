@@ -13,5 +13,4 @@
 #SBATCH --open-mode=append
 
 export CONTAINER=${CONTAINER-$PWD/megatron-grpo.sif}
-export HF_HOME=${HF_HOME:-$PWD/runs/huggingface}
 exec examples/slurm/launch.sh train examples/slurm/moe_30b.yaml "$@"

@@ -1,10 +1,10 @@
 """Find the folders and files that `model.path` and `model.tokenizer` name."""
 
 import json
-import sys
 from pathlib import Path
 from typing import Any
 
+from megatron_grpo.config.hub import download
 from megatron_grpo.errors import InputError
 
 TRACKER = "latest_checkpointed_iteration.txt"
@@ -39,11 +39,11 @@ def checkpoint_folder(path: Path) -> Path:
     return path
 
 
-def model_folder(path: str, weights: bool = True, key: str = "model.path") -> Path:
+def model_folder(path: str, weights: bool = True, key: str = "model.path", revision: str | None = None) -> Path:
     """The local folder with the model's config.json. A hub model is downloaded: without `weights`, only its configs."""
     if not Path(path).is_absolute():
         more = ["model*.safetensors", "model.safetensors.index.json", *TOKENIZER_FILES] if weights else []
-        return _download(key, path, [*CONFIG_FILES, *more])
+        return download(key, path, revision, [*CONFIG_FILES, *more])
     folder = checkpoint_folder(Path(path))
     if not (folder / "config.json").is_file():
         raise InputError(f"{key}: {folder} is not a folder with a config.json")
@@ -55,7 +55,7 @@ def tokenizer_source(path: str | None, model: Path) -> Path:
     if path is None:
         source = model
     elif not Path(path).is_absolute():
-        source = _download("model.tokenizer", path, ["config.json", *TOKENIZER_FILES])
+        source = download("model.tokenizer", path, None, ["config.json", *TOKENIZER_FILES])
     elif not (source := Path(path)).exists():
         raise InputError(f"model.tokenizer: {path} does not exist")
     bare = [file.name for file in source.glob("tokenizer*")] == ["tokenizer.model"]
@@ -70,15 +70,3 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise InputError(f"{path} should hold a JSON object")
     return content
-
-
-def _download(key: str, name: str, files: list[str]) -> Path:
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils.tqdm import disable_progress_bars
-
-    if not sys.stderr.isatty():
-        disable_progress_bars()
-    try:
-        return Path(snapshot_download(name, allow_patterns=files))
-    except Exception as error:
-        raise InputError(f"{key}: {name} is not a local folder, and the hub did not supply it: {error}") from None

@@ -13,6 +13,8 @@ class ModelConfig(Section):
 
     path: str
     """A Hugging Face folder or hub name, or a Megatron checkpoint that `convert` or a run wrote."""
+    revision: str | None = None
+    """A hub model's branch, tag or commit. Default: `main`."""
     tokenizer: str | None = None
     """A Hugging Face folder or hub name, or a SentencePiece `.model` file. Default: the model's own."""
     dtype: Literal["bfloat16", "float32"] = "bfloat16"
@@ -28,7 +30,7 @@ class ModelConfig(Section):
     bf16_last_layers: Natural = 0
     """Layers at the end that stay out of FP8."""
     fused_kernels: bool = True
-    """Use fused gradient accumulation, and on GPUs in bfloat16 Transformer Engine's layers, where installed."""
+    """Use grouped experts, fused gradient accumulation, and on GPUs in bfloat16 Transformer Engine's layers."""
 
 
 class Source(Section):
@@ -359,6 +361,11 @@ class GuardsConfig(Section):
     """Raise `beta` while KL is above this, and lower it while KL is below."""
     max_nonfinite_updates: Count = 3
     """Stop after this many updates in a row were skipped for a non-finite gradient."""
+
+    @property
+    def resets(self) -> bool:
+        """Whether any guard can cause a reset."""
+        return bool(self.kl_target or self.entropy_floor or self.reset_steps or self.eval_patience)
 
 
 class OptimizerConfig(Section):

@@ -2,6 +2,7 @@
 
 import fnmatch
 from collections.abc import Iterator
+from pathlib import Path
 
 from megatron_grpo.config.base import Section
 from megatron_grpo.config.schema import Config
@@ -38,9 +39,9 @@ def _needs(config: Config) -> Iterator[tuple[str, str, object]]:
     yield "loss.epsilon*", "a loss that clips", loss.loss_type not in ("sapo", "vespo") and not loss.function
     yield "loss.vllm_*_clip_*", "loss.vllm_importance_sampling_correction", loss.vllm_importance_sampling_correction
     yield "reference.*", "reference.sync_ref_model: true", config.reference.sync_ref_model
-    resets = guards.kl_target or guards.entropy_floor or guards.reset_steps or guards.eval_patience
-    yield "guards.reset_*", "a guard that causes resets", resets
+    yield "guards.reset_*", "a guard that causes resets", guards.resets
     yield "checkpoint.*_steps checkpoint.*_minutes checkpoint.keep*", "checkpoint.save: true", config.checkpoint.save
+    yield "model.revision", "a hub name in model.path", not Path(config.model.path).is_absolute()
     yield "profile.ranks", "profile.steps", config.profile.steps
     yield "wandb.*", "wandb.project", config.wandb.project
     # Room for an evaluation's completions is left in the engine, whether or not there is one.

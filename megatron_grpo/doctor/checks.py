@@ -60,7 +60,9 @@ def _findings(placement: Placement | None, timeout: float) -> Iterator[Finding]:
     yield from _devices(placement)
     yield _library("megatron-core", "megatron.core", "install this package again, which pins it")
     yield _library("transformers", "transformers", "install this package again, which pins it")
-    yield _engine(torch.cuda.is_available())
+    yield (found := _engine(torch.cuda.is_available()))
+    if found.level == "ok" and torch.cuda.is_available():
+        yield from _engine_kernels()
     yield from _leftovers()
     yield from _kernels(torch.cuda.is_available())
     if (free := shutil.disk_usage("/dev/shm").free) < 2**30:
@@ -111,6 +113,23 @@ def _engine(on_gpu: bool) -> Finding:
     return found
 
 
+def _engine_kernels() -> Iterator[Finding]:
+    """vLLM does without these, more slowly, and says so only in a rank's log."""
+    from vllm.utils.flashinfer import has_flashinfer_cubin
+    from vllm.utils.import_utils import has_deep_gemm
+
+    if has_flashinfer_cubin():
+        yield Finding("ok", "FlashInfer's prebuilt kernels")
+    else:
+        text = "no prebuilt FlashInfer kernels: each node compiles some, and runs download none"
+        yield Finding("note", text, "vllm download-kernels")
+    if has_deep_gemm():
+        yield Finding("ok", "DeepGEMM")
+    else:
+        text = "DeepGEMM does not import, so blockwise rollout.fp8 takes other kernels"
+        yield Finding("note", text, "vLLM's copy is built for PyPI's torch: build deep_gemm for this one")
+
+
 def _leftovers() -> Iterator[Finding]:
     import torch
 
@@ -134,7 +153,7 @@ def _kernels(on_gpu: bool) -> Iterator[Finding]:
     elif on_gpu:
         yield Finding("note", "no Apex: gradient accumulation is not fused", _IMAGE)
     if on_gpu and not installed("transformer_engine"):
-        yield Finding("note", "no Transformer Engine: no FP8, and slower attention", _IMAGE)
+        yield Finding("note", "no Transformer Engine: no FP8 training", _IMAGE)
     elif on_gpu:
         fix = f"it must be built for this very torch: {_IMAGE}"
         yield (found := _library("transformer_engine", "transformer_engine.pytorch", fix))

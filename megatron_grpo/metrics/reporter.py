@@ -2,14 +2,15 @@
 
 import json
 import math
-from collections.abc import Mapping
+import os
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol, TextIO
 
 import msgspec
 
 from megatron_grpo.config import Config
 from megatron_grpo.config.layout import AXES
-from megatron_grpo.config.secrets import public_settings
+from megatron_grpo.config.secrets import public_settings, scrubbed
 from megatron_grpo.config.unused import unused_settings
 from megatron_grpo.config.yaml_text import dump_yaml
 from megatron_grpo.metrics.progress import Progress
@@ -18,6 +19,8 @@ from megatron_grpo.metrics.weights_and_biases import start_wandb
 from megatron_grpo.rollout.files import append_groups
 from megatron_grpo.rollout.records import Group, Sample
 from megatron_grpo.text import printable
+
+_BOARD, _WANDB = "TensorBoard", "Weights & Biases"
 
 
 class Listener(Protocol):
@@ -33,9 +36,8 @@ class Reporter:
 
     def __init__(self, config: Config, console: TextIO, active: bool) -> None:
         self._config, self._active = config, active
-        self._progress = Progress(console, config.max_steps)
-        self._board: Any = None
-        self._wandb: Any = None
+        self._console, self._progress = console, Progress(console, config.max_steps)
+        self._loggers: dict[str, Any] = {}
         self.logs = [config.output_dir / name for name in ("metrics.jsonl", "rollouts.jsonl", "samples.jsonl")]
 
     def start(self, device: str, steps_done: int) -> None:
@@ -50,8 +52,9 @@ class Reporter:
         for path in self.logs:
             rewind(path, steps_done or -1)
         first_new = steps_done + 1 if steps_done else 0
-        self._board = SummaryWriter(config.output_dir / "tensorboard", purge_step=first_new)
-        self._wandb = start_wandb(config, bool(steps_done)) if config.wandb.project else None
+        self._loggers[_BOARD] = SummaryWriter(config.output_dir / "tensorboard", purge_step=first_new)
+        if config.wandb.project:
+            self._loggers[_WANDB] = start_wandb(config, bool(steps_done))
         layout = ", ".join(f"{name} {getattr(parallel, name)}" for name in AXES)
         if engines := config.rollout.engine_devices:
             layout += f"; asynchronous engines {engines}"
@@ -64,7 +67,7 @@ class Reporter:
 
     def notice(self, text: str) -> None:
         if self._active:
-            self._progress.say(text)
+            self._show(lambda: self._progress.say(text))
 
     def step(self, step: int, metrics: Mapping[str, float]) -> None:
         if not self._active:
@@ -72,7 +75,7 @@ class Reporter:
         self._record(step, metrics)
         if skipped := metrics.get("skipped_updates"):
             self.notice(f"step {step}: skipped {skipped:g} update(s) with a non-finite gradient")
-        self._progress.step(step, metrics)
+        self._show(lambda: self._progress.step(step, metrics))
 
     def evaluation(self, step: int, metrics: Mapping[str, float]) -> None:
         if not (self._active and metrics):
@@ -86,7 +89,7 @@ class Reporter:
     def reset(self, step: int, cause: str) -> None:
         if self._active:
             self._append({"step": step, "reset": cause})
-            self._board.add_text("reset", cause, step)
+            self._log(_BOARD, lambda board: board.add_text("reset", cause, step))
             self.notice(f"step {step}: reset, because {cause}")
 
     def sample(self, sample: Sample) -> None:
@@ -94,7 +97,8 @@ class Reporter:
             parts = [sample.prompt, *(f"--- {rewards}\n{completion}" for completion, rewards in sample.completions)]
             # Indented, Markdown shows the model's text as it is.
             lines = printable("\n\n".join(parts)).split("\n")
-            self._board.add_text("completions", "\n".join(f"    {line}" for line in lines), sample.step)
+            text = "\n".join(f"    {line}" for line in lines)
+            self._log(_BOARD, lambda board: board.add_text("completions", text, sample.step))
             with (self._config.output_dir / "samples.jsonl").open("ab") as file:
                 file.write(msgspec.json.encode(sample) + b"\n")
 
@@ -104,20 +108,40 @@ class Reporter:
 
     def finish(self, text: str) -> None:
         if self._active:
-            self._board.close()
-            if self._wandb:
-                self._wandb.finish()
-            self._progress.close()
+            self._log(_BOARD, lambda board: board.close())
+            self._log(_WANDB, lambda run: run.finish())
+            self._show(self._progress.close)
             self.notice(text)
 
     def _record(self, step: int, metrics: Mapping[str, float]) -> None:
         # JSON has no NaN.
         self._append({"step": step} | {name: x if math.isfinite(x) else None for name, x in metrics.items()})
-        for name, value in metrics.items():
-            self._board.add_scalar(name, value, step)
-        self._board.flush()
-        if self._wandb:
-            self._wandb.log({"step": step, **metrics})
+
+        def add_scalars(board: Any) -> None:
+            for name, value in metrics.items():
+                board.add_scalar(name, value, step)
+            board.flush()
+
+        self._log(_BOARD, add_scalars)
+        self._log(_WANDB, lambda run: run.log({"step": step, **metrics}))
+
+    def _log(self, name: str, write: Callable[[Any], object]) -> None:
+        """A logger that fails is dropped. The signal that asks for a save also ends W&B's process, for example."""
+        try:
+            if name in self._loggers:
+                write(self._loggers[name])
+        except Exception as error:
+            del self._loggers[name]
+            cause = scrubbed(f"{type(error).__name__}: {error}", self._config)
+            self.notice(f"warning: {name} failed, and gets no more of this job's metrics ({cause}). See metrics.jsonl")
+
+    def _show(self, write: Callable[[], None]) -> None:
+        """The run goes on without a console, as when the same signal has ended the `tee` behind it."""
+        try:
+            write()
+        except OSError:
+            with open(os.devnull, "w") as nowhere:
+                os.dup2(nowhere.fileno(), self._console.fileno())
 
     def _append(self, line: Mapping[str, object]) -> None:
         with (self._config.output_dir / "metrics.jsonl").open("a") as file:

@@ -6,11 +6,22 @@ import re
 import signal
 import socket
 import sys
+import tempfile
 from dataclasses import dataclass
+from pathlib import Path
 
+from megatron_grpo.config.schema import ParallelConfig
 from megatron_grpo.errors import InputError
 
 _PR_SET_PDEATHSIG = 1
+# By default these are in the home folder, which nodes share and a container may not be able to write to.
+_CACHES = {
+    "VLLM_CACHE_ROOT": "vllm",  # DeepGEMM's is inside it.
+    "TRITON_CACHE_DIR": "triton",
+    "TORCHINDUCTOR_CACHE_DIR": "inductor",
+    "FLASHINFER_WORKSPACE_BASE": "flashinfer",
+    "CUDA_CACHE_PATH": "cuda",
+}
 
 
 @dataclass(frozen=True)
@@ -53,10 +64,14 @@ def disable_telemetry() -> None:
     os.environ.update(VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1", HF_HUB_DISABLE_TELEMETRY="1")
     # Else `datasets` reports each load to a counter on a third host.
     os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
+    # Else vLLM probes NVIDIA's host of FlashInfer's kernels, and FlashInfer downloads from it.
+    if not os.environ.setdefault("FLASHINFER_CUBINS_REPOSITORY", ""):
+        os.environ.setdefault("FLASHINFER_NO_DOWNLOAD", "1")
 
 
 def prepare_rank(placement: Placement) -> None:
     disable_telemetry()
+    _use_node_local_caches()
     # vLLM runs inside this process, and reads its device from there.
     os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", LOCAL_RANK=str(placement.local_rank))
     if "TORCHELASTIC_RUN_ID" in os.environ:
@@ -68,6 +83,22 @@ def prepare_rank(placement: Placement) -> None:
     # Without an address, vLLM finds one by opening a socket toward a public host.
     if not os.environ.get("VLLM_HOST_IP"):
         os.environ["VLLM_HOST_IP"] = "127.0.0.1" if one_node else _address_toward(os.environ["MASTER_ADDR"])
+
+
+def _use_node_local_caches() -> None:
+    """Compiled kernels go to a private folder in the node's temporary one, unless the user has chosen a place."""
+    folder = Path(tempfile.gettempdir(), f"megatron-grpo-cache-{os.getuid()}")
+    if unset := [variable for variable in _CACHES if variable not in os.environ]:
+        folder.mkdir(mode=0o700, exist_ok=True)
+        if folder.lstat().st_uid != os.getuid():  # Its owner could put code into the run.
+            raise InputError(f"{folder}, the cache of compiled kernels, belongs to another user: set TMPDIR")
+        os.environ.update({variable: str(folder / _CACHES[variable]) for variable in unset})
+
+
+def order_kernel_launches(parallel: ParallelConfig) -> None:
+    """megatron-core overlaps a layer's collectives with its products only if CUDA starts them in the order given."""
+    if parallel.tensor > 1 or parallel.context > 1:
+        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
 
 
 def _address_toward(host: str) -> str:

@@ -1,6 +1,5 @@
 """vLLM inside the trainer's process, driven request by request."""
 
-import math
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -10,15 +9,10 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from megatron_grpo.errors import GRPOError
+from megatron_grpo.errors import GRPOError, InputError
 from megatron_grpo.job import Job
 from megatron_grpo.parallel.failure import Watchdog
-from megatron_grpo.parallel.processor import lacks_bfloat16
-
-_CPU_BLOCK_TOKENS = 32  # Smaller than vLLM's default, so that a group shares short prompts too.
-_CPU_STEP_TOKENS = 4096
-_CPU_CACHE_LIMIT = 2 * 2**30
-_QUANTIZATION: dict[str | None, str] = {"blockwise": "fp8_per_block", "mxfp8": "mxfp8"}
+from megatron_grpo.rollout.engine_options import engine_options
 
 
 @dataclass(frozen=True)
@@ -49,40 +43,13 @@ class Engine:
         self._watchdog, self._stop_ids = watchdog, sorted(stop_ids)
         self._asleep = False
         self._on_cpu = not torch.cuda.is_available()
-        rollout = job.config.rollout
-        options: dict[str, Any] = {}
-        if self._on_cpu:
-            cache = _cpu_cache_bytes(job, max_length)
-            options.update(enforce_eager=True, block_size=_CPU_BLOCK_TOKENS, kv_cache_memory_bytes=cache)
-            # A seeded prompt that is split over two steps rewinds its generator, which a CPU's cannot do.
-            options.update(enable_chunked_prefill=False, max_num_batched_tokens=max(_CPU_STEP_TOKENS, max_length))
-        else:
-            options["enable_sleep_mode"] = job.training and job.config.offloads(on_gpu=True)
-        if rollout.fp8 and not job.config.model.fp8_emulate:
-            options["quantization"] = _QUANTIZATION.get(job.config.model.fp8, "fp8_per_tensor")
-        if rollout.vllm_kv_cache_gib:
-            options["kv_cache_memory_bytes"] = int(rollout.vllm_kv_cache_gib * 2**30)
-        arguments = EngineArgs(
-            model=str(job.model_folder),
-            dtype=_dtype(job),
-            # The engine starts on random weights, so a faulty transfer shows in the first step's mismatch.
-            load_format="dummy",
-            distributed_executor_backend="external_launcher",
-            tensor_parallel_size=rollout.vllm_tensor_parallel_size,
-            gpu_memory_utilization=rollout.engine_memory_share,
-            max_num_seqs=rollout.vllm_max_num_seqs,
-            max_model_len=max_length,
-            enable_prefix_caching=True,
-            async_scheduling=False,  # No step may be under way when requests are aborted or weights change.
-            logprobs_mode="processed_logprobs",  # After temperature, as the trainer's are.
-            generation_config="vllm",  # The model's own may add top-p, top-k or a repetition penalty.
-            skip_tokenizer_init=True,
-            disable_log_stats=True,
-            seed=job.config.seed,
-            **options,
-        )
+        _check_build("cpu" if self._on_cpu else "cuda")
+        _inspect_models_here()
         environment = dict(os.environ)
-        settings = arguments.create_engine_config(UsageContext.ENGINE_CONTEXT)
+        # `LLM()`'s defaults suit the device. With any other context, an engine step has only 2,048 tokens.
+        settings = EngineArgs(**engine_options(job, max_length, not self._on_cpu)).create_engine_config(
+            UsageContext.LLM_CLASS
+        )
         self._engine = LLMEngine(settings, _executor(name if self._on_cpu else None), log_stats=False)
         if self._on_cpu:
             for path in Path("/dev/shm").glob(f"{name}*"):  # All ranks have mapped these. A kill would leave them.
@@ -149,6 +116,8 @@ class Engine:
 
     def close(self) -> None:
         """This also destroys torch's default process group."""
+        if self._asleep:  # Freeing its tensors would unmap their memory a second time.
+            self._engine.wake_up()
         self._engine.engine_core.shutdown()
 
 
@@ -164,8 +133,23 @@ def _executor(shared_memory: str | None) -> Any:
     return Executor if shared_memory else ExecutorWithExternalLauncher
 
 
-def _dtype(job: Job) -> Any:
-    return "float32" if lacks_bfloat16() else job.config.model.dtype
+def _check_build(device: str) -> None:
+    from vllm.platforms import current_platform
+
+    if device == "cuda" and current_platform.is_cpu():
+        raise InputError(
+            'torch sees a GPU, but vLLM is built for CPUs: pip install ".[gpu]" into a new environment, '
+            'or set CUDA_VISIBLE_DEVICES="" to train on the CPU'
+        )
+    if device == "cpu" and not current_platform.is_cpu():
+        raise InputError("torch sees no GPU, and vLLM is not built for CPUs: `megatron-grpo doctor` says what to do")
+
+
+def _inspect_models_here() -> None:
+    """vLLM would import the model's class in a new process, where the libraries that this one hides are in its way."""
+    from vllm.model_executor.models import registry
+
+    registry._run_in_subprocess = lambda inspect: inspect()
 
 
 def _forget_expert_kernels(model: Any) -> None:
@@ -179,12 +163,3 @@ def _repack_output_layer(model: Any) -> None:
     """The CPU back end multiplies by a packed copy of a tied output layer, which a reload leaves as it was."""
     if model.config.tie_word_embeddings:
         model.lm_head.quant_method.process_weights_after_loading(model.lm_head)
-
-
-def _cpu_cache_bytes(job: Job, max_length: int) -> int:
-    """Room for all running sequences, within a limit. vLLM's default would take most of the machine's memory."""
-    model, rollout = job.architecture, job.config.rollout
-    heads = math.ceil(model.kv_heads / rollout.vllm_tensor_parallel_size)
-    token = 2 * model.layers * heads * model.head_dim * getattr(torch, _dtype(job)).itemsize
-    sequence = token * _CPU_BLOCK_TOKENS * (math.ceil(max_length / _CPU_BLOCK_TOKENS) + 1)
-    return max(sequence, min(sequence * rollout.vllm_max_num_seqs, _CPU_CACHE_LIMIT))
