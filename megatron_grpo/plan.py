@@ -14,12 +14,18 @@ from megatron_grpo.model.mapping import entries
 GIB = 2**30
 # CUDA's context, NCCL's buffers, workspaces and fragmentation. An allowance, not a measurement.
 _RESERVE = 4 * GIB
+# The same for a rank's Python and libraries in host memory.
+_HOST_RESERVE = 4 * GIB
 _LOGIT_BLOCK = 3 * 4 * 2**26
+# A layout is tight above this share of a device. Estimates err, and a card of "80 GB" has 79.6 GiB.
+_COMFORTABLE = 0.9
+# For each completion token of a step: the loss's inputs and scores on the device, and the rollouts on the host.
+_DEVICE_TOKEN_BYTES, _HOST_TOKEN_BYTES = 45, 77
 
 
 @dataclass(frozen=True)
 class Stage:
-    """Bytes on one device of a pipeline stage, but for `parameters`."""
+    """Bytes for one rank of a pipeline stage, but for `parameters`."""
 
     parameters: int
     weights: int
@@ -27,6 +33,12 @@ class Stage:
     optimizer: int
     reference: int
     activations: int
+    """What the micro-batches in flight keep for their backward passes."""
+    fp8_weights: int
+    """The copies of the weights that they keep."""
+    workspace: int
+    """The packs, the loss's inputs, the logits' blocks, and one layer's backward pass."""
+    host: int
 
     @property
     def state(self) -> int:
@@ -43,11 +55,13 @@ class Plan:
     cache_tokens: int
     sequence_tokens: int
     device: int
+    checkpoint: int
+    """Its size on disk."""
 
     def phases(self, stage: Stage) -> dict[str, int]:
         rollout = self.config.rollout
         engine, base = self.engine_weights + self.engine_cache, stage.weights + _RESERVE
-        training = base + stage.state + stage.activations
+        training = base + stage.state + stage.activations + stage.fp8_weights + stage.workspace
         if not self.config.generates:
             return {"train": training}
         buckets = int(3 * rollout.transfer_bucket_mib * 2**20)
@@ -61,6 +75,10 @@ class Plan:
     @property
     def peak(self) -> int:
         return max(size for stage in self.stages for size in self.phases(stage).values())
+
+    @property
+    def tight(self) -> bool:
+        return self.peak > _COMFORTABLE * self.device
 
     @property
     def obstacle(self) -> str | None:
@@ -87,16 +105,18 @@ class Planner:
         cache = (rollout.vllm_kv_cache_gib or 0) * GIB or max(0, rollout.engine_memory_share * self._device - engine)
         per_token = 2 * model.layers * math.ceil(model.kv_heads / ranks) * model.head_dim * width
         stages = [self._stage(config, stage, width, sequence) for stage in range(config.parallel.pipeline)]
-        return Plan(config, stages, engine, int(cache), int(cache // per_token), sequence, self._device)
+        checkpoint = sizes.total() * _saved_bytes(config, width)
+        return Plan(config, stages, engine, int(cache), int(cache // per_token), sequence, self._device, checkpoint)
 
     def layouts(self, config: Config, devices: int, per_node: int) -> list[Plan]:
-        """Those that fit, with the least recomputation and model parallelism first."""
+        """Those that fit: the ones with room to spare first, and then by least recomputation and model parallelism."""
         fitting = [plan for plan in map(self.plan, self._candidates(config, devices, per_node)) if not plan.obstacle]
 
         def cost(plan: Plan) -> tuple[int, ...]:
             parallel, engine = plan.config.parallel, plan.config.rollout.vllm_tensor_parallel_size
             recomputes = plan.config.model.recompute == "full"
-            return recomputes, parallel.model_ranks, parallel.context, parallel.pipeline, parallel.expert, engine
+            splits = parallel.model_ranks, parallel.context, parallel.pipeline, parallel.expert, engine
+            return plan.tight, recomputes, *splits
 
         best: dict[tuple[int, ...], Plan] = {}
         for plan in sorted(fitting, key=cost):
@@ -137,30 +157,60 @@ class Planner:
         copies = parallel.context * (parallel.data or 1)
         owned = dense / copies + experts * parallel.expert / (copies * parallel.tensor)
 
+        total, optimizer = dense + experts, round(owned * (12 if width == 2 else 8))
+        reference = total * width * bool(config.loss.beta)
+
         tokens = max(parallel.max_tokens_per_microbatch, sequence * (1 + (config.loss.loss_type == "dpo")))
-        kept, boundary = (size * width * tokens for size in _layer_activations(config, model))
+        tokens //= parallel.context
+        kept, boundary = (size * tokens for size in _layer_activations(config, model, width))
         # Interleaving keeps more micro-batches in flight, by this share.
         in_flight = (parallel.pipeline - stage) * (1 + (parallel.virtual_pipeline > 1) / parallel.virtual_pipeline)
-        each = boundary if config.model.recompute == "full" else kept
-        activations = in_flight * len(layers) * each + kept
-        if last:  # The logits' blocks, the hidden states' float32 gradient, and the output layer's own.
-            activations += _LOGIT_BLOCK + tokens / parallel.context * model.hidden * (4 + 2 * width)
-            activations += sizes[-1, False] * width
-        total = dense + experts
-        optimizer = round(owned * (12 if width == 2 else 8))
-        return Stage(
-            total, total * width, total * 4, optimizer, total * width * bool(config.loss.beta), int(activations)
-        )
+        recomputes = config.model.recompute == "full"
+        activations = in_flight * len(layers) * (boundary if recomputes else kept)
+
+        layer = sizes[0, False] + sizes[0, True] // parallel.expert
+        in_fp8 = range(config.model.bf16_first_layers, model.layers - config.model.bf16_last_layers)
+        copies_kept = sum(each in in_fp8 for each in layers) * in_flight if _uses_fp8_kernels(config) else 0
+        fp8_weights = 2 * layer * (min(1, copies_kept) if recomputes else copies_kept)  # By rows and by columns
+
+        rollout = config.rollout
+        step_tokens = rollout.prompts_per_step * rollout.num_generations * rollout.max_completion_length
+        step_tokens //= parallel.data or 1
+        workspace = (1 + recomputes) * kept + layer * width + _DEVICE_TOKEN_BYTES * step_tokens
+        workspace += in_flight * tokens * (48 + 4 * model.head_dim)  # A pack's indices and rotary angles
+        if first or last:  # The embedding's or the output layer's gradient, before it is added to the total
+            workspace += sizes[-1, False] * width
+        if last:  # The logits' blocks, and the hidden states with their float32 gradient
+            workspace += _LOGIT_BLOCK + tokens * model.hidden * (4 + 2 * width)
+
+        host = _HOST_RESERVE + _HOST_TOKEN_BYTES * step_tokens + config.offloads(on_gpu=True) * (optimizer + reference)
+        if config.checkpoint.save and config.checkpoint.background:
+            host += int(owned * _saved_bytes(config, width))
+        estimates = map(int, (activations, fp8_weights, workspace, host))
+        return Stage(total, total * width, total * 4, optimizer, reference, *estimates)
 
 
-def _layer_activations(config: Config, model: Architecture) -> tuple[float, float]:
-    """Numbers for each token of a micro-batch that a layer keeps for its backward pass, and that its input has."""
-    parallel = config.parallel
+def _uses_fp8_kernels(config: Config) -> bool:
+    return bool(config.model.fp8) and not config.model.fp8_emulate
+
+
+def _saved_bytes(config: Config, width: int) -> int:
+    """For each parameter in a checkpoint: its weight, any master weight, Adam's moments, and a reference that moves."""
+    moves = bool(config.loss.beta and (config.reference.sync_ref_model or config.guards.resets))
+    return width * (1 + moves) + 4 * (width == 2) + 8
+
+
+def _layer_activations(config: Config, model: Architecture, width: int) -> tuple[float, float]:
+    """Bytes for each of a context rank's tokens that a layer keeps for its backward pass, and that its input has."""
+    parallel, fp8 = config.parallel, _uses_fp8_kernels(config)
     hidden = model.hidden / (parallel.tensor if parallel.sequence else 1)
     queries, keys = (heads * model.head_dim / parallel.tensor for heads in (model.heads, model.kv_heads))
-    # Keys and values stand twice: as computed, and gathered for each completion from all context ranks.
-    attention = 3 * queries + 2 * keys * (1 + 2 * parallel.context)
-    mlp = 4 * model.intermediate / parallel.tensor
-    if model.experts:
-        mlp = model.experts_per_token * (mlp + 2 * hidden)
-    return (4 * hidden + attention + mlp) / parallel.context, hidden / parallel.context
+    units = model.intermediate / parallel.tensor
+    operand = 1 if fp8 else width  # A linear layer keeps its input as the product read it.
+    norms = 2 * hidden * (width + operand) + model.qk_norm * (queries + keys) * width
+    # Its inputs, with all context ranks' keys and values, its output, and a log-sum-exp for each head
+    attention = (2 * queries + 2 * keys * parallel.context) * width + fp8 * queries + 4 * queries / model.head_dim
+    mlp = units * (2 * width + operand)
+    if model.experts:  # With evenly spread tokens. Without Transformer Engine, the unweighted gate is kept too.
+        mlp = model.experts_per_token * (mlp + hidden * operand + (not fp8) * units * width)
+    return norms + attention + mlp, hidden * width

@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     cluster, settings = _CLUSTER.parse_known_args(arguments.settings)
     config = load_config(arguments.config, settings)
-    model = read_architecture(model_folder(config.model.path, weights=False))
+    model = read_architecture(model_folder(config.model.path, weights=False, revision=config.model.revision))
     devices = config.parallel.ranks if cluster.gpus is None else cluster.gpus - config.rollout.engine_devices
     if min(devices, cluster.gpus_per_node) < 1 or not 0 < cluster.gpu_gib < float("inf"):
         raise InputError(
@@ -43,7 +43,7 @@ def run(arguments: argparse.Namespace) -> None:
     else:
         plan = planner.plan(config)
         print(f"The config's layout on {devices} GPUs, in GiB on each. Activations and phases are estimates.\n")
-        parts, rows = ("weights", "gradients", "optimizer", "reference", "activations"), []
+        parts, rows = ("weights", "gradients", "optimizer", "reference", "activations", "fp8_weights", "workspace"), []
         for number, stage in enumerate(plan.stages):
             sizes = [*(getattr(stage, name) for name in parts), *plan.phases(stage).values()]
             rows.append([number, f"{stage.parameters:,}", *(f"{size / GIB:.2f}" for size in sizes)])
@@ -51,23 +51,29 @@ def run(arguments: argparse.Namespace) -> None:
         if config.generates:
             weights, cache = plan.engine_weights / GIB, plan.engine_cache / GIB
             print(f"\nThe engine has {weights:.2f} of weights and {cache:.2f} of cache: {plan.cache_tokens:,} tokens.")
+        host = max(stage.host for stage in plan.stages) * min(devices, cluster.gpus_per_node)
+        print(
+            f"A node needs up to {host / GIB:.0f} GiB of host memory. A checkpoint has {plan.checkpoint / GIB:.1f} GiB."
+        )
         print(f"It does not fit: {plan.obstacle}." if plan.obstacle else f"It fits {cluster.gpu_gib:g} GiB.")
+        if plan.tight and not plan.obstacle:
+            print(f"That is tight: it needs {plan.peak / GIB:.1f} GiB, which leaves little for these estimates' error.")
 
     plans = planner.layouts(config, devices, cluster.gpus_per_node)
     print(f"\n{len(plans)} layouts fit {devices} GPUs of {cluster.gpu_gib:g} GiB.", end=" ")
     if not plans:
         print("Lower parallel.max_tokens_per_microbatch or the lengths, or use more GPUs.")
         return
-    print("Those with the least recomputation and model parallelism:\n")
+    print("Those with room to spare, and the least recomputation and model parallelism:\n")
     rows = []
     for plan in plans[:_SHOWN_LAYOUTS]:
         rest = plan.config.model.recompute, plan.config.rollout.vllm_tensor_parallel_size, f"{plan.peak / GIB:.1f}"
-        rows.append([*(getattr(plan.config.parallel, name) for name in AXES), *rest])
-    _table([*AXES, "recompute", "engine ranks", "peak GiB"], rows)
+        rows.append([*(getattr(plan.config.parallel, name) for name in AXES), *rest, "tight" * plan.tight])
+    _table([*AXES, "recompute", "engine ranks", "peak GiB", ""], rows)
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     cells = [[str(cell) for cell in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
-        print("  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)))
+        print("  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
