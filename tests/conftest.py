@@ -1,9 +1,10 @@
+import contextlib
+import functools
 import os
 from pathlib import Path
 
-import forked
 import pytest
-import torch
+import stacks
 from hypothesis import settings
 
 from megatron_grpo.parallel import launch
@@ -11,29 +12,49 @@ from megatron_grpo.parallel.environment import disable_telemetry
 
 disable_telemetry()
 os.environ.update(VLLM_HOST_IP="127.0.0.1", OMP_NUM_THREADS="1")
+# gloo's thread spins while the thread that it has interrupted holds a lock. With more ranks than cores, that is slow.
+with contextlib.suppress(OSError):
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--rehearse-gpu", action="store_true", help="run the tests marked gpu on the CPU")
+    parser.addoption("--rehearse-gpu", action="store_true", help="use the CPU for the tests marked gpu, beside a GPU")
 
 
-def pytest_collection_modifyitems(config, items):
-    on_gpu = torch.cuda.is_available()
-    for item in items:
-        if item.get_closest_marker("gpu") and not (on_gpu or config.getoption("--rehearse-gpu")):
-            item.add_marker(pytest.mark.skip(reason="there is no GPU"))
-        elif on_gpu and not item.get_closest_marker("gpu"):
-            item.add_marker(pytest.mark.skip(reason="this test needs the CPU installation of tools/install.sh"))
+def pytest_configure():
+    import preload  # noqa: F401
 
 
-@pytest.fixture(scope="session", autouse=True)
-def forked_ranks():
-    with pytest.MonkeyPatch.context() as patch:
-        if not torch.cuda.is_available():  # CUDA does not survive a fork.
-            patch.setattr(launch, "ProcessGroup", forked.Group)
-        yield
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """An engine takes most of a GPU for itself."""
+    return 0 if stacks.ENGINE_DEVICE == "cuda" else max(2, min(4, len(os.sched_getaffinity(0)) // 2))
+
+
+@pytest.fixture(autouse=True)
+def stack(request, monkeypatch):
+    """What this test's ranks run on. See `stacks`."""
+    import forked
+    import support
+
+    name = getattr(request, "param", "cpu")
+    rehearsed = name.startswith("cpu") or request.config.getoption("--rehearse-gpu")
+    chosen = stacks.Stack(name, 0 if rehearsed else stacks.CARDS)
+
+    def need_engine():
+        if not stacks.ENGINE_DEVICE:
+            pytest.skip("vLLM is not installed")
+        if stacks.ENGINE_DEVICE == "cuda" and stacks.CARDS and name == "cpu":  # It can only run on the card.
+            forked.use(stacks.Stack("cuda", stacks.CARDS), monkeypatch)
+        elif (stacks.ENGINE_DEVICE == "cuda") != bool(chosen.cards):
+            pytest.skip(f"vLLM is built for {stacks.ENGINE_DEVICE} alone")
+
+    forked.use(chosen, monkeypatch)
+    monkeypatch.setattr(launch, "ProcessGroup", forked.Group)
+    monkeypatch.setattr(support, "need_engine", need_engine)
+    return chosen
 
 
 @pytest.fixture(scope="session")
@@ -70,6 +91,21 @@ def moe(tmp_path_factory):
 
     experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 48, "norm_topk_prob": True}
     return make_model(tmp_path_factory.mktemp("moe"), family="qwen3_moe", tie_word_embeddings=False, **experts)
+
+
+@pytest.fixture(scope="session")
+def wide_models(tmp_path_factory):
+    """Makes a family's model that is wide enough for every FP8 recipe."""
+    from support import make_model
+
+    @functools.cache
+    def make(family):
+        shape = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 32, "initializer_range": 0.04}
+        if family == "qwen3_moe":  # All experts are chosen, so that rounding cannot change the choice.
+            shape |= {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 128, "norm_topk_prob": True}
+        return make_model(tmp_path_factory.mktemp(family), family=family, **shape)
+
+    return make
 
 
 @pytest.fixture(scope="session")

@@ -1,30 +1,92 @@
-"""Start the launcher's ranks as forks of one process that has imported the libraries.
+"""Start the launcher's ranks as forks of a process that has imported the libraries: one such process for each stack.
 
 Imports take several times as long as a test's run. All else is as in a real job, and the tests that
 start a command of their own, with `support.command`, also cover the launcher's own way.
 """
 
+import functools
+import importlib
 import multiprocessing
 import os
+import sys
+import traceback
+from multiprocessing import forkserver
+from unittest import mock
+
+import pytest
 
 from megatron_grpo.parallel.children import ProcessGroup
 
-_SERVER = multiprocessing.get_context("forkserver")
-_SERVER.set_forkserver_preload(
-    [
-        "megatron_grpo.evaluator",
-        "megatron_grpo.trainer",
-        "torch.utils.tensorboard",
-        "transformers.models.auto.tokenization_auto",
-        "vllm.v1.engine.llm_engine",
-        "vllm.v1.worker.cpu_worker",
-        "vllm.model_executor.models.llama",
-    ]
-)
+_FORKS = multiprocessing.get_context("forkserver")
+_TRAINER = ["megatron_grpo.evaluator", "megatron_grpo.trainer", "torch.utils.tensorboard"]
+_ENGINE = [
+    "transformers.models.auto.tokenization_auto",
+    "vllm.v1.engine.llm_engine",
+    "vllm.v1.worker.cpu_worker",
+    "vllm.model_executor.models.llama",
+]
+stack = None
+"""The one in use."""
+
+
+def use(chosen, monkeypatch):
+    """Put this test's ranks and commands on a stack."""
+    monkeypatch.setattr(sys.modules[__name__], "stack", chosen)
+    for name, value in chosen.environment.items():
+        monkeypatch.setenv(name, value)
+
+
+@functools.cache
+def _server(chosen):
+    server = forkserver.ForkServer()
+    # Some of the libraries start CUDA as they are imported, and it does not survive a fork.
+    libraries = ["torch"] if chosen.cards else ["preload", *_TRAINER, *_ENGINE * (chosen.name in ("cpu", "te-image"))]
+    server.set_forkserver_preload(libraries)
+    environment = _FIRST_ENVIRONMENT | chosen.environment
+    environment["PYTHONPATH"] += os.pathsep + os.path.dirname(__file__)
+    with mock.patch.dict(os.environ, environment, clear=True):
+        server.ensure_running()
+    return server
+
+
+_FIRST_ENVIRONMENT = dict(os.environ)
+
+
+def _fork(function, *arguments):
+    process = _FORKS.Process(target=_on_stack, args=(stack.paths, function.__module__, function.__name__, arguments))
+    with mock.patch.object(forkserver, "connect_to_new_process", _server(stack).connect_to_new_process):
+        process.start()
+    return process
+
+
+def _on_stack(paths, module, function, arguments):
+    sys.path[:0] = paths  # A fork is given its parent's path.
+    importlib.import_module("preload")
+    getattr(importlib.import_module(module), function)(*arguments)
+
+
+def call(function):
+    """Run a test module's function on the stack in use, and return its result."""
+    ours, theirs = _FORKS.Pipe()
+    process = _fork(_answer, function.__module__, function.__name__, theirs)
+    theirs.close()
+    failure, result = ours.recv()
+    process.join()
+    assert not failure, failure
+    return result
+
+
+def _answer(module, function, connection):
+    try:
+        connection.send((None, getattr(importlib.import_module(module), function)()))
+    except BaseException:
+        connection.send((traceback.format_exc(), None))
 
 
 class Group(ProcessGroup):
     def start(self, module, arguments, environment):
+        if 0 < stack.cards <= arguments[1]:
+            pytest.skip(f"this layout needs more GPUs than {stack.cards}")
         self.members.append(rank := Rank(self.id, arguments, environment))
         return rank
 
@@ -38,8 +100,7 @@ class Rank:
     """A function that each rank calls first, to put a fault in."""
 
     def __init__(self, group, arguments, environment):
-        self._process = _SERVER.Process(target=_run, args=(group, *arguments, environment, Rank.console, Rank.prepare))
-        self._process.start()
+        self._process = _fork(_run, group, *arguments, environment, Rank.console, Rank.prepare)
         self.pid = self._process.pid
 
     def poll(self):
@@ -61,8 +122,9 @@ def _run(group, folder, rank, environment, console, prepare):
     from megatron_grpo.rank import main
 
     os.setpgid(0, group)
+    started_with = {name: value for name, value in os.environ.items() if name.startswith("NVTE_")}
     os.environ.clear()
-    os.environ.update(environment)
+    os.environ.update(environment | started_with)
     torch.set_num_threads(1)
     os.dup2(os.open(console or os.devnull, os.O_WRONLY | os.O_APPEND), 1)
     if prepare:

@@ -6,6 +6,7 @@ Usage: stock_megatron.py MEETING_FILE RANK CHECKPOINT...   Each is saved beside 
 import sys
 from pathlib import Path
 
+import preload  # noqa: F401
 import torch
 from megatron.core import dist_checkpointing
 from megatron.core.dist_checkpointing.strategies import filesystem_async, state_dict_saver

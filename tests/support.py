@@ -1,10 +1,12 @@
 """Small models, files and runs for the tests."""
 
 import contextlib
+import functools
 import io
 import json
 import os
 import random
+import re
 import subprocess
 import sys
 import tempfile
@@ -12,6 +14,7 @@ import time
 from pathlib import Path
 
 import forked
+import pytest
 import yaml
 
 from megatron_grpo import cli
@@ -20,6 +23,7 @@ from megatron_grpo.config import load_config
 ROOT = Path(__file__).resolve().parents[1]
 FUNCTIONS = Path(__file__).with_name("user_functions.py")
 VOCAB, END = 203, 2  # The vocabulary is odd, so that every layout pads it.
+RECIPES = ["delayed", "tensorwise", "blockwise", "mxfp8"]
 
 
 def make_model(folder, shard_size="1GB", family="llama", **changes):
@@ -115,8 +119,13 @@ def replay_settings(folder, model, groups, /, **sections):
     return merged(base, **sections)
 
 
+def need_engine():
+    """The fixture `stack` replaces this by a function that skips a test whose engine cannot run here."""
+
+
 def live_settings(folder, model, kinds=("mixed",), /, **sections):
     """40 prompts whose `kind` column, taken in turn from `kinds`, decides how `by_kind` scores them."""
+    need_engine()
     rows = [
         {"prompt": [{"role": "user", "content": " ".join([str(20 + i)] * (1 + i))}], "kind": kinds[i % len(kinds)]}
         for i in range(40)
@@ -138,7 +147,7 @@ def live_settings(folder, model, kinds=("mixed",), /, **sections):
 def command(settings, subcommand="train", ranks=None, program=("-m", "megatron_grpo")):
     """The command line for these settings: under torchrun if `ranks` is given."""
     path = Path(settings["output_dir"]).with_suffix(".yaml")
-    path.write_text(yaml.safe_dump(settings))
+    path.write_text(yaml.safe_dump(json.loads(json.dumps(settings, default=str))))
     torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1"]
     torchrun += [f"--master-port={free_port()}"]
     return [sys.executable, *(torchrun if ranks else []), *program, subcommand, str(path)]
@@ -167,6 +176,20 @@ def run_command(settings, subcommand="train", prepare=None):
             forked.Rank.console = forked.Rank.prepare = None
 
 
+def train_on_stack(settings, prepare=None):
+    """Train, and hold the run to the layers and defaults that its stack stands for. Returns its folder."""
+    result, config, stack = run_command(settings, prepare=prepare), load_config(settings), forked.stack
+    assert result.returncode == 0, result.stderr
+    (line,) = re.findall("In use: (.*)", result.stdout)
+    used, model = dict(part.split(": ", 1) for part in line.split("; ")), config.model
+    takes_te = model.fused_kernels and not model.fp8_emulate and (model.dtype == "bfloat16" or stack.rehearses)
+    assert (used["layers"] == "Transformer Engine") == bool(stack.has_te and takes_te), line
+    assert (used["Adam"] == "Transformer Engine") == stack.has_te, line
+    if config.parallel.overlap is None:
+        assert (used["communication"] == "overlapped") != stack.name.startswith("cpu"), line
+    return config.output_dir
+
+
 def training_steps(run):
     return [line for line in read_lines(Path(run) / "metrics.jsonl") if "loss" in line]
 
@@ -193,3 +216,22 @@ def is_running(pid):
 
 def environment(**variables):
     return {**os.environ, **variables}
+
+
+def fp8_model(recipe):
+    """The model's settings for a recipe, unless this test's stack lacks it."""
+    if obstacle := _fp8_obstacles(forked.stack)[recipe]:
+        assert forked.stack.cards, obstacle
+        pytest.skip(obstacle)
+    return {"dtype": "bfloat16", "fp8": recipe}
+
+
+@functools.cache
+def _fp8_obstacles(_stack):
+    return forked.call(ask_for_fp8)
+
+
+def ask_for_fp8():
+    from megatron_grpo.model.kernels import fp8_obstacle
+
+    return {recipe: fp8_obstacle(recipe) for recipe in RECIPES}

@@ -1,31 +1,34 @@
-"""Taking turns on a device, overlapped communication, and `plan`'s figures against a real run's."""
+"""Taking turns on a device, and overlapped communication."""
 
 import functools
-import json
-import os
 
+import oracle
 import pytest
 import torch
-from support import ROOT, live_settings, merged, random_groups, replay_settings, run_command, training_steps
+from stacks import on
+from support import live_settings, merged, random_groups, replay_settings, run_command, train_on_stack, training_steps
 from test_resume import STATEFUL, assert_same_run, carrying_settings
 
 import megatron_grpo
-from megatron_grpo import cli
 from megatron_grpo.config import load_config
-from megatron_grpo.job import prepare_job
 from megatron_grpo.learner import Learner
-from megatron_grpo.model.offload import Parked
-from megatron_grpo.plan import Planner
+from megatron_grpo.model import offload
 from megatron_grpo.rollout.engine import Engine
 
 
-def test_parked_tensors_hold_no_memory_and_come_back_with_their_views():
-    kept, dropped = torch.arange(6.0), torch.ones(4)
-    view = kept[2:]
-    parked = Parked([view, kept], [dropped])
-    assert kept.untyped_storage().nbytes() == dropped.untyped_storage().nbytes() == 0
-    parked.restore()
-    assert (view.tolist(), kept.tolist(), dropped.tolist()) == ([2, 3, 4, 5], [0, 1, 2, 3, 4, 5], [0] * 4)
+def test_offloaded_tensors_hold_no_memory_and_come_back_with_their_views(monkeypatch):
+    monkeypatch.setattr(offload, "_BLOCK_BYTES", 16)
+    kept, other, dropped, offloader = torch.arange(6.0), torch.arange(3), torch.ones(4), offload.Offloader()
+    view, blocks = kept[2:], []
+    for turn in range(2):
+        offloader.offload([view, other, kept], [dropped])
+        assert not any(tensor.untyped_storage().nbytes() for tensor in (kept, other, dropped))
+        blocks.append([block.data_ptr() for block in offloader._blocks])
+        offloader.restore()
+        assert (kept - turn).tolist() == [0, 1, 2, 3, 4, 5] and (view - turn).tolist() == [2, 3, 4, 5]
+        assert (other.tolist(), dropped.tolist()) == ([0, 1, 2], [0] * 4)
+        kept += 1
+    assert blocks[0] == blocks[1] and len(blocks[0]) == (6 * 4 + 3 * 8) // 16
 
 
 def check_turns():
@@ -86,74 +89,49 @@ def test_the_engine_gets_whole_weights_under_overlap(tmp_path, untied):
     assert all(step["rollout/logprob_mismatch"] < 1e-3 for step in training_steps(run))
 
 
-def record_sizes(folder):
-    learn = Learner.learn
+def score_before_each_update():
+    """A forward pass between the backward pass and the step, which asks DDP for an all-gather."""
+    from megatron_grpo.model.optimizer import Optimizer
 
-    def measured(self, *arguments):
-        result = learn(self, *arguments)
-        sizes = {
-            "parameters": sum(parameter.numel() for parameter in self.policy.parameters()),
-            "weights": sum(parameter.nbytes for parameter in self.policy.parameters()),
-            "gradients": sum(buffer.nbytes for buffer in self.optimizer.gradient_buffers()),
-            "optimizer": sum(tensor.nbytes for tensor in self.optimizer.state_tensors()),
-            "reference": sum(parameter.nbytes for parameter in self.reference.parameters()),
-        }
-        (folder / f"{os.environ['RANK']}.json").write_text(json.dumps(sizes))
-        return result
+    update, step = Learner._update, Optimizer.step
 
-    Learner.learn = measured
+    def interrupted(learner, minibatch, rate):
+        Optimizer.step = lambda *arguments: (learner.policy.score(minibatch.packs), step(*arguments))[1]
+        return update(learner, minibatch, rate)
+
+    Learner._update = interrupted
 
 
-@pytest.mark.parametrize(
-    ("model", "dtype", "parallel"),
-    [
-        ("tiny", "bfloat16", {"tensor": 2, "pipeline": 2, "layers_per_stage": [3, 1], "data": 2}),
-        ("untied", "float32", {"context": 2, "pipeline": 2, "virtual_pipeline": 2}),
-        ("moe", "bfloat16", {"tensor": 2, "data": 2, "expert": 2}),
-    ],
-)
-def test_the_plan_has_a_real_runs_sizes(model, dtype, parallel, tmp_path, request):
-    folder, groups = request.getfixturevalue(model), random_groups(1, 2, 2)
-    settings = replay_settings(tmp_path, folder, groups, model={"dtype": dtype}, parallel=parallel, loss={"beta": 0.1})
-    assert run_command(settings, prepare=functools.partial(record_sizes, tmp_path)).returncode == 0
-    job = prepare_job(load_config(settings))
-    stages = Planner(job.architecture, 2**30).plan(job.config).stages
-    ranks = job.config.parallel.ranks // len(stages)
-    for number, stage in enumerate(stages):
-        real = [json.loads((tmp_path / f"{number * ranks + rank}.json").read_text()) for rank in range(ranks)]
-        for name in ("parameters", "weights", "reference"):
-            assert {sizes[name] for sizes in real} == {getattr(stage, name)}
-        assert sum(sizes["optimizer"] for sizes in real) == stage.optimizer * ranks
-        assert [sizes["gradients"] for sizes in real] == pytest.approx([stage.gradients] * ranks, rel=0.01)  # padding
+@on("cpu", "te-image")
+def test_no_forward_pass_can_leave_the_next_update_with_old_shards(tmp_path, tiny):
+    groups, optimizer = random_groups(1, 4, 3), {"num_iterations": 3, "adam_epsilon": 1e-5}
+    settings = replay_settings(tmp_path, tiny, groups, parallel={"data": 2, "overlap": True}, optimizer=optimizer)
+    (step,) = training_steps(train_on_stack(settings, score_before_each_update))
+    assert [[step["loss"], step["grad_norm"]]] == [
+        pytest.approx(oracle.train(load_config(settings), groups)[1][0], 1e-3)
+    ]
 
 
-# The shapes in these models' config.json, and the parameters that their model cards give.
-QWEN = {"rms_norm_eps": 1e-6, "vocab_size": 152064, "model_type": "qwen2", "max_position_embeddings": 32768}
-SHAPES = {
-    "dense_7b": (8, 7.6e9, (28, 3584, 28, 4), {"intermediate_size": 18944}),
-    "dapo_32b": (128, 32.5e9, (64, 5120, 40, 8), {"intermediate_size": 27648}),
-    "moe_30b": (32, 30.5e9, (48, 2048, 32, 4), {"model_type": "qwen3_moe", "head_dim": 128, "vocab_size": 151936}),
-}
+def close_as_on_a_gpu(crashes):
+    """vLLM's GPU worker would unmap a sleeping engine's memory twice, and needs the trainer's room to wake."""
+    from vllm.v1.engine.core import EngineCore
+
+    learners, learn, shutdown = [], Learner.learn, EngineCore.shutdown
+
+    def checked(core):
+        assert not core.is_sleeping() and not learners[0].optimizer.gradient_buffers()[0].untyped_storage().nbytes()
+        shutdown(core)
+        if crashes:
+            raise RuntimeError("CUDA error: invalid argument")
+
+    Learner.learn = lambda self, *arguments: (learners.append(self), learn(self, *arguments))[1]
+    EngineCore.shutdown = checked
 
 
-@pytest.mark.parametrize("example", SHAPES)
-def test_the_slurm_examples_fit_their_clusters(example, tmp_path, capsys):
-    gpus, parameters, shape, more = SHAPES[example]
-    names = ("num_hidden_layers", "hidden_size", "num_attention_heads", "num_key_value_heads")
-    experts = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
-    (tmp_path / "config.json").write_text(json.dumps(QWEN | experts | dict(zip(names, shape, strict=True)) | more))
-    script = (ROOT / "examples" / "slurm" / f"{example}.sbatch").read_text()
-    assert f"--nodes={gpus // 8}\n" in script and f"{example}.yaml" in script
-
-    def plan(*words):
-        assert (
-            cli.main(["plan", str(ROOT / f"examples/slurm/{example}.yaml"), "--model.path", str(tmp_path), *words]) == 0
-        )
-        return capsys.readouterr().out
-
-    assert "It fits 80 GiB" in plan("--gpus", str(gpus))
-    alone = plan(
-        "--gpus", "1", "--parallel.tensor", "1", "--parallel.expert", "1", "--rollout.vllm_tensor_parallel_size", "1"
-    )
-    assert "It does not fit" in alone and "0 layouts fit" in alone
-    assert int(alone.splitlines()[3].split()[1].replace(",", "")) == pytest.approx(parameters, rel=0.01)
+@pytest.mark.parametrize("crashes", [False, True])
+def test_the_engine_is_awake_when_it_closes_and_cannot_stop_a_requeue(crashes, tmp_path, tiny):
+    settings = live_settings(tmp_path, tiny, rollout={"offload": True}, checkpoint={"time_limit_minutes": 1})
+    result = run_command(settings, prepare=functools.partial(close_as_on_a_gpu, crashes))
+    assert result.returncode == 75, result.stderr
+    warnings = [line for line in result.stdout.splitlines() if "did not shut down" in line]
+    assert ["invalid argument" in line for line in warnings] == [True] * crashes

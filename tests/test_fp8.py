@@ -8,7 +8,16 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import live_settings, make_config, merged, random_groups, replay_settings, run_command, training_steps
+from support import (
+    RECIPES,
+    live_settings,
+    make_config,
+    merged,
+    random_groups,
+    replay_settings,
+    run_command,
+    training_steps,
+)
 from test_resume import assert_same_run, kill_at
 
 import megatron_grpo
@@ -17,8 +26,6 @@ from megatron_grpo.config import load_config
 from megatron_grpo.job import prepare_job
 from megatron_grpo.model.emulation import rounded
 from megatron_grpo.model.packing import pack_alignment
-
-RECIPES = ["delayed", "tensorwise", "blockwise", "mxfp8"]
 
 
 def test_rounding_worked_out_on_paper():

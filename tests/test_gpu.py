@@ -1,90 +1,240 @@
-"""What only GPUs can show. tools/accept_gpu.sh runs these. `pytest --rehearse-gpu` runs them on a CPU, emulated."""
+"""A GPU's path in bfloat16 and FP8: its gradients, resuming, and runs with a live engine. See `stacks` for where."""
 
+import functools
+import subprocess
+import sys
+
+import forked
+import oracle
 import pytest
 import torch
-from support import live_settings, make_model, merged, random_groups, replay_settings, training_steps, weights_of
-from test_gradients import LAYOUTS, compare_gradients
-
-import megatron_grpo
-from megatron_grpo.model.kernels import fp8_obstacle
-
-pytestmark = pytest.mark.gpu
-RECIPES = ["delayed", "tensorwise", "blockwise", "mxfp8"]
-WIDE = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "initializer_range": 0.04}
-EXPERTS = {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 256, "norm_topk_prob": True}
-
-
-@pytest.fixture(scope="module", params=["llama", "qwen3_moe"])
-def wide(request, tmp_path_factory):
-    """Wide enough for every recipe. All experts are chosen, so that rounding cannot change the choice."""
-    more = EXPERTS if request.param == "qwen3_moe" else {}
-    return make_model(tmp_path_factory.mktemp(request.param), family=request.param, **WIDE, **more)
-
-
-def need(parallel):
-    ranks = torch.tensor([parallel.get(name, 1) for name in ("tensor", "pipeline", "context", "data")]).prod().item()
-    if 0 < torch.cuda.device_count() < ranks:
-        pytest.skip(f"this layout needs {ranks} GPUs")
-    return parallel
-
-
-def fp8(recipe):
-    if torch.cuda.is_available() and (obstacle := fp8_obstacle(recipe)):
-        pytest.skip(obstacle)
-    return {"dtype": "bfloat16", "fp8_emulate": not torch.cuda.is_available()}
-
-
-def gradient(folder, model, name, /, **sections):
-    """As in test_gradients: with a huge epsilon, the update is the gradient times a gain."""
-    optimizer = {"learning_rate": 1e10, "adam_epsilon": 1e8, "max_grad_norm": 0}
-    settings = replay_settings(folder, model, random_groups(1, 8, 4), optimizer=optimizer, loss={"beta": 0.1})
-    run = megatron_grpo.train(merged(settings, output_dir=folder / name, **sections))
-    before, after = weights_of(model), weights_of(run / "hf")
-    assert training_steps(run)[0]["kl"] < 1e-6, "the reference is rounded as the policy is"
-    return torch.cat([(before[key] - after[key].float()).flatten() for key in sorted(before)])
-
-
-def error(found, expected):
-    return ((found - expected).norm() / expected.norm()).item()
-
-
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_float32_gradients_over_nccl_are_those_of_transformers(layout, tmp_path, request):
-    model, parallel, recompute = LAYOUTS[layout]
-    compare_gradients(tmp_path, request.getfixturevalue(model), random_groups(1, 5, 4), need(parallel), recompute)
-
-
-@pytest.mark.parametrize(
-    "parallel", [{}, {"tensor": 2, "sequence": True}, {"pipeline": 2}, {"context": 2}, {"data": 2}], ids=str
+from stacks import cases, on
+from support import (
+    RECIPES,
+    ROOT,
+    command,
+    fp8_model,
+    live_settings,
+    merged,
+    random_groups,
+    replay_settings,
+    run_command,
+    train_on_stack,
+    training_steps,
+    weights_of,
 )
-def test_fused_bfloat16_gradients_are_near_float32s(parallel, wide, tmp_path):
-    spread = {"expert": 2} if "moe" in wide.name and "data" in parallel else {}
-    parallel = need(parallel) | spread | {"max_tokens_per_microbatch": 128}
-    fused = gradient(tmp_path, wide, "fused", model={"dtype": "bfloat16"}, parallel=parallel)
-    assert error(fused, gradient(tmp_path, wide, "exact")) < 0.05
+from test_resume import STATEFUL, assert_same_run, kill_at
+
+from megatron_grpo.config import load_config
+
+BFLOAT16 = {"dtype": "bfloat16"}
+SEQUENCE, EXPERT = {"tensor": 2, "sequence": True}, {"data": 2, "expert": 2}
 
 
-@pytest.mark.parametrize("parallel", [{}, {"tensor": 2, "sequence": True}], ids=str)
-@pytest.mark.parametrize("recipe", RECIPES)
-def test_fp8_gradients_are_near_bfloat16s_and_not_the_same(recipe, parallel, wide, tmp_path):
-    model = fp8(recipe) | {"fp8": recipe, "recompute": "full"}
-    rounded = gradient(tmp_path, wide, "fp8", model=model, parallel=need(parallel))
-    assert 0.03 < error(rounded, gradient(tmp_path, wide, "bfloat16", model={"dtype": "bfloat16"})) < 0.4
+def gradient_error(tmp_path, folder, model, parallel):
+    """Against transformers in float32: the largest over the parameters of the error's norm over the gradient's.
+
+    As in test_gradients, a huge epsilon makes the update the gradient times a gain.
+    """
+    groups, optimizer = random_groups(1, 8, 4), {"learning_rate": 1e12, "adam_epsilon": 1e8, "max_grad_norm": 0}
+    parallel = parallel | {"max_tokens_per_microbatch": 128}
+    settings = replay_settings(tmp_path, folder, groups, model=model, parallel=parallel, optimizer=optimizer)
+    run = train_on_stack(merged(settings, loss={"beta": 0.1}))
+    assert training_steps(run)[0]["kl"] < 1e-10, "the reference is rounded as the policy is"
+    exact, after = oracle.load(folder), oracle.load(run / "hf").state_dict()
+    old = oracle.logprobs(exact, groups, 1)
+    oracle.dapo_loss(exact, groups, old, old).backward()
+    errors = [((p - after[name]) / 1e4 - p.grad).norm() / p.grad.norm() for name, p in exact.named_parameters()]
+    return max(errors).item()
 
 
-@pytest.mark.parametrize(("parallel", "engine_ranks"), [({}, 1), ({"tensor": 2}, 1), ({"pipeline": 2}, 2)], ids=str)
-def test_the_engine_sleeps_wakes_and_follows_the_weights(parallel, engine_ranks, wide, tmp_path):
-    rollout = {"offload": True, "vllm_tensor_parallel_size": engine_ranks}
-    settings = live_settings(tmp_path, wide, model={"dtype": "bfloat16"}, parallel=need(parallel), rollout=rollout)
-    steps = training_steps(megatron_grpo.train(settings))
-    assert all(step["rollout/logprob_mismatch"] < 0.05 for step in steps)
-    if torch.cuda.is_available():  # The cache takes most of the device while the engine is awake.
+@cases(
+    "family, parallel",
+    [
+        *((stack, family, {}) for stack in ("cuda", "te-image") for family in ("qwen3", "qwen3_moe")),
+        ("cuda", "qwen2", SEQUENCE),
+        ("cuda", "qwen3_moe", {"context": 2, "expert": 2}),
+        ("te", "qwen2", {"pipeline": 2}),
+        ("te", "qwen3_moe", EXPERT),
+        ("te-image", "qwen3", SEQUENCE),
+        ("te-image", "llama", {"context": 2}),
+    ],
+)
+def test_bfloat16_gradients_are_near_those_of_transformers(family, parallel, tmp_path, wide_models):
+    assert gradient_error(tmp_path, wide_models(family), BFLOAT16, parallel) < 0.06
+
+
+def stack_for(recipe, usual):
+    return "te-blackwell" if recipe == "mxfp8" else usual
+
+
+@cases(
+    "recipe, family, recompute, parallel",
+    [
+        (stack_for(recipe, stack), recipe, *rest)
+        for recipe in RECIPES
+        for stack, *rest in [
+            ("te", "qwen3", "none", {}),
+            ("te-image", "qwen3_moe", "full", {}),
+            ("te-image", "qwen2", "none", SEQUENCE),
+            ("te", "qwen3_moe", "none", {"context": 2, "expert": 2}),
+        ]
+    ],
+)
+def test_fp8_gradients_are_rounded_and_near(recipe, family, recompute, parallel, tmp_path, wide_models):
+    model = fp8_model(recipe) | {"recompute": recompute}
+    assert 0.06 < gradient_error(tmp_path, wide_models(family), model, parallel) < 0.45
+
+
+@cases("recipe", [*((stack_for(recipe, "te-image"), recipe) for recipe in RECIPES), ("te", None), ("cuda", None)])
+def test_equal_weights_give_a_ratio_of_one_in_a_mixture(recipe, tmp_path, wide_models):
+    """At a rate of 0, the second mini-batch's ratio and both KLs show any difference between two passes."""
+    settings = replay_settings(
+        tmp_path,
+        wide_models("qwen3_moe"),
+        random_groups(2, 4, 4),
+        model=fp8_model(recipe) if recipe else BFLOAT16,
+        loss={"beta": 0.1, "epsilon": 1e-6},
+        optimizer={"learning_rate": 0, "steps_per_generation": 2},
+    )
+    for step in training_steps(train_on_stack(settings)):
+        assert step["kl"] == step["clip_ratio/region_mean"] == 0
+
+
+def check_layers_in_fp8(expected):
+    from megatron_grpo.learner import Learner
+
+    learn = Learner.learn
+
+    def checked(self, *arguments):
+        result = learn(self, *arguments)
+        for layer in self.policy.layers():
+            assert layer.mlp.linear_fc2.fp8 == (layer.layer_number in expected), layer.layer_number
+        return result
+
+    Learner.learn = checked
+
+
+@on("te", "te-image")
+def test_layers_in_bfloat16_may_span_pipeline_stages(tmp_path, wide_models):
+    model = fp8_model("tensorwise") | {"bf16_first_layers": 3}
+    settings = replay_settings(tmp_path, wide_models("llama"), random_groups(1, 2, 2), model=model)
+    train_on_stack(merged(settings, parallel={"pipeline": 2}), functools.partial(check_layers_in_fp8, [4]))
+
+
+@on("te-image")
+def test_a_killed_run_in_delayed_fp8_with_grouped_experts_resumes(stack, tmp_path, wide_models):
+    settings = replay_settings(tmp_path, wide_models("qwen3_moe"), random_groups(3, 2, 2), **STATEFUL)
+    settings = merged(settings, model=fp8_model("delayed"), checkpoint={"save_steps": 1, "background": False})
+    unbroken = train_on_stack(merged(settings, output_dir=tmp_path / "unbroken"))
+    assert run_command(settings, prepare=functools.partial(kill_at, "learner:Learner.learn", 3)).returncode
+    run = train_on_stack(settings)
+    if stack.cards:  # Attention's backward pass adds in any order there.
+        assert training_steps(run)[2]["grad_norm"] == pytest.approx(training_steps(unbroken)[2]["grad_norm"], rel=0.1)
+    else:
+        assert_same_run(run, unbroken)
+
+
+@on("te", "te-image")
+@pytest.mark.parametrize("model", ["tiny", "moe"])
+def test_a_run_goes_on_alike_on_the_other_kind_of_layers(model, tmp_path, request, stack, monkeypatch):
+    """From Transformer Engine's layers and Adam to megatron-core's and torch's, and back."""
+    groups, optimizer = random_groups(3, 2, 3), {"learning_rate": 0.05, "adam_epsilon": 1.0, "num_iterations": 2}
+    settings = replay_settings(tmp_path, request.getfixturevalue(model), groups, optimizer=optimizer)
+    for steps, name in enumerate([stack.name, "cuda", stack.name], start=1):
+        forked.use(stack._replace(name=name), monkeypatch)
+        run = train_on_stack(merged(settings, max_steps=steps))
+    expected = oracle.train(load_config(settings), groups)[0].state_dict()
+    torch.testing.assert_close(oracle.load(run / "hf").state_dict(), expected, atol=1e-6, rtol=0)
+
+
+@cases(
+    "family, parallel, engine_ranks",
+    [
+        ("cuda", "qwen3", {}, 1),
+        ("te-image", "qwen3_moe", {}, 1),
+        ("te-image", "llama", {"data": 2}, 1),
+        ("te-image", "llama", {"pipeline": 2}, 2),
+    ],
+)
+def test_the_engine_sleeps_wakes_and_follows_the_weights(family, parallel, engine_ranks, stack, tmp_path, wide_models):
+    rollout = {"vllm_tensor_parallel_size": engine_ranks}
+    settings = live_settings(tmp_path, wide_models(family), model=BFLOAT16, parallel=parallel, rollout=rollout)
+    steps = training_steps(train_on_stack(merged(settings, optimizer={"learning_rate": 1e-3})))
+    assert len(steps) == 3 and all(step["rollout/logprob_mismatch"] < 0.05 for step in steps)
+    if stack.cards:  # The cache takes most of the device while the engine is awake.
         assert all(step["memory/train_gib"] < step["memory/generate_gib"] / 2 for step in steps)
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
-def test_fp8_rollouts_follow_the_weights_and_the_run_resumes(recipe, wide, tmp_path):
-    settings = live_settings(tmp_path, wide, model=fp8(recipe) | {"fp8": recipe}, rollout={"fp8": True}, max_steps=2)
-    megatron_grpo.train(settings)
-    steps = training_steps(megatron_grpo.train(merged(settings, max_steps=3)))
-    assert len(steps) == 3 and all(0.01 < step["rollout/logprob_mismatch"] < 0.3 for step in steps)
+@cases("recipe", [(stack_for(recipe, "te-image"), recipe) for recipe in RECIPES])
+def test_a_live_run_in_fp8_follows_the_weights_and_resumes(recipe, stack, tmp_path, wide_models):
+    """vLLM has FP8 kernels only on a GPU."""
+    folder, rollout = wide_models("llama"), {"fp8": bool(stack.cards)}
+    settings = live_settings(
+        tmp_path, folder, model=fp8_model(recipe), rollout=rollout, optimizer={"learning_rate": 1e-3}
+    )
+    train_on_stack(merged(settings, max_steps=2))
+    steps = training_steps(run := train_on_stack(settings))
+    assert len(steps) == 3 and all(0.02 < step["rollout/logprob_mismatch"] < 0.3 for step in steps)
+    assert not torch.equal(*(weights_of(each)["model.norm.weight"].bfloat16() for each in (folder, run / "hf")))
+
+
+def check_products_are_ieee():
+    from megatron_grpo.learner import Learner
+
+    torch.set_float32_matmul_precision("high")  # What torch starts with under TORCH_ALLOW_TF32_CUBLAS_OVERRIDE=1
+    learn = Learner.learn
+
+    def checked(self, *arguments):
+        assert not torch.backends.cuda.matmul.allow_tf32
+        extension = sys.modules["transformer_engine_torch"]
+        product = extension.generic_gemm
+
+        def in_16_bits(*arguments, **options):
+            assert getattr(arguments[0], "dtype", None) != torch.float32, "Transformer Engine rounds this to TF32"
+            return product(*arguments, **options)
+
+        extension.generic_gemm = in_16_bits
+        return learn(self, *arguments)
+
+    Learner.learn = checked
+
+
+@on("te", "te-image")
+def test_no_float32_product_is_rounded_to_tf32(tmp_path, moe):
+    train_on_stack(replay_settings(tmp_path, moe, random_groups(1, 2, 2), model=BFLOAT16), check_products_are_ieee)
+
+
+@on("cuda")
+def test_the_compiled_kernels_give_the_oracles_gradient(tmp_path, tiny, monkeypatch):
+    monkeypatch.setenv("REHEARSE_COMPILE", "1")
+    monkeypatch.setenv("TORCH_LOGS", "graph_breaks,recompiles")
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "compiled"))
+    groups = random_groups(1, 4, 3)
+    settings = replay_settings(tmp_path, tiny, groups, rollout={"temperature": 0.8}, loss={"entropy_coef": 0.1})
+    settings = merged(settings, parallel={"max_tokens_per_microbatch": 48}, loss={"beta": 0.1})
+    subprocess.run(command(settings), check=True)
+    (step,) = training_steps(tmp_path / "run")
+    assert [step["loss"], step["grad_norm"]] == pytest.approx(oracle.train(load_config(settings), groups)[1][0], 1e-4)
+    log = (tmp_path / "run" / "logs" / "rank0.log").read_text()
+    assert step["kl"] == 0 and "Graph break" not in log and "recompile_limit" not in log
+    assert len(list((tmp_path / "compiled" / "fxgraph").glob("*/*"))) >= 5
+
+
+def test_the_script_rehearses_any_command(tmp_path, wide_models):
+    settings = replay_settings(
+        tmp_path, wide_models("llama"), random_groups(1, 2, 2), model=BFLOAT16 | {"fp8": "mxfp8"}
+    )
+    script = [ROOT / "tools" / "rehearse_gpu.sh", "--image-megatron"]
+    if not (ROOT / "build" / "sources").is_dir():
+        pytest.skip("run tools/fetch_sources.sh")
+    result = subprocess.run([*script, "--capability", "10.0", *command(settings)], capture_output=True, text=True)
+    assert "layers: Transformer Engine" in result.stdout and "FP8 training: mxfp8;" in result.stdout, result.stderr
+    assert "fused (Apex)" in result.stdout and "communication: overlapped" in result.stdout and not result.returncode
+    assert subprocess.run([*script, "--without", "torch", "true"], capture_output=True).returncode == 2
+
+
+@on("cuda")
+def test_a_conversion_is_verified_on_the_device(tmp_path, moe):
+    script = [sys.executable, ROOT / "tools" / "hf_to_megatron.py", moe, tmp_path / "megatron", "--verify"]
+    assert "Verified" in subprocess.check_output(script, text=True)

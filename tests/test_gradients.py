@@ -7,9 +7,8 @@ exported model shows the gradient that the optimizer got, after all reductions a
 import oracle
 import pytest
 import torch
-from support import random_groups, replay_settings, training_steps, weights_of
-
-import megatron_grpo
+from stacks import on
+from support import random_groups, replay_settings, train_on_stack, training_steps, weights_of
 
 EPSILON, GAIN = 1e8, 16
 LAYOUTS = {
@@ -43,7 +42,7 @@ def compare_gradients(tmp_path, folder, groups, parallel, recompute="none"):
         loss={"entropy_coef": 0.1, "router_aux_loss_coef": balancing},
         optimizer={"learning_rate": GAIN * EPSILON, "adam_epsilon": EPSILON, "max_grad_norm": 0},
     )
-    run = megatron_grpo.train(settings)
+    run = train_on_stack(settings)
 
     old = oracle.logprobs(model, groups, 0.8)
     loss = oracle.dapo_loss(model, groups, old, old, temperature=0.8, entropy_coef=0.1)
@@ -62,16 +61,19 @@ def compare_gradients(tmp_path, folder, groups, parallel, recompute="none"):
     assert step["grad_norm"] == pytest.approx(norm.item(), rel=1e-4)
 
 
+@on("cpu", "cuda", "te-image")
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_gradients_are_those_of_transformers(layout, tmp_path, request):
     model, parallel, recompute = LAYOUTS[layout]
     compare_gradients(tmp_path, request.getfixturevalue(model), random_groups(1, 5, 4), parallel, recompute)
 
 
+@on("cpu", "te")
 def test_other_families_under_tensor_parallelism(family, tmp_path):
     compare_gradients(tmp_path, family, random_groups(1, 3, 4), {"tensor": 2})
 
 
+@on("cpu", "te-image")
 @pytest.mark.parametrize(
     "parallel",
     [

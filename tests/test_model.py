@@ -1,7 +1,6 @@
-"""Packing, attention, log-probs, the weight table and the export, each by itself."""
+"""Planning micro-batches, log-probs, the weight table and the export, each by itself."""
 
 import itertools
-from types import SimpleNamespace
 
 import oracle
 import pytest
@@ -18,21 +17,12 @@ from megatron_grpo import InputError
 from megatron_grpo.checkpoint.export import export
 from megatron_grpo.checkpoint.sources import open_weights
 from megatron_grpo.config.architecture import read_architecture
-from megatron_grpo.model import pack as packs
-from megatron_grpo.model.attention import SharedPromptAttention, attend_by_segment
 from megatron_grpo.model.gpt import rotary_frequencies
 from megatron_grpo.model.logprobs import token_logprobs
 from megatron_grpo.model.mapping import entries
 from megatron_grpo.model.packing import Item, plan_microbatches, token_count
-from megatron_grpo.rollout.records import Completion
 
-CPU = torch.device("cpu")
 shapes = st.lists(st.tuples(st.integers(1, 20), st.lists(st.integers(1, 20), min_size=1, max_size=5)), max_size=6)
-
-
-def build_pack(groups, *arguments, **options):
-    completions = [(prompt, [Completion(ids, [], "stop", {}) for ids in each]) for prompt, each in groups]
-    return packs.build_pack(completions, *arguments, **options)
 
 
 def items_of(groups):
@@ -65,65 +55,6 @@ def test_micro_batches_are_levelled_and_long_sequences_count_for_their_attention
     # 1 x 100 tokens attend to 5,000 keys, and 10 x 10 to 500. At 10 keys a token, that is 600 and 150.
     first, second = plan_microbatches(items_of([(1, [100])] + [(1, [10])] * 40), 2, 10_000, span=10)
     assert (len(first[0]), len(second[0])) == (1, 40)
-
-
-def test_a_prompt_stands_once_in_a_pack():
-    pack = build_pack([([1, 2, 3], [[4, 5, 6], [7], [8, 9]])], alignment=4, device=CPU)
-    assert pack.token_ids.tolist() == [1, 2, 3, 4, 5, 8, 0, 0]
-    assert pack.positions.tolist() == [0, 1, 2, 3, 4, 3, 0, 1]
-    assert (pack.rows.tolist(), pack.targets.tolist()) == ([2, 3, 4, 2, 2, 5], [4, 5, 6, 7, 8, 9])
-    # What the variable-length kernel gets on a GPU.
-    segments = pack.segments
-    assert segments.key_index.tolist() == [0, 1, 2, 0, 1, 2, 3, 4, 0, 1, 2, 5, 6, 7]
-    assert (segments.cu_seqlens_q.tolist(), segments.cu_seqlens_kv.tolist()) == ([0, 3, 5, 6, 8], [0, 3, 8, 12, 14])
-    assert (segments.max_seqlen_q, segments.max_seqlen_kv) == (3, 5)
-
-
-@given(shapes.filter(bool))
-def test_attention_is_that_of_each_sequence_alone(groups):
-    counter = itertools.count()
-    sequences = [
-        ([next(counter) for _ in range(p)], [[next(counter) for _ in range(n)] for n in ns]) for p, ns in groups
-    ]
-    pack = build_pack(sequences, 1, CPU)
-    table = torch.randn(next(counter), 8, 4, generator=torch.Generator().manual_seed(0), requires_grad=True)
-    query, key, value = table[pack.token_ids].unsqueeze(1).split([4, 2, 2], dim=2)
-    output = SharedPromptAttention(SimpleNamespace(transformer_impl="local", context_parallel_size=1), 1)(
-        query, key, value, None, pack.segments
-    )
-    expected = []
-    for prompt, completions in sequences:
-        for completion in completions:
-            q, k, v = table[prompt + completion].transpose(0, 1).split([4, 2, 2])
-            scores = q @ k.repeat_interleave(2, 0).mT / 2 + torch.full([q.shape[1]] * 2, -torch.inf).triu(1)
-            expected.append((scores.softmax(-1) @ v.repeat_interleave(2, 0)).transpose(0, 1)[len(prompt) - 1 : -1])
-    expected = torch.cat(expected).flatten(1)
-    keys, values = (tensor[pack.segments.key_index, 0] for tensor in (key, value))
-    as_on_a_gpu = attend_by_segment(query[:, 0], keys, values, pack.segments)
-    for found in (output[pack.rows].flatten(1), as_on_a_gpu[pack.rows].flatten(1)):
-        torch.testing.assert_close(found, expected)
-        grads = [torch.autograd.grad(each.sin().sum(), table, retain_graph=True) for each in (found, expected)]
-        torch.testing.assert_close(*grads, atol=1e-4, rtol=1e-4)
-
-
-@given(shapes, st.integers(2, 4))
-def test_context_ranks_share_a_pack_and_each_token_keeps_its_keys(groups, ranks):
-    counter = itertools.count(1)
-    sequences = [
-        ([next(counter) for _ in range(p)], [[next(counter) for _ in range(n)] for n in ns]) for p, ns in groups
-    ]
-    shares = [build_pack(sequences, 2 * ranks, CPU, rank, ranks) for rank in range(ranks)]
-    gathered, seen = torch.cat([pack.token_ids for pack in shares]), {}
-    for pack in shares:
-        keys = gathered[pack.segments.key_index].split(pack.segments.key_lengths)
-        lengths = pack.segments.query_lengths
-        visible = [
-            part[: len(part) - n + i + 1].tolist() for part, n in zip(keys, lengths, strict=True) for i in range(n)
-        ]
-        seen |= {target: visible[row] for row, target in zip(pack.rows.tolist(), pack.targets.tolist(), strict=True)}
-        assert [len(tokens) - 1 for tokens in visible] == pack.positions.tolist()
-    assert seen == {c[i]: p + c[:i] for p, completions in sequences for c in completions for i in range(len(c))}
-    assert (sum(pack.own.int() for pack in shares) == 1).all()
 
 
 class LargestTensor(TorchDispatchMode):

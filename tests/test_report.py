@@ -4,6 +4,7 @@ import os
 import shutil
 from pathlib import Path
 
+import psutil
 import pytest
 from support import (
     FUNCTIONS,
@@ -14,6 +15,7 @@ from support import (
     read_lines,
     replay_settings,
     run_command,
+    training_steps,
     write_lines,
 )
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -146,3 +148,34 @@ def test_weights_and_biases_gets_the_metrics_and_one_id_across_a_resume(tmp_path
     files = list(Path(megatron_grpo.train(settings), "wandb").glob("offline-run-*/*.wandb"))
     assert len(files) == 2 and files[0].name == files[1].name
     assert all(b"grad_norm" in file.read_bytes() and b"logit_margin" in file.read_bytes() for file in files)
+
+
+def end_the_loggers_in_step_two():
+    """SLURM's SIGTERM reaches every process of a job: the rank, W&B's own, and whatever reads the console."""
+    from megatron_grpo.learner import Learner
+
+    learn = Learner.learn
+    reader, writer = os.pipe()
+    os.dup2(writer, 1)
+
+    def signalled(self, step, *arguments):
+        if step == 2:
+            services = [child for child in psutil.Process().children() if "wandb" in child.name()]
+            assert services
+            for process in (psutil.Process(), *services):
+                process.terminate()
+            psutil.wait_procs(services)
+            os.close(reader)
+        return learn(self, step, *arguments)
+
+    Learner.learn = signalled
+
+
+def test_no_logger_that_fails_costs_the_checkpoint(tmp_path, tiny, monkeypatch):
+    pytest.importorskip("wandb")
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    settings = replay_settings(tmp_path, tiny, random_groups(3, 2, 2), wandb={"project": "test"})
+    result = run_command(settings, prepare=end_the_loggers_in_step_two)
+    assert (result.returncode, result.stderr) == (75, "")
+    assert (tmp_path / "run" / "checkpoints" / "iter_0000002").is_dir() and len(training_steps(tmp_path / "run")) == 2

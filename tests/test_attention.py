@@ -1,0 +1,120 @@
+"""Packs, and attention over them by each device's kernels, against each sequence taken alone."""
+
+import itertools
+from types import SimpleNamespace
+
+import forked
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from stacks import on
+
+from megatron_grpo.model import pack as packs
+from megatron_grpo.model.attention import SharedPromptAttention
+from megatron_grpo.rollout.records import Completion
+
+CPU = torch.device("cpu")
+shapes = st.lists(st.tuples(st.integers(1, 20), st.lists(st.integers(1, 20), min_size=1, max_size=5)), max_size=6)
+
+
+def build_pack(groups, *arguments, **options):
+    completions = [(prompt, [Completion(ids, [], "stop", {}) for ids in each]) for prompt, each in groups]
+    return packs.build_pack(completions, *arguments, **options)
+
+
+def numbered(groups):
+    """Sequences of these lengths in which no token stands twice. 0 is left for padding."""
+    counter = itertools.count(1)
+    return [([next(counter) for _ in range(p)], [[next(counter) for _ in range(n)] for n in ns]) for p, ns in groups]
+
+
+def attend(query, key, value, pack):
+    return SharedPromptAttention(SimpleNamespace(context_parallel_size=1))(query, key, value, None, pack.segments)
+
+
+def test_a_prompt_stands_once_in_a_pack():
+    pack = build_pack([([1, 2, 3], [[4, 5, 6], [7], [8, 9]])], alignment=4, device=CPU)
+    assert pack.token_ids.tolist() == [1, 2, 3, 4, 5, 8, 0, 0]
+    assert pack.positions.tolist() == [0, 1, 2, 3, 4, 3, 0, 1]
+    assert (pack.rows.tolist(), pack.targets.tolist()) == ([2, 3, 4, 2, 2, 5], [4, 5, 6, 7, 8, 9])
+    causal, to_prompt = pack.segments.calls
+    assert causal.queries.bounds.tolist() == causal.keys.bounds.tolist() == [0, 3, 5, 6, 8]
+    assert (to_prompt.queries.rows, to_prompt.keys.rows, to_prompt.causal) == (slice(3, 6), slice(0, 3), False)
+
+
+@settings(max_examples=40)
+@given(shapes.filter(bool), st.sampled_from([torch.float32, torch.bfloat16]))
+def compare_with_each_sequence_alone(groups, dtype):
+    device, sequences = torch.device("cuda" if torch.cuda.is_available() else "cpu"), numbered(groups)
+    pack = build_pack(sequences, 1, device)
+    table = torch.randn(sequences[-1][1][-1][-1] + 1, 8, 16, generator=torch.Generator().manual_seed(0))
+    table = table.to(dtype).float().requires_grad_()
+    query, key, value = table.to(device, dtype)[pack.token_ids].unsqueeze(1).split([4, 2, 2], dim=2)
+    found, expected = attend(query, key, value, pack)[pack.rows].flatten(1).float().cpu(), []
+    for prompt, completions in sequences:
+        for completion in completions:
+            q, k, v = table[prompt + completion].transpose(0, 1).split([4, 2, 2])
+            scores = q @ k.repeat_interleave(2, 0).mT / 4 + torch.full([q.shape[1]] * 2, -torch.inf).triu(1)
+            expected.append((scores.softmax(-1) @ v.repeat_interleave(2, 0)).transpose(0, 1)[len(prompt) - 1 : -1])
+    expected, tolerance = torch.cat(expected).flatten(1), 1e-4 if dtype == torch.float32 else 4e-2
+    torch.testing.assert_close(found, expected, atol=tolerance / 2, rtol=tolerance / 2)
+    ours, theirs = (torch.autograd.grad(each.sin().sum(), table)[0] for each in (found, expected))
+    torch.testing.assert_close(ours, theirs, atol=tolerance * theirs.abs().max().item() / 2, rtol=tolerance)
+
+
+@on("cpu", "cuda")
+def test_attention_is_that_of_each_sequence_alone():
+    forked.call(compare_with_each_sequence_alone)
+
+
+def kernel_calls_and_kept_numbers():
+    """For 3 prompts of 64 tokens with 16 completions of 5 each."""
+    device, kept = torch.device("cuda" if torch.cuda.is_available() else "cpu"), []
+    pack, calls = build_pack(numbered([(64, [5] * 16)] * 3), 1, device), {}
+    for dtype in (torch.bfloat16, torch.float32):
+        inputs = [torch.ones(384, 1, n, 16, dtype=dtype, device=device, requires_grad=True) for n in (4, 2, 2)]
+        with torch.profiler.profile() as profile:
+            output = attend(*inputs, pack)
+            kept.append(sum(each.numel() for each in output.grad_fn.next_functions[0][0].saved_tensors))
+            output.sum().backward()
+        names = [event.name for event in profile.events()]
+        for kind in ("flash", "efficient"):
+            calls[str(dtype), kind] = names.count(f"aten::_{kind}_attention_backward")
+    return calls, kept
+
+
+@on("cuda")
+def test_a_gpu_makes_two_calls_a_layer_and_keeps_no_copy_of_a_prompt(stack):
+    if stack.cards and forked.call(capability) < (8, 0):
+        pytest.skip("this card has no FlashAttention")
+    calls, kept = forked.call(kernel_calls_and_kept_numbers)
+    assert {key: count for key, count in calls.items() if count} == {
+        ("torch.bfloat16", "flash"): 2,
+        ("torch.float32", "efficient"): 2,
+    }
+    assert kept == [384 * (16 * (4 + 2 + 2 + 4) + 4)] * 2  # query, key, value, output and the log-sum-exp
+
+
+def capability():
+    return torch.cuda.get_device_capability()
+
+
+@given(shapes, st.integers(2, 4))
+def test_context_ranks_share_a_pack_and_each_token_keeps_its_keys(groups, ranks):
+    sequences = numbered(groups)
+    shares = [build_pack(sequences, 2 * ranks, CPU, rank, ranks) for rank in range(ranks)]
+    gathered, seen = torch.cat([pack.token_ids for pack in shares]), {}
+    for pack in shares:
+        visible = [[] for _ in pack.token_ids]
+        assert len(pack.segments.calls) <= 4
+        for queries, keys, causal in pack.segments.calls:
+            (rows,), (tokens,) = queries.take(torch.arange(len(visible))), keys.take(gathered)
+            for own, theirs in zip(rows.split(queries.lengths), tokens.split(keys.lengths), strict=True):
+                for place, row in enumerate(own.tolist()):
+                    visible[row] += theirs[: place + 1 if causal else None].tolist()
+        targets = zip(pack.rows.tolist(), pack.targets.tolist(), strict=True)
+        seen |= {target: sorted(visible[row]) for row, target in targets}
+        assert [len(tokens) - 1 for tokens in visible] == pack.positions.tolist()
+    assert seen == {c[i]: p + c[:i] for p, completions in sequences for c in completions for i in range(len(c))}
+    assert (sum(pack.own.int() for pack in shares) == 1).all()

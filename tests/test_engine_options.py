@@ -1,0 +1,95 @@
+"""What vLLM is asked for on a GPU, as vLLM's own classes understand it."""
+
+import os
+import subprocess
+
+import pytest
+import torch
+from support import command, live_settings, make_model, merged, run_command, training_steps
+
+from megatron_grpo.config import load_config
+from megatron_grpo.job import prepare_job
+from megatron_grpo.rollout.engine_options import engine_options
+
+vllm = pytest.importorskip("vllm")
+
+
+@pytest.fixture(scope="module")
+def mixture(tmp_path_factory):
+    """Its experts are 3 blocks of 128 wide, as Qwen3-30B-A3B's are on two engine ranks."""
+    shape = {"hidden_size": 128, "num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 384}
+    return make_model(tmp_path_factory.mktemp("mixture"), family="qwen3_moe", num_hidden_layers=1, **shape)
+
+
+def arguments(tmp_path, folder, ranks=1, **sections):
+    settings = live_settings(tmp_path, folder, model={"dtype": "bfloat16"}, parallel={"data": ranks})
+    settings = merged(merged(settings, rollout={"vllm_tensor_parallel_size": ranks}), **sections)
+    return vllm.EngineArgs(**engine_options(prepare_job(load_config(settings)), 64, on_gpu=True))
+
+
+@pytest.mark.parametrize(
+    ("recipe", "ranks", "linear", "experts"),
+    [
+        (None, 1, "Fp8PerTensor", "Fp8PerTensor"),
+        ("mxfp8", 1, "Mxfp8", "Mxfp8"),
+        ("blockwise", 1, "Fp8PerBlock", "Fp8PerBlock"),
+        ("blockwise", 2, "Fp8PerBlock", "Fp8PerTensor"),  # In blocks, its experts would be padded from 192 to 256.
+    ],
+)
+def test_fp8_rollouts_leave_out_the_router_and_pad_no_expert(recipe, ranks, linear, experts, tmp_path, mixture):
+    from vllm.model_executor.layers.fused_moe import GateLinear, RoutedExperts
+    from vllm.model_executor.layers.linear import QKVParallelLinear
+    from vllm.model_executor.layers.quantization.online.base import OnlineQuantizationConfig
+
+    given = arguments(tmp_path, mixture, ranks, model={"fp8": recipe}, rollout={"fp8": True})
+    method = OnlineQuantizationConfig(given.quantization_config).resolve_quant_method_cls
+    assert method(GateLinear, "model.layers.0.mlp.gate") is None
+    for name in ("self_attn.qkv_proj", "mlp.gate_up_proj"):
+        assert method(QKVParallelLinear, f"model.layers.0.{name}")[-1].__name__ == f"{linear}OnlineLinearMethod"
+    assert method(RoutedExperts, "model.layers.0.mlp.experts")[-1].__name__ == f"{experts}OnlineMoEMethod"
+
+
+def test_bfloat16_experts_get_a_kernel_that_does_not_pad_them(tmp_path, mixture):
+    assert [arguments(tmp_path, mixture, ranks).moe_backend for ranks in (1, 2)] == ["auto", "triton"]
+
+
+@pytest.mark.parametrize("variable", ["PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"])
+def test_expandable_segments_switch_off_the_custom_all_reduce(variable, tmp_path, tiny, monkeypatch):
+    monkeypatch.setenv(variable, "max_split_size_mb:512")
+    assert not arguments(tmp_path, tiny, 2).disable_custom_all_reduce
+    monkeypatch.setenv(variable, "max_split_size_mb:512,expandable_segments:True")
+    assert arguments(tmp_path, tiny, 2).disable_custom_all_reduce
+
+
+def check_defaults_and_environment():
+    from vllm import EngineArgs
+
+    create = EngineArgs.create_engine_config
+
+    def checked(self, context):
+        assert self.get_batch_defaults(1)[0][context] > 2048
+        assert os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] == "1"
+        return create(self, context)
+
+    EngineArgs.create_engine_config = checked
+
+
+def test_the_engine_takes_the_defaults_of_vllms_llm_class(tmp_path, tiny):
+    settings = live_settings(tmp_path, tiny, max_steps=1, parallel={"tensor": 2})
+    result = run_command(settings, prepare=check_defaults_and_environment)
+    assert result.returncode == 0, result.stderr
+
+
+def test_a_first_run_needs_no_home_folder_no_warm_cache_and_no_torchvision(tmp_path, tiny, monkeypatch):
+    """As after `pip install ".[cpu]"` alone, which leaves a torchvision that is built for CUDA."""
+    if not torch.version.cuda:
+        (tmp_path / "torchvision.py").write_text("raise RuntimeError('operator torchvision::nms does not exist')")
+        monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(tmp_path), os.environ["PYTHONPATH"]]))
+    settings = live_settings(tmp_path, tiny, max_steps=1)
+    (home := tmp_path / "home").mkdir()
+    (temporary := tmp_path / "tmp").mkdir()
+    kept = {name: value for name, value in os.environ.items() if "CACHE" not in name}
+    subprocess.run(command(settings), env=kept | {"HOME": str(home), "TMPDIR": str(temporary)}, check=True)
+    assert len(training_steps(tmp_path / "run")) == 1 and list(home.rglob("*")) == []
+    (cache,) = temporary.glob("megatron-grpo-cache-*")
+    assert cache.stat().st_mode & 0o077 == 0 and list(cache.glob("vllm/modelinfos/*"))

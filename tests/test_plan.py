@@ -1,0 +1,156 @@
+"""`plan`'s figures against a real run's, and the layouts that it offers."""
+
+import ctypes
+import functools
+import json
+import os
+import re
+
+import pytest
+import torch
+from stacks import cases
+from support import ROOT, fp8_model, random_groups, replay_settings, run_command, train_on_stack
+
+from megatron_grpo import cli
+from megatron_grpo.config import load_config
+from megatron_grpo.job import prepare_job
+from megatron_grpo.learner import Learner
+from megatron_grpo.plan import Planner
+
+
+def record_sizes(folder):
+    learn = Learner.learn
+
+    def measured(self, *arguments):
+        result = learn(self, *arguments)
+        sizes = {
+            "parameters": sum(parameter.numel() for parameter in self.policy.parameters()),
+            "weights": sum(parameter.nbytes for parameter in self.policy.parameters()),
+            "gradients": sum(buffer.nbytes for buffer in self.optimizer.gradient_buffers()),
+            "optimizer": sum(tensor.nbytes for tensor in self.optimizer.state_tensors()),
+            "reference": sum(parameter.nbytes for parameter in self.reference.parameters()),
+        }
+        (folder / f"{os.environ['RANK']}.json").write_text(json.dumps(sizes))
+        return result
+
+    Learner.learn = measured
+
+
+@pytest.mark.parametrize(
+    ("model", "dtype", "parallel"),
+    [
+        ("tiny", "bfloat16", {"tensor": 2, "pipeline": 2, "layers_per_stage": [3, 1], "data": 2}),
+        ("untied", "float32", {"context": 2, "pipeline": 2, "virtual_pipeline": 2}),
+        ("moe", "bfloat16", {"tensor": 2, "data": 2, "expert": 2}),
+    ],
+)
+def test_the_plan_has_a_real_runs_sizes(model, dtype, parallel, tmp_path, request):
+    folder, groups = request.getfixturevalue(model), random_groups(1, 2, 2)
+    settings = replay_settings(tmp_path, folder, groups, model={"dtype": dtype}, parallel=parallel, loss={"beta": 0.1})
+    assert run_command(settings, prepare=functools.partial(record_sizes, tmp_path)).returncode == 0
+    job = prepare_job(load_config(settings))
+    plan = Planner(job.architecture, 2**30).plan(job.config)
+    stages, files = plan.stages, list((tmp_path / "run" / "checkpoints").glob("iter_*/*.distcp"))
+    assert 1 < sum(file.stat().st_size for file in files) / plan.checkpoint < 1.3  # Each piece has a header.
+    ranks = job.config.parallel.ranks // len(stages)
+    for number, stage in enumerate(stages):
+        real = [json.loads((tmp_path / f"{number * ranks + rank}.json").read_text()) for rank in range(ranks)]
+        for name in ("parameters", "weights", "reference"):
+            assert {sizes[name] for sizes in real} == {getattr(stage, name)}
+        assert sum(sizes["optimizer"] for sizes in real) == stage.optimizer * ranks
+        assert [sizes["gradients"] for sizes in real] == pytest.approx([stage.gradients] * ranks, rel=0.01)  # padding
+
+
+class MallocInfo(ctypes.Structure):
+    _fields_ = [(name, ctypes.c_size_t) for name in ["arena", "a", "b", "c", "mapped", "d", "e", "allocated", "f", "g"]]
+
+
+def bytes_in_use():
+    if torch.cuda.is_available():
+        return torch.cuda.memory_allocated()
+    (libc := ctypes.CDLL(None)).mallinfo2.restype = MallocInfo
+    return libc.mallinfo2().allocated + libc.mallinfo2().mapped
+
+
+def record_kept_bytes(folder):
+    """The most that the last step's forward passes have kept at once."""
+    from megatron_grpo.model.gpt import PackedGPT
+    from megatron_grpo.model.sharded import ShardedModel
+
+    backpropagate, forward, used = ShardedModel.backpropagate, PackedGPT.hidden_states, []
+
+    def measured(*arguments):
+        used[:] = [bytes_in_use()]
+        result = backpropagate(*arguments)
+        (folder / f"{os.environ['RANK']}.json").write_text(str(max(used) - used[0]))
+        return result
+
+    ShardedModel.backpropagate = measured
+    PackedGPT.hidden_states = lambda *arguments: (forward(*arguments), used.append(bytes_in_use()))[0]
+
+
+@cases(
+    "family, recipe, parallel",
+    [
+        ("cuda", "qwen3", None, {}),
+        ("cuda", "qwen3_moe", None, {}),
+        ("cuda", "llama", None, {"context": 2}),
+        ("te-image", "qwen3", None, {"tensor": 2, "sequence": True}),
+        ("te-image", "qwen3", "tensorwise", {"pipeline": 2}),
+        ("te-image", "qwen3_moe", "blockwise", {}),
+    ],
+)
+def test_the_plan_has_what_forward_passes_keep(family, recipe, parallel, tmp_path, wide_models):
+    """Each group fills a micro-batch of 512 tokens: a long prompt with 16 short completions."""
+    completion = {"token_ids": [7] * 21, "logprobs": [-5] * 21, "finish_reason": "stop"}
+    group = {"prompt_ids": [9] * 192, "completions": [completion | {"rewards": {"r": i}} for i in range(16)]}
+    settings = replay_settings(
+        tmp_path,
+        wide_models(family),
+        [group | {"step": step} for step in (1, 1, 2, 2)],
+        model=fp8_model(recipe) if recipe else {"dtype": "bfloat16"},
+        rollout={"max_completion_length": 21},
+        parallel=parallel | {"max_tokens_per_microbatch": 512},
+    )
+    train_on_stack(settings, functools.partial(record_kept_bytes, tmp_path))
+    job = prepare_job(load_config(settings))
+    stage = Planner(job.architecture, 2**30).plan(job.config).stages[0]
+    assert stage.activations + stage.fp8_weights == pytest.approx(int((tmp_path / "0.json").read_text()), rel=0.15)
+
+
+# The shapes in these models' config.json, and the parameters that their model cards give.
+QWEN = {"rms_norm_eps": 1e-6, "vocab_size": 152064, "model_type": "qwen2", "max_position_embeddings": 32768}
+SHAPES = {
+    "dense_7b": (8, 7.6e9, (28, 3584, 28, 4), {"intermediate_size": 18944}),
+    "dapo_32b": (128, 32.5e9, (64, 5120, 40, 8), {"intermediate_size": 27648}),
+    "moe_30b": (32, 30.5e9, (48, 2048, 32, 4), {"model_type": "qwen3_moe", "head_dim": 128, "vocab_size": 151936}),
+}
+
+
+@pytest.mark.parametrize("example", SHAPES)
+def test_the_slurm_examples_fit_their_clusters(example, tmp_path, capsys):
+    gpus, parameters, shape, more = SHAPES[example]
+    names = ("num_hidden_layers", "hidden_size", "num_attention_heads", "num_key_value_heads")
+    experts = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+    (tmp_path / "config.json").write_text(json.dumps(QWEN | experts | dict(zip(names, shape, strict=True)) | more))
+    script = (ROOT / "examples" / "slurm" / f"{example}.sbatch").read_text()
+    assert f"--nodes={gpus // 8}\n" in script and f"{example}.yaml" in script
+
+    def plan(*words):
+        assert (
+            cli.main(["plan", str(ROOT / f"examples/slurm/{example}.yaml"), "--model.path", str(tmp_path), *words]) == 0
+        )
+        return capsys.readouterr().out
+
+    output = plan("--gpus", str(gpus))
+    assert "It fits 80 GiB" in output and "That is tight" not in output, output
+    layouts = [line.split()[7:] for line in output.partition("peak GiB")[2].strip().splitlines()]
+    assert float(layouts[0][0]) <= 72 and layouts == sorted(layouts, key=len)
+    assert all((float(peak) > 72) == (note == ["tight"]) for peak, *note in layouts if peak != "72.0")
+    saved = float(re.search(r"A checkpoint has ([\d.]+) GiB", output)[1])
+    assert saved * 2**30 == pytest.approx(parameters * (2 + 4 + 4 + 4), rel=0.01)
+    alone = plan(
+        "--gpus", "1", "--parallel.tensor", "1", "--parallel.expert", "1", "--rollout.vllm_tensor_parallel_size", "1"
+    )
+    assert "It does not fit" in alone and "0 layouts fit" in alone
+    assert int(alone.splitlines()[3].split()[1].replace(",", "")) == pytest.approx(parameters, rel=0.01)

@@ -1,0 +1,50 @@
+"""What TRL computed on recorded rollouts, with a GPU's defaults, on both kinds of layers and of megatron-core."""
+
+import json
+import runpy
+from pathlib import Path
+
+import pytest
+from stacks import cases, on
+from support import merged, train_on_stack
+
+from megatron_grpo.config import load_config
+from megatron_grpo.config.secrets import public_settings
+
+FOLDER = Path(__file__).resolve().parents[2] / "shared" / "reference"
+NAMES = sorted(path.parent.name for path in FOLDER.glob("cases/*/config.yaml")) or ["absent"]
+
+
+def check(name, layout, tmp_path):
+    """By the cases' own checker, but on forked ranks."""
+    checker, case = runpy.run_path(str(FOLDER / "check.py")), FOLDER / "cases" / name
+    config = load_config(case / "config.yaml", checker["parse_layout"](layout)[1])
+    run = train_on_stack(merged(public_settings(config), output_dir=str(tmp_path / "run")))
+    expected = json.loads((case / "expected.json").read_text())
+    assert checker["metric_faults"](expected["steps"], run) == []
+    assert checker["model_faults"](expected["final_model"], case, run) == []
+
+
+@on("cuda", "cuda-image", "te", "te-image")
+@pytest.mark.parametrize("name", NAMES)
+def test_every_case_on_two_data_ranks(name, tmp_path, shared):
+    check(name, "dp2", tmp_path)
+
+
+@cases(
+    "name, layout",
+    [
+        ("te", "qwen2", "tp2"),
+        ("te", "grpo-kl", "pp2,mb64"),
+        ("te", "qwen3-moe", "cp2,ep2"),
+        ("te-image", "dapo", "mb64"),
+        ("te-image", "qwen3", "tp2,sp"),
+        ("te-image", "reference-sync", "tp2,pp2"),
+        ("te-image", "gspo", "cp2"),
+        ("te-image", "qwen3-moe", "dp2,ep2"),
+        ("cuda", "qwen3-moe", "mb64"),
+        ("cpu-image", "qwen3-moe", "tp2,pp2"),
+    ],
+)
+def test_other_layouts(name, layout, tmp_path, shared):
+    check(name, layout, tmp_path)
