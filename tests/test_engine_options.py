@@ -5,7 +5,9 @@ import subprocess
 
 import pytest
 import torch
-from support import command, live_settings, make_model, merged, run_command, training_steps
+from stacks import ENGINE_DEVICE
+from support import END, ROOT, command, live_settings, make_model, merged, read_lines, run_command, training_steps
+from test_live import assert_engine_follows
 
 from megatron_grpo.config import load_config
 from megatron_grpo.job import prepare_job
@@ -93,3 +95,28 @@ def test_a_first_run_needs_no_home_folder_no_warm_cache_and_no_torchvision(tmp_p
     assert len(training_steps(tmp_path / "run")) == 1 and list(home.rglob("*")) == []
     (cache,) = temporary.glob("megatron-grpo-cache-*")
     assert cache.stat().st_mode & 0o077 == 0 and list(cache.glob("vllm/modelinfos/*"))
+
+
+def test_the_model_runner_that_this_device_would_not_take_works_too(tmp_path, tiny, monkeypatch):
+    """vLLM takes V2 on a GPU and V1 on a CPU. This has reloads, sleep, aborts, seeds, stops and tempered log-probs."""
+    rollout = {"prompts_per_step": 2, "num_generations": 3, "max_completion_length": 8, "vllm_max_num_seqs": 9}
+    rollout |= {"offload": True, "deterministic": True}
+    settings = live_settings(
+        tmp_path, tiny, rollout=rollout, sampling={"dynamic": True}, data={"max_prompt_length": 16}
+    )
+    program, on_cpu = ("-m", "megatron_grpo"), ENGINE_DEVICE == "cpu"
+    monkeypatch.setenv("VLLM_USE_V2_MODEL_RUNNER", str(int(on_cpu)))
+    if on_cpu:
+        if not (triton := ROOT / "build" / "triton").is_dir():
+            pytest.skip("pip install --no-deps --target build/triton triton")
+        program = [str(ROOT / "tests" / "v2_on_cpu.py")]
+        monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(triton), os.environ["PYTHONPATH"]]))
+    subprocess.run(command(settings, ranks=1, program=program), check=True)
+    assert ("Using V2 Model Runner" in (tmp_path / "run" / "logs" / "rank0.log").read_text()) == on_cpu
+    steps = assert_engine_follows(tmp_path / "run")
+    assert any(step["sampling/groups_carried"] for step in steps)
+    groups = read_lines(tmp_path / "run" / "rollouts.jsonl")
+    assert all(len({tuple(each["token_ids"]) for each in group["completions"]}) > 1 for group in groups)
+    for each in (completion for group in groups for completion in group["completions"]):
+        *before, last = (END <= token < END + 12 for token in each["token_ids"])
+        assert not any(before) and last == (each["finish_reason"] == "stop")
