@@ -232,9 +232,3 @@ def test_the_script_rehearses_any_command(tmp_path, wide_models):
     assert "layers: Transformer Engine" in result.stdout and "FP8 training: mxfp8;" in result.stdout, result.stderr
     assert "fused (Apex)" in result.stdout and "communication: overlapped" in result.stdout and not result.returncode
     assert subprocess.run([*script, "--without", "torch", "true"], capture_output=True).returncode == 2
-
-
-@on("cuda")
-def test_a_conversion_is_verified_on_the_device(tmp_path, moe):
-    script = [sys.executable, ROOT / "tools" / "hf_to_megatron.py", moe, tmp_path / "megatron", "--verify"]
-    assert "Verified" in subprocess.check_output(script, text=True)

@@ -41,7 +41,7 @@ def _megatron_logits(folder: Path, model: Architecture, ids: Tensor) -> Tensor:
         device = join(config, placement)[0].device
         (chunk,) = ShardedModel(config, model, MegatronWeights(folder, model).read, device).chunks
         hidden = chunk.hidden_states(build_pack([(ids.tolist(), [])], 1, device)).squeeze(1)
-        logits = (hidden @ chunk.output_weight()[: model.vocab].T).cpu()
+        logits = hidden @ chunk.output_weight()[: model.vocab].T
         leave()
     return logits
 
