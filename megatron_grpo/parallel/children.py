@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from megatron_grpo.parallel.stopping import signals_blocked
 
@@ -26,13 +27,13 @@ class ProcessGroup:
         self.members: list[subprocess.Popen[bytes]] = []
 
     def start(
-        self, module: str, arguments: Sequence[object], environment: dict[str, str], descriptors: Sequence[int] = ()
+        self, module: str, arguments: Sequence[object], environment: dict[str, str], **options: Any
     ) -> subprocess.Popen[bytes]:
-        """Run `python -m module ARGUMENTS... PARENT_PID` in the group."""
+        """Run `python -m module ARGUMENTS... PARENT_PID` in the group. `options` go to `Popen`."""
         command = [sys.executable, "-P", "-m", module, *map(str, arguments), str(os.getpid())]
         with signals_blocked():
             process = subprocess.Popen(
-                command, env=environment, pass_fds=descriptors, stdin=subprocess.DEVNULL, process_group=self.id
+                command, env=environment, stdin=subprocess.DEVNULL, process_group=self.id, **options
             )
         self.members.append(process)
         return process

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from megatron_grpo.config import Config
 from megatron_grpo.errors import GRPOError
 from megatron_grpo.rewards.calling import Request, RewardService, Score
-from megatron_grpo.workers.process import CallError, Worker
+from megatron_grpo.workers.process import CallError, CallTimeoutError, Worker
 
 # The failure rate is judged on this many latest completions, once there are at least the fewer.
 _RECENT, _ENOUGH = 256, 32
@@ -74,24 +74,27 @@ class RewardPool:
     def _call_around_failures(self, name: str, request: Request) -> dict[int, Score]:
         """If a call fails, find the completions at fault one by one.
 
-        The rest are then scored together again, as a function may compare them with each other.
+        The rest are then scored together again, as a function may compare them with each other. If together they
+        fail again, or take too long, they keep the scores that they got alone.
         """
         everyone = list(range(len(request.texts)))
-        if (scores := self._call(name, request, everyone)) or len(everyone) == 1:
+        scores, error = self._call(name, request, everyone)
+        if scores or len(everyone) == 1:
             return scores
-        sound = [index for index in everyone if self._call(name, request, [index])]
-        return self._call(name, request, sound) if sound else {}
+        alone = {index: score for each in everyone for index, score in self._call(name, request, [each])[0].items()}
+        too_slow = len(alone) == len(everyone) and isinstance(error, CallTimeoutError)
+        return alone if too_slow or len(alone) < 2 else self._call(name, request, list(alone))[0] or alone
 
-    def _call(self, name: str, request: Request, indices: list[int]) -> dict[int, Score]:
+    def _call(self, name: str, request: Request, indices: list[int]) -> tuple[dict[int, Score], CallError | None]:
         timeout = self._config.scoring.timeout
         try:
             scores = self._worker().call(
                 "score", name, request.only(indices), timeout=timeout, setting="scoring.timeout"
             )
-            return dict(zip(indices, scores, strict=True))
+            return dict(zip(indices, scores, strict=True)), None
         except CallError as error:
             self.first_failure = self.first_failure or f"the reward function {name} failed: {error}"
-            return {}
+            return {}, error
 
 
 def check_failure_rate(failed: int, total: int, config: Config, first_failure: str | None) -> None:

@@ -1,7 +1,9 @@
 """The rank's end of a worker process."""
 
+import contextlib
 import multiprocessing
 import os
+import signal
 import subprocess
 import time
 from pathlib import Path
@@ -12,12 +14,17 @@ from megatron_grpo.config.secrets import scrubbed
 from megatron_grpo.errors import InputError
 from megatron_grpo.parallel.children import ProcessGroup
 from megatron_grpo.parallel.environment import child_environment
+from megatron_grpo.workers.output import output_pipe
 
-_POLL_SECONDS = 0.1
+_POLL_SECONDS, _EXIT_SECONDS = 0.1, 2.0
 
 
 class CallError(Exception):
     """A call raised, ran out of time or memory, or killed its process."""
+
+
+class CallTimeoutError(CallError):
+    """A call ran out of time."""
 
 
 class Worker:
@@ -34,8 +41,11 @@ class Worker:
         self._connection, theirs = multiprocessing.Pipe()
         self._group = ProcessGroup()
         with theirs:
-            pipe = [theirs.fileno()]
-            self._process = self._group.start("megatron_grpo.workers.serve", pipe, child_environment(), pipe)
+            pipe, output = [theirs.fileno()], output_pipe()
+            self._process = self._group.start(
+                "megatron_grpo.workers.serve", pipe, child_environment(), pass_fds=pipe, stdout=output, stderr=output
+            )
+        self._pid = self._process.pid  # Or later, that of a standby that has taken over.
         try:
             self._exchange(self._setup, self._config.parallel.timeout, "parallel.timeout")
         except CallError as error:
@@ -46,13 +56,11 @@ class Worker:
         self.start()
         return self._exchange((method, arguments), timeout, setting)
 
-    def stop(self) -> int | None:
-        process, self._process = self._process, None
-        if process is None:
-            return None
-        self._group.kill()
-        self._connection.close()
-        return process.returncode
+    def stop(self) -> None:
+        if self._process is not None:
+            self._process = None
+            self._group.kill()
+            self._connection.close()
 
     def _exchange(self, message: Any, timeout: float, setting: str) -> Any:
         deadline, limit = time.monotonic() + timeout, self._config.scoring.max_memory_gib
@@ -60,18 +68,43 @@ class Worker:
             self._connection.send(message)
             while not self._connection.poll(_POLL_SECONDS):
                 if time.monotonic() > deadline:
-                    self.stop()
-                    raise CallError(f"it timed out after {timeout:g} s ({setting})")
+                    self._kill()
+                    raise CallTimeoutError(f"it timed out after {timeout:g} s ({setting})")
                 if self._resident_gib() > limit:
-                    self.stop()
+                    self._kill()
                     raise CallError(f"it took over {limit:g} GiB of memory (scoring.max_memory_gib)")
             status, reply = self._connection.recv()
         except (EOFError, OSError):
-            raise CallError(f"its process died, with exit status {self.stop()}") from None
+            death = self._death()
+            self.stop()
+            raise CallError(death) from None
+        if status == "restored":
+            death, self._pid = self._death(), reply
+            raise CallError(death)
         if status != "ok":
             raise (InputError if status == "misuse" else CallError)(scrubbed(reply, self._config))
         return reply
 
+    def _kill(self) -> None:
+        """End the call under way. A standby may take over, and else all that the worker has started ends too."""
+        with contextlib.suppress(EOFError, OSError):
+            os.kill(self._pid, signal.SIGKILL)
+            if self._connection.poll(_EXIT_SECONDS) and (answer := self._connection.recv())[0] == "restored":
+                self._pid = answer[1]
+                return
+        self.stop()
+
+    def _death(self) -> str:
+        """Its connection closes a moment before its exit status is known. A standby's is never known here."""
+        if self._process and self._process.pid == self._pid:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                code = self._process.wait(_EXIT_SECONDS)
+                cause = f"exit status {code}" if code >= 0 else f"signal {-code} ({signal.strsignal(-code)})"
+                return f"its process died, with {cause}"
+        return "its process died"
+
     def _resident_gib(self) -> float:
-        pages = Path(f"/proc/{self._process.pid}/statm").read_text().split()[1] if self._process else 0
-        return int(pages) * os.sysconf("SC_PAGE_SIZE") / 2**30
+        try:
+            return int(Path(f"/proc/{self._pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**30
+        except OSError:  # It has just died.
+            return 0.0
