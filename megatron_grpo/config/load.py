@@ -1,7 +1,6 @@
 """From a YAML file and `--section.key value` words to a `Config`."""
 
 import copy
-import difflib
 import os
 import re
 import typing
@@ -11,6 +10,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
+from megatron_grpo.config.advice import advice
 from megatron_grpo.config.schema import Config
 from megatron_grpo.config.secrets import redacted
 from megatron_grpo.config.yaml_text import parse_yaml, read_yaml
@@ -114,10 +114,4 @@ def _explain(fault: Any) -> str:
         value = redacted(fault["input"], key.rpartition(".")[2])
         return f"{key} is {value!r:.200}: {fault['msg'].removeprefix('Value error, ').removeprefix('Input ')}"
     wanted = ".".join(part for part in fault["loc"] if isinstance(part, str))
-
-    def likeness(known: str) -> float:
-        # The last part counts more, so that a key in the wrong section is found.
-        last_parts = difflib.SequenceMatcher(None, wanted.rpartition(".")[2], known.rpartition(".")[2])
-        return 2 * last_parts.ratio() + difflib.SequenceMatcher(None, wanted, known).ratio()
-
-    return f"unknown setting {key}. Did you mean {max(all_keys(), key=likeness)}?"
+    return "\n".join(advice(wanted, fault["input"], list(all_keys())))

@@ -1,4 +1,4 @@
-"""Find settings that were changed, but have no effect beside the others."""
+"""Find settings that were changed, but have no effect beside the others, or not the one that was meant."""
 
 import fnmatch
 from collections.abc import Iterator
@@ -21,6 +21,21 @@ def unused_settings(config: Config) -> Iterator[str]:
         if keys and not is_met:
             changed = [key for key in changed if key not in keys]
             yield f"{', '.join(keys)} {'has' if len(keys) == 1 else 'have'} no effect without {needed}"
+    yield from _surprises(config)
+
+
+def _surprises(config: Config) -> Iterator[str]:
+    """Settings that do have an effect, but hardly the one that was meant."""
+    loss, temperature = config.loss, config.rollout.temperature
+    if config.reads_pairs and temperature != 1:
+        yield f"DPO on pairs samples nothing, but rollout.temperature divides logits by {temperature:g}: set it to 1"
+    cap = loss.epsilon if loss.epsilon_high is None else loss.epsilon_high
+    if loss.loss_type == "cispo" and not loss.function and cap < 1:
+        yield f"cispo caps each token's weight at {cap:g}, not at 1 + {cap:g}: set loss.epsilon_high above 1, such as 5"
+    if config.advantage.function:
+        replaced = ["estimator"] * (config.advantage.estimator in ("median", "leave_one_out"))
+        for name in replaced + ["scale_rewards"] * (config.advantage.scale_rewards == "batch"):
+            yield f"advantage.function takes the place of advantage.{name}, which has no effect: remove one of them"
 
 
 def _needs(config: Config) -> Iterator[tuple[str, str, object]]:
