@@ -31,13 +31,19 @@ def train(
     A run that saves and stops early, for a signal or its time limit, raises `StoppedError`.
     """
     settings = load_config(config)
-    start(settings, rewards or ())
+    start(settings, rewards or (), config_file=None if isinstance(config, Mapping) else config)
     return settings.output_dir
 
 
-def start(config: Config, rewards: Sequence[Callable[..., Any]] = (), training: bool = True) -> None:
+def start(
+    config: Config,
+    rewards: Sequence[Callable[..., Any]] = (),
+    training: bool = True,
+    config_file: str | os.PathLike[str] | None = None,
+) -> None:
+    file = Path(config_file).expanduser().absolute() if config_file else None
     with noting_signals(training and config.checkpoint.save):
-        _run(prepare_job(config, rewards, training))
+        _run(prepare_job(config, rewards, training, file))
 
 
 def _run(job: Job) -> None:

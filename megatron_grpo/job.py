@@ -1,14 +1,17 @@
 """A checked job. All of this happens before torch is imported, so that mistakes cost a second."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import cloudpickle
+import msgspec
 
 from megatron_grpo.config import Config
 from megatron_grpo.config.architecture import Architecture, read_architecture
+from megatron_grpo.config.files import overwrite_faults
 from megatron_grpo.config.functions import function_faults
 from megatron_grpo.config.layout import layout_faults, with_sequence_for_experts
 from megatron_grpo.config.locate import model_folder, tokenizer_source
@@ -33,6 +36,7 @@ class Job:
     """False where the job only evaluates."""
     deadline: float
     """When its time runs out, in seconds since the epoch."""
+    config_file: Path | None = None
 
     @property
     def checkpoints(self) -> Path:
@@ -44,17 +48,18 @@ class Job:
         return logs if self.training else logs / "eval"
 
 
-def prepare_job(config: Config, rewards: Sequence[Callable[..., Any]] = (), training: bool = True) -> Job:
+def prepare_job(
+    config: Config, rewards: Sequence[Callable[..., Any]] = (), training: bool = True, config_file: Path | None = None
+) -> Job:
     disable_telemetry()
     deadline = find_deadline(config.checkpoint.time_limit_minutes)
     if not training and (engines := config.rollout.engine_devices):  # Every rank is an engine's.
         parallel = ParallelConfig(data=None if external_placement() else engines, timeout=config.parallel.timeout)
         config = config.changed("rollout", engine_devices=0).model_copy(update={"parallel": parallel})
     config, functions = _with_rewards(_with_data_ranks(config), rewards)
-    if config.uses_fp8 and "vllm_importance_sampling_mode" not in config.loss.model_fields_set:
-        # FP8's noise, multiplied over a whole completion, would mask most of them.
-        config = config.changed("loss", vllm_importance_sampling_mode="token_truncate")
+    config = _with_saved_correction(config)
     _refuse([*setting_faults(config, functions, training), *function_faults(config), *secret_faults(config)])
+    _refuse(overwrite_faults(config, config_file, training))
     architecture = read_architecture(model_folder(config.model.path, weights=False, revision=config.model.revision))
     _refuse(layout_faults(config, architecture))
     config = with_sequence_for_experts(config, architecture)
@@ -62,12 +67,24 @@ def prepare_job(config: Config, rewards: Sequence[Callable[..., Any]] = (), trai
         check_first_rows(config, training)
     folder = model_folder(config.model.path, revision=config.model.revision)
     tokenizer = tokenizer_source(config.model.tokenizer, folder)
-    return Job(config, architecture, folder, tokenizer, functions, training, deadline)
+    return Job(config, architecture, folder, tokenizer, functions, training, deadline, config_file)
 
 
 def _refuse(faults: Iterable[str]) -> None:
     if message := "\n".join(faults):
         raise InputError(message)
+
+
+def _with_saved_correction(config: Config) -> Config:
+    """A resumed run keeps its importance-sampling mode, whatever the default is now. FP8 always had this default."""
+    key = "vllm_importance_sampling_mode"
+    if key not in config.loss.model_fields_set and not config.uses_fp8:
+        for file in sorted(config.output_dir.glob("checkpoints/iter_*[0-9]/state/origin.msgpack"), reverse=True):
+            with contextlib.suppress(OSError, KeyError, TypeError, msgspec.DecodeError):  # Resuming names the damage.
+                return config.changed(
+                    "loss", **{key: msgspec.msgpack.decode(file.read_bytes())["settings"]["loss"][key]}
+                )
+    return config
 
 
 def _with_data_ranks(config: Config) -> Config:

@@ -186,12 +186,16 @@ class Learner:
         return [{"mismatch": float(gap.sum()), "mismatch/count": len(gap)} for gap in gaps]
 
     def _old_policy_metrics(self, minibatches: list[Minibatch], probed: list[dict[str, float]]) -> dict[str, float]:
-        trained = (old_policy_sums(tokens) for minibatch in minibatches for tokens in minibatch.tokens)
+        trained = (old_policy_sums(tokens, self._config.loss) for each in minibatches for tokens in each.tokens)
         sums = self._total(itertools.chain(trained, probed))
         means = {name: sums[name] / sums[f"{name}/count"] for name in sums if sums.get(f"{name}/count")}
         metrics = {"logit_margin": means["above"] - means["below"] if {"above", "below"} <= means.keys() else 0.0}
         if "mismatch" in means and not self._config.reads_pairs:
             metrics["rollout/logprob_mismatch"] = means["mismatch"]
+        if "weight" in means and self._config.loss.loss_type != "dpo":
+            effective = sums["weight"] ** 2 / sums["square"] if sums["square"] else 0.0  # Kish's
+            metrics["rollout/masked_share"], metrics["rollout/effective_sample_size"] = means["masked"], effective
+            metrics["rollout/effective_sample_share"] = effective / sums["weight/count"]
         return metrics
 
     def _total(self, parts: Iterable[Mapping[str, Tensor | float]]) -> dict[str, float]:

@@ -10,6 +10,7 @@ import torch
 
 from megatron_grpo.checkpoint.disk import flush
 from megatron_grpo.checkpoint.export import export
+from megatron_grpo.checkpoint.model_files import ModelFiles
 from megatron_grpo.checkpoint.resume import Origin, open_run
 from megatron_grpo.checkpoint.saver import Saver
 from megatron_grpo.checkpoint.sources import open_weights
@@ -45,7 +46,7 @@ class Run:
         self._origin = Origin(fingerprint, public_settings(config))
         saved = open_run(job, world, fingerprint, self.report.notice)
         self.steps_done = saved.step if saved else 0
-        self.report.start(world.device.type, self.steps_done)
+        self.report.start(world.device.type, self.steps_done, job.config_file)
 
         self.source: Source
         if config.rollout.replay:
@@ -66,7 +67,8 @@ class Run:
             guards["beta"] = config.loss.beta
         self.guards = Guards(config.guards, **guards)
         self.exhaustion = ExhaustionCheck(config, saved.part("empty_steps", list[dict[str, float]]) if saved else None)
-        self._saver = Saver(job, world)
+        self._files = ModelFiles.of(job) if world.rank == 0 else None
+        self._saver = Saver(job, world, self._files)
         with matmul_types(config.model.dtype):
             rate = 1e12 * (config.profile.peak_tflops or 0) or matmul_rate(
                 world.device, getattr(torch, config.model.dtype)
@@ -141,8 +143,8 @@ class Run:
             self._saver.wait()
         finally:
             tensors = self.learner.policy.stream_weights()
-            if self._world.rank == 0:
-                export(tensors, job.model_folder, job.tokenizer, job.config.output_dir / "hf")
+            if self._files:
+                export(tensors, self._files, job.config.output_dir / "hf")
             for _ in tensors:  # The other ranks take part in each bucket's collectives.
                 pass
             self._world.barrier()  # No rank ends the job before the model is written.

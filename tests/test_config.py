@@ -12,6 +12,7 @@ from support import ROOT, command, live_settings, make_config
 
 from megatron_grpo import InputError
 from megatron_grpo.config import load_config
+from megatron_grpo.config.advice import advice
 from megatron_grpo.config.architecture import read_architecture
 from megatron_grpo.config.functions import function_faults
 from megatron_grpo.config.load import all_keys
@@ -61,6 +62,13 @@ def test_paths_follow_the_file_or_the_working_directory(tmp_path, monkeypatch):
         ("--learning_rate 1", "Did you mean optimizer.learning_rate?"),
         ("--optimiser.adam_beta1 1", "Did you mean optimizer?"),
         ("--rewards.0.wieght 1", "Did you mean rewards.weight?"),
+        ("--num_train_epochs 3", "Here, use max_steps: an epoch is"),
+        ("--num_generations 8", "Here, use rollout.num_generations."),
+        ("--actor_rollout_ref.rollout.n 8", "Here, use rollout.num_generations."),
+        ("--trainer.total_epochs 8", "unknown setting trainer.total_epochs. Here, use max_steps"),
+        ("--temperature 0.5", "Did you mean rollout.temperature?"),
+        ("--rollout.min_p 0.1", "It has no counterpart here."),
+        ("--optimizer.num_workers 2", "docs/settings.md lists them all."),
         ("--rewards.7.weight 1", "names no setting"),
         ("--max_steps many", "max_steps is 'many': should be a valid integer"),
         ("--max_steps", "--max_steps needs a value"),
@@ -81,7 +89,7 @@ def test_paths_follow_the_file_or_the_working_directory(tmp_path, monkeypatch):
         ("--model.path missing", "not a folder with a config.json"),
         ("--rewards.0.function maths", "or one of math, exact_match"),
         ("--rewards.0.function null", "'r' needs a function"),
-        ("--sampling.filter_reward x", "the rewards are r"),
+        ("--sampling.filter_reward x --rewards.0.function math", "the rewards are r"),
         ("--sampling.dynamic true --sampling.max_groups_per_step 3", "under rollout.prompts_per_step"),
         ("--sampling.dynamic true --sampling.buffer_size 4 --sampling.max_staleness 0", "replay buffer"),
         ("--guards.kl_target 1", "there is none while loss.beta is 0"),
@@ -242,6 +250,31 @@ def test_a_setting_without_effect_is_named_with_what_it_needs(words, needed):
     keys, _, remedy = warning.partition("no effect without")
     assert words.split()[-2][2:] in keys and needed.split()[0][2:] in remedy
     assert not list(unused_settings(load_config({"model": {"path": "m"}}, f"{words} {needed}".split())))
+
+
+@pytest.mark.parametrize(
+    ("words", "remedy", "warning"),
+    [
+        ("--loss.loss_type dpo --rollout.temperature 0.7", "--rollout.temperature 1", "divides logits by 0.7"),
+        ("--loss.loss_type cispo", "--loss.epsilon_high 5", "caps each token's weight at 0.2"),
+        ("--advantage.function a:b --advantage.estimator median", "--advantage.estimator mean", "advantage.estimator"),
+    ],
+)
+def test_a_setting_that_does_something_else_is_named(words, remedy, warning):
+    (found,) = unused_settings(load_config({"model": {"path": "m"}}, words.split()))
+    assert warning in found and remedy.split()[0][2:] in found
+    assert not list(unused_settings(load_config({"model": {"path": "m"}}, f"{words} {remedy}".split())))
+
+
+def test_every_name_in_the_migration_tables_gets_an_answer_that_names_real_settings():
+    rows = re.findall(r"^\| (`.*?) \|", (ROOT / "docs" / "migrating.md").read_text().partition("These differ")[2], re.M)
+    names = {name for row in rows for name in re.findall(r"`([\w.]+)", row.partition("`:")[0])} - {"low_var_kl"}
+    known = list(all_keys())
+    assert len(names) > 50
+    for name in names - set(known):
+        (line,) = advice(name, 1, known)
+        assert "lists them all" not in line
+        assert set(re.findall(r"[a-z]+\.[a-z_]+", line.partition(". ")[2])) <= set(known), line
 
 
 def test_every_setting_is_read_by_more_than_its_checks():

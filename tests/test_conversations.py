@@ -23,7 +23,7 @@ from support import (
 
 import megatron_grpo
 from megatron_grpo import InputError
-from megatron_grpo.data.tool_calls import ToolCall, find_tool_calls
+from megatron_grpo.data.tool_calls import ToolCall, read_reply
 from megatron_grpo.environment.pool import EnvironmentPool
 
 GAME = {"environment": {"factory": f"{FUNCTIONS}:Game", "workers": 1}, "rewards": ["environment"]}
@@ -161,7 +161,7 @@ def test_a_tool_that_fails_or_hangs_becomes_an_observation():
         calls = [
             *(ToolCall("double", {"x": x}) for x in range(4)),
             ToolCall("other", {}),
-            *find_tool_calls("<tool_call>{"),
+            *read_reply("<tool_call>{").calls,
         ]
         results = pool.use_tools("key", calls).result().results
     assert [failed for _, failed in results] == [True, True, True, False, True, True]
@@ -180,10 +180,21 @@ def test_an_environments_reward_is_never_dropped_unnoticed():
         EnvironmentPool(make_config(environment=GAME["environment"]))
 
 
-def test_tool_calls_are_found_as_qwen_and_llama_write_them():
-    assert find_tool_calls(f"Let me see.\n{CALL % 1}\n{CALL % 2}") == [("double", {"x": x}, None) for x in (1, 2)]
-    assert find_tool_calls(' {"name": "f", "parameters": {"a": 1}}') == [("f", {"a": 1}, None)]
-    assert find_tool_calls('{"name": "Ada"}') == find_tool_calls("4") == []
+@pytest.mark.parametrize("fault", ["hang", "exit", "eat"])
+def test_a_stuck_tool_spares_the_state_of_every_environment_on_its_worker(fault):
+    environment = {"factory": f"{FUNCTIONS}:Tally", "timeout": 0.5 if fault == "hang" else 60, "workers": 1}
+    config = make_config(environment=environment, scoring={"max_memory_gib": 0.5}, rewards=["environment"])
+    with contextlib.closing(EnvironmentPool(config)) as pool:
+
+        def add(key, what):
+            return pool.use_tools(key, [ToolCall("add", {"what": what})]).result().results[0]
+
+        for key in "ab":
+            pool.reset(key, {}).result()
+            add(key, key)
+        assert [add("a", fault)[1], add("b", "2"), add("b", fault)[1]] == [True, ("b 2", False), True]
+        assert add("a", "\\ud83d") == ("a ?", False)
+        assert [pool.finish(key).result().reward for key in "ab"] == [2, 2]
 
 
 def test_the_calculator_executes_nothing():

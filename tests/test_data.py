@@ -1,9 +1,12 @@
 """Prompt files, the prompt stream and rollout files."""
 
+import copy
 import datetime
 import gzip
 import json
 import math
+import shutil
+import tracemalloc
 from collections import Counter
 from types import SimpleNamespace
 
@@ -22,6 +25,7 @@ from megatron_grpo.data.stream import PromptStream
 from megatron_grpo.data.tokenizer import load_tokenizer
 from megatron_grpo.parallel.world import World
 from megatron_grpo.rollout.files import RolloutFile
+from megatron_grpo.sampling.exhaustion import ExhaustionCheck
 from megatron_grpo.sources.prompts import load_prompts
 
 ROWS = [{"prompt": "Five squared,\u2028é?", "answer": "025"}, {"prompt": "b", "answer": "7"}]
@@ -55,6 +59,24 @@ def user(text):
 def test_formats_give_the_same_rows(name, content, tmp_path):
     (tmp_path / name).write_bytes(content)
     assert rows_of(tmp_path / name) == ROWS
+
+
+@pytest.mark.parametrize("name", ["p.tsv", "p.TSV.gz", "p.txt"])
+def test_one_column_of_a_tsv_keeps_its_commas(name, tmp_path):
+    (tmp_path / name).write_text("prompt\nWhat is 1,000 + 2?\nx; y | z\n")
+    assert rows_of(tmp_path / name) == [{"prompt": "What is 1,000 + 2?"}, {"prompt": "x; y | z"}]
+
+
+def test_a_json_array_over_the_limit_is_refused_by_its_size_alone(tmp_path):
+    with (tmp_path / "p.json").open("wb") as file:
+        file.write(b"[\n")
+        file.truncate(2**30 + 1)
+    tracemalloc.start()
+    with pytest.raises(InputError, match="over 1,073,741,824 bytes: use JSON Lines"):
+        rows_of(tmp_path / "p.json")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2**24
 
 
 def test_data_set_folders_are_read_by_split(tmp_path):
@@ -147,7 +169,8 @@ def test_long_prompts_are_left_out_and_reported_and_sources_share_columns(tmp_pa
 def load(folder, model, sources, limit, notices, calls=None):
     job = SimpleNamespace(config=make_config(), architecture=SimpleNamespace(vocab=VOCAB), logs=folder, training=True)
     real, calls = load_tokenizer(model, {}), [] if calls is None else calls
-    tokenizer = SimpleNamespace(encode=lambda prompt: calls.append(prompt) or real.encode(prompt))
+    tokenizer = copy.copy(real)
+    tokenizer.encode = lambda prompt: calls.append(prompt) or real.encode(prompt)
     return load_prompts(sources, "train", job, limit, tokenizer, World(0, 1, None, None, None), notices.append)
 
 
@@ -162,6 +185,27 @@ def test_a_large_source_is_tokenised_as_it_is_drawn(tmp_path, tiny):
     digest, rows[29_999]["answer"] = prompts.digest(), 0
     write_lines(tmp_path / "a.jsonl", rows)
     assert load(tmp_path, tiny, [source], 8, notices).digest() != digest
+
+
+def test_a_large_sources_rejected_rows_are_skipped_and_counted_up_to_a_limit(tmp_path, tiny):
+    model = shutil.copytree(tiny, tmp_path / "model")
+    check = "{% if messages[0].role == 'system' %}{{ raise_exception('no system role') }}{% endif %}"
+    (model / "chat_template.jinja").write_text(check + (tiny / "chat_template.jinja").read_text())
+
+    def prompts_with(bad):
+        rows = [{"prompt": [{"role": "system" if i in bad else "user", "content": "20"}]} for i in range(21_000)]
+        return load(tmp_path, model, [Source(path=str(write_lines(tmp_path / "a.jsonl", rows)))], 8, notices)
+
+    notices, check = [], ExhaustionCheck(make_config(), None)
+    prompts = prompts_with({1, *range(43, 60)})  # The sample has none of these.
+    stream = prompts.stream(False, 0)
+    assert [prompts.next_usable(stream.draw) for _ in range(3)] == [0, 2, 3]
+    assert (metrics := prompts.metrics())["data/rejected_prompts"] == 1 and not check.observe(1, metrics)
+    assert [prompts.next_usable(stream.draw) for _ in range(40)][-2:] == [42, 60]
+    assert "data.max_rejected_rate" in check.observe(2, prompts.metrics())
+    assert len(notices) == 1 and "row 2" in notices[0] and "no system role" in notices[0]
+    with pytest.raises(InputError, match=r"100 of 1000 sampled .* row 1: .*no system role"):
+        prompts_with(range(0, 21_000, 10))
 
 
 @pytest.mark.parametrize(

@@ -159,7 +159,7 @@ def test_the_rendezvous_of_one_node_is_on_loopback_and_a_port_in_use_is_named(st
         result = subprocess.run(
             command(settings), env=environment(**place), capture_output=True, text=True, timeout=300
         )
-    assert result.returncode == 1 and "Address already in use" in result.stderr and "MASTER_PORT" in result.stderr
+    assert result.returncode == 2 and "Address already in use" in result.stderr and "MASTER_PORT" in result.stderr
     rank, _ = start(settings, env=environment(**place))
     assert listening([rank.pid]) == {"127.0.0.1"}
 

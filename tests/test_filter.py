@@ -3,6 +3,8 @@
 import pytest
 from support import FUNCTIONS, make_config
 
+from megatron_grpo import InputError
+from megatron_grpo.metrics.alerts import alerts
 from megatron_grpo.rollout.records import Completion, Group
 from megatron_grpo.sampling.controller import Outcome
 from megatron_grpo.sampling.exhaustion import ExhaustionCheck
@@ -60,6 +62,31 @@ def test_the_filter_can_read_one_named_reward():
     assert judge(0, styled, named).verdict is Verdict.ALL_WRONG
 
 
+def test_the_filter_and_the_evaluation_can_read_a_key_of_a_rewards_dict():
+    scored = group(-0.1, -0.2, 1.5, -0.4)
+    for completion in scored.completions:
+        completion.extras = {"rewards/r/acc": 0.0}
+    for name in ("acc", "r/acc"):
+        assert judge(0, scored, dynamic(filter_reward=name)).verdict is Verdict.ALL_WRONG
+        config = make_config(eval={"reward": name, "num_generations": 4})
+        assert evaluation_metrics([("a", scored.outline(), "abcd")], config)["eval/avg@4"] == 0
+    with pytest.raises(InputError, match="filter_reward is 'ac', but the rewards are r, r/acc"):
+        Tally(dynamic(filter_reward="ac")).metrics(Outcome(0, True, counted=[0]), {0: scored.outline()})
+
+
+def test_a_group_that_the_loss_masks_whole_is_not_useful_and_gets_a_warning():
+    config, cut = dynamic(max_empty_steps=1).changed("loss", mask_truncated_completions=True), group(1, 0, 0, 0)
+    for completion in cut.completions:
+        completion.finish_reason = "length"
+    assert (judge(0, cut, config).verdict, judge(0, cut, dynamic()).verdict) == (Verdict.REJECTED, Verdict.USEFUL)
+    metrics = Tally(config).metrics(Outcome(0, True, counted=[0]), {0: cut.outline()})
+    assert (metrics["sampling/groups_useful"], metrics["sampling/groups_masked"]) == (0, 1)
+    for text in (dict(alerts(metrics))["masked groups"], ExhaustionCheck(config).observe(1, metrics)):
+        assert "rollout.max_completion_length" in text
+    cut.completions[1].finish_reason = "stop"
+    assert judge(0, cut, config).verdict is Verdict.USEFUL
+
+
 def test_reward_counts_dropped_groups_and_no_replayed_or_unscored_rollout():
     groups = [group(1, 0, 0), group(0, 0, 0), group(1, 1, 0), group({}, {})]
     outlines = {position: each.outline() for position, each in enumerate(groups)}
@@ -98,6 +125,15 @@ def test_pass_at_k_and_majority_on_paper():
     assert majority([True, True, False, False], "aabc") == 1
     assert majority([True, False, False, False], "abbc") == 0
     assert majority([True, True, False, False], "aabb") == 0.5
+
+
+@pytest.mark.parametrize("names", [("accuracy", "format"), ("format_reward", "accuracy")])
+def test_a_format_reward_does_not_make_a_wrong_answer_right(names):
+    results = [("a", group(dict.fromkeys(names, 1) | {"accuracy": 0}).outline(), ["x"])]
+    config, (style,) = make_config(rewards=[{"name": name} for name in names]), set(names) - {"accuracy"}
+    metrics = evaluation_metrics(results, config)
+    assert [metrics[f"eval/{name}pass@1"] for name in ("", "rewards/accuracy/", f"rewards/{style}/")] == [0, 0, 1]
+    assert evaluation_metrics(results, config.changed("eval", reward=style))["eval/pass@1"] == 1
 
 
 def test_evaluation_by_source_with_standard_errors():

@@ -15,6 +15,7 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from megatron_grpo import InputError
 from megatron_grpo.checkpoint.export import export
+from megatron_grpo.checkpoint.model_files import ModelFiles
 from megatron_grpo.checkpoint.sources import open_weights
 from megatron_grpo.config.architecture import read_architecture
 from megatron_grpo.model.gpt import rotary_frequencies
@@ -141,6 +142,6 @@ def test_rotary_frequencies_are_those_of_transformers(rope, tmp_path):
 
 
 def test_a_sharded_export_opens_in_transformers(tmp_path, untied):
-    export(weights_of(untied).items(), untied, untied, tmp_path / "hf", shard_bytes=300_000)
+    export(weights_of(untied).items(), ModelFiles(untied, untied), tmp_path / "hf", shard_bytes=300_000)
     assert len(list((tmp_path / "hf").glob("model-*.safetensors"))) > 2
     torch.testing.assert_close(oracle.load(tmp_path / "hf").state_dict(), weights_of(untied), atol=0, rtol=0)

@@ -26,6 +26,8 @@ from support import (
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import megatron_grpo
+from megatron_grpo.config import load_config
+from megatron_grpo.job import prepare_job
 
 STATEFUL = {
     "loss": {"beta": 0.1},
@@ -111,7 +113,7 @@ def test_kills_in_every_part_of_a_save_change_no_bit(dtype, parallel, tmp_path, 
         ("checkpoint.folder:write_whole", 4),  # with the new folder in place, and the tracker not yet
         ("checkpoint.folder:remove_folder", 2),
         ("metrics.reporter:Reporter.step", 3),  # with the step's rollouts written
-        ("checkpoint.export:copy_model_files", 1),  # in the export
+        ("checkpoint.export:flush", 1),  # in the export
     ]
     run = run_with_kills(settings, moments)
     assert_same_run(run, unbroken)
@@ -169,6 +171,16 @@ def test_carried_groups_move_to_other_replicas_and_are_dropped_when_their_settin
     assert [len(group["completions"]) for group in results["larger"]] == [5] * 4
     assert [g["prompt_ids"] for g in results["larger"][:3]] == [g["prompt_ids"] for g in results["same"][:3]]
     assert [group["prompt_ids"] for group in results["new"]] == [[99]] * 4
+
+
+def test_a_resumed_run_keeps_its_correction_whatever_the_default(tmp_path, tiny):
+    key, settings = "vllm_importance_sampling_mode", replay_settings(tmp_path, tiny, random_groups(2, 2, 2))
+    assert getattr(prepare_job(load_config(settings)).config.loss, key) == "token_truncate"
+    megatron_grpo.train(merged(settings, max_steps=1, loss={key: "sequence_mask"}))
+    assert getattr(load_config(megatron_grpo.train(settings) / "config.yaml").loss, key) == "sequence_mask"
+    assert (
+        getattr(prepare_job(load_config(merged(settings, loss={key: "token_mask"}))).config.loss, key) == "token_mask"
+    )
 
 
 def test_a_run_goes_on_in_float32_from_the_master_weights(tmp_path, tiny):

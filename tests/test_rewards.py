@@ -1,13 +1,19 @@
 """Built-in rewards, and users' functions in real worker processes."""
 
 import contextlib
+import subprocess
+import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from support import FUNCTIONS, make_config, read_lines
 
 from megatron_grpo import GRPOError, InputError
+from megatron_grpo.config.schema import DataConfig, Source
+from megatron_grpo.data.spool import read_rows
 from megatron_grpo.rewards import exact_match, format_reward, math_reward, regex_reward
 from megatron_grpo.rewards.answers import vote
 from megatron_grpo.rewards.calling import Request
@@ -46,6 +52,24 @@ from megatron_grpo.sampling.messages import Verdict
         (r"\boxed{}", "3", 0),
         ("", "0", 0),
         ("3", None, None),
+        (r"\boxed{2\sqrt{3}}", ["5", r"$\sqrt{12}$"], 1),
+        (r"\boxed{x+1}", "['1+x', '7']", 1),
+        (r"\boxed{1}", "[1, 2]", 0),
+        (r"\boxed{[1, 2]}", "[1,2]", 1),
+        ("3", [], None),
+        (r"\boxed{4.5 \times 10^{33}}", "4.5e33", 1),
+        (r"\boxed{4.5 \times 10^{32}}", "4.5e33", 0),
+        (r"So $1.2 \cdot 10^{-19}$.", 1.2e-19, 1),
+        (r"\boxed{1.3E-19}", "1.2e-19", 0),
+        (r"\boxed{2e-1}", r"\frac{1}{5}", 1),
+        (r"\boxed{10^{-9}}", r"\frac{1}{10^{10}}", 0),
+        (r"\boxed{2^{-40}}", r"\frac{1}{4^{20}}", 1),
+        (r"\boxed{0.333333}", r"\frac13", 1),
+        (r"$x=\boxed{1}$ or $x=\boxed{-3}$", "-3, 1", 1),
+        (r"$x=\boxed{1}$ or $x=\boxed{-3}$", "-3", 0),
+        (r"<think>\boxed{3}</think>It is 4.", "3", 0),
+        (r"Maybe \boxed{3}.</think>It is 4.", "4", 1),
+        (r"[THINK]\boxed{3}", "3", 0),
     ],
 )
 def test_maths_answers_are_judged_by_value(completion, answer, reward):
@@ -67,8 +91,30 @@ def test_the_maths_reward_agrees_with_gsm8ks_labels_and_the_filter_keeps_the_mix
         agreed += [reward == each["is_correct"] for reward, each in zip(rewards, solutions, strict=True)]
         completions = [Completion([1], [0], "stop", {"r": float(each["is_correct"])}) for each in solutions]
         verdicts[judge(0, Group(1, [1], completions), config).verdict] += 1
-    assert sum(agreed) >= 0.995 * len(agreed)
+    assert sum(agreed) == len(agreed) == 5276
     assert verdicts == {Verdict.USEFUL: 731, Verdict.ALL_WRONG: 432, Verdict.ALL_RIGHT: 156}
+
+
+@pytest.mark.parametrize("kind", ["answers-as-lists", "very-large-and-small-numbers", "which-answer-is-final"])
+def test_reported_maths_cases(kind, shared):
+    cases = read_lines(shared / "inputs" / kind / "cases.jsonl")
+    rewards = math_reward(completions=[case["completion"] for case in cases], answer=[case["answer"] for case in cases])
+    assert rewards == [case["right"] for case in cases]
+
+
+@given(st.integers(1, 9999), st.integers(-60, 60), st.sampled_from([r" \times 10^{%d}", r"\cdot10^{%d}", "e%d"]))
+@settings(max_examples=30)
+def test_a_value_in_any_notation_equals_itself_and_no_neighbour(digits, power, form):
+    given = [rf"\boxed{{{d}{form % p}}}" for d, p in ((digits, power), (digits + 1, power), (digits, power - 1))]
+    assert math_reward(completions=given, answer=[f"{digits / 1000}e{power + 3}"] * 3) == [1, 0, 0]
+
+
+def test_built_in_rewards_judge_the_whole_turn():
+    opened = {"completions": ["hm</think><answer>4</answer>", r"\boxed{4}"], "completion_prefixes": ["<think>\n"] * 2}
+    assert format_reward(**opened) == math_reward(**opened, answer=[4, 4]) == [1, 0]
+    assert math_reward(completions=["4}"], completion_prefixes=[r"It is \boxed{1"], answer=[14]) == [1]
+    no_thinking = {"completions": ["Paris"], "completion_prefixes": ["<think>\n\n</think>\n\n"]}
+    assert exact_match(**no_thinking, answer=["Paris"]) == regex_reward(**no_thinking, pattern="^P") == [1]
 
 
 def test_text_rewards():
@@ -107,7 +153,44 @@ def test_trls_verls_and_built_in_functions_get_their_arguments():
     assert right.extras == {"rewards/logged/step": 7, "rewards/compute_score/index": 3}
 
 
-@pytest.mark.parametrize(("fault", "cause"), [("raise", "KeyError"), ("hang", "timed out"), ("crash", "process died")])
+def test_verls_batch_form_and_the_keys_that_verl_adds(shared):
+    folder = shared / "inputs" / "verl-reward-forms"
+    (row,) = read_rows(Source(path=str(folder / "prompts.jsonl")), DataConfig(), "train")
+    config = make_config(rewards=[f"{folder}/rewards.py:{name}" for name in ("in_batches", "with_turns")])
+    request = Request(row, ["4", "5", "4"], [[1]] * 3, 0, 1)
+    with contextlib.closing(RewardPool(config, {})) as pool:
+        assert [list(each.rewards.values()) for each in pool.submit(request).result()] == [[1, 1], [0, 0], [1, 1]]
+        # The prompt, three calls, their results and the answer are eight turns.
+        request.conversations = [[{"role": role, "content": "4"} for role in ["assistant", "tool", "tool"] * 3]] * 3
+        request.conversations[0] = [*request.conversations[0], {"role": "assistant", "content": "4"}]
+        assert pool.submit(request).result()[0].rewards["with_turns"] == pytest.approx(0.8)
+
+
+def test_a_function_that_is_too_slow_for_a_group_keeps_its_single_scores():
+    with scorer("troubled", timeout=1.5) as (score, _):
+        assert [result.rewards for result in score(*["slow together"] * 3)] == [{"troubled": 1}] * 3
+
+
+def test_what_workers_print_is_capped():
+    program = (
+        "from test_rewards import scorer\n"
+        "with scorer('troubled') as (score, _): print([score('print')[0].rewards['troubled'] for _ in range(2)])"
+    )
+    result = subprocess.run([sys.executable, "-c", program], cwd=FUNCTIONS.parent, capture_output=True)
+    assert result.stdout == b"[1.0, 1.0]\n" and b"The rest is dropped" in result.stderr
+    assert 2**25 <= len(result.stderr) < 2**25 + 2**17
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("raise", "KeyError"),
+        ("hang", "timed out"),
+        ("crash", "process died, with signal 11"),
+        ("exit", "exit status 3"),
+        ("surrogate", "ValueError: half of ?"),
+    ],
+)
 def test_a_failure_is_no_zero_and_spares_the_other_completions(fault, cause):
     with scorer("troubled", "asynchronous", timeout=1.5) as (score, pool):
         results = score("a", fault, "bb")

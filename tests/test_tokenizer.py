@@ -75,9 +75,9 @@ def test_a_response_template_decides_how_tool_calls_are_read(tmp_path, tiny):
     ours = load_tokenizer(tmp_path, {"tools": []})
 
     def found(text):
-        return ours.tool_calls(ours.encode_rendered(f"{text} </s>"), [{"role": "user", "content": "20"}])
+        return ours.read_reply(ours.encode_rendered(f"{text} </s>"), [{"role": "user", "content": "20"}]).calls
 
-    assert found(f"20 <use> {call} </use> <use> {call} </use>") == [("double", {"x": 4}, None)] * 2
+    assert found(f"20 <use> {call} </use> <use> {call} </use>") == [("double", {"x": 4}, None, None)] * 2
     assert found(f"20 {call}") == []
     for broken in ("{broken", "[1]", ""):
         assert [bool(each.fault) for each in found(f"<use> {broken} </use>")] == [True]

@@ -3,6 +3,7 @@
 import copy
 import gzip
 import json
+import math
 import subprocess
 import sys
 
@@ -23,6 +24,7 @@ from support import (
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import megatron_grpo
+from megatron_grpo import cli
 from megatron_grpo.config import load_config
 
 
@@ -122,6 +124,30 @@ def test_steps_without_a_usable_gradient_change_no_weight(tmp_path, tiny):
     settings["optimizer"]["num_iterations"] = 3
     with pytest.raises(megatron_grpo.GRPOError, match="not finite in 3 updates in a row"):
         megatron_grpo.train(settings | {"output_dir": tmp_path / "again"})
+
+
+@pytest.mark.parametrize(
+    ("mode", "weights", "masked"),
+    [(None, [1.2, 1.2, 1, 1], 0), ("sequence_mask", [0, 1.2**2, 1, 1], 8 / 14)],
+)
+def test_the_corrections_masked_share_and_effective_sample_size(mode, weights, masked, tmp_path, tiny):
+    """Each token of the first two completions has the ratio 1.2. Over eight tokens, that passes the limit of 3."""
+    model, prompt, completions = oracle.load(tiny), [20, 21], []
+    for number, (length, ratio) in enumerate([(8, 1.2), (2, 1.2), (2, 1), (2, 1)]):
+        ids = list(range(30 + number, 30 + number + length))
+        logprobs = oracle.distributions(model, prompt, ids, 1).log_prob(torch.tensor(ids)) - math.log(ratio)
+        fields = {"logprobs": logprobs.tolist(), "finish_reason": "stop", "rewards": {"r": number}}
+        completions.append({"token_ids": ids, **fields})
+    loss = {"vllm_importance_sampling_correction": True} | ({"vllm_importance_sampling_mode": mode} if mode else {})
+    groups = [{"step": 1, "prompt_ids": prompt, "completions": completions}]
+    result = run_command(replay_settings(tmp_path, tiny, groups, loss=loss))
+    (step,), effective = training_steps(tmp_path / "run"), sum(weights) ** 2 / sum(w * w for w in weights)
+    assert (step["rollout/masked_share"], step["rollout/effective_sample_size"]) == pytest.approx(
+        (masked, effective), rel=1e-4
+    )
+    assert cli.main(["report", str(tmp_path / "run")]) == 0
+    for text in (result.stdout, (tmp_path / "run" / "report.html").read_text()):
+        assert ("masks 57% of the tokens" in text) == bool(mode)
 
 
 def test_on_exhausted_error_saves_the_model_first(tmp_path, tiny):

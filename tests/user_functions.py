@@ -43,6 +43,14 @@ def troubled(completions):
         time.sleep(600)
     if "crash" in completions:
         os.kill(os.getpid(), signal.SIGSEGV)
+    if "exit" in completions:
+        raise SystemExit(3)
+    if "surrogate" in completions:
+        raise ValueError("half of \ud83d")
+    if completions.count("slow together") > 1:
+        time.sleep(600)
+    if "print" in completions:
+        print("x" * 50_000_000, flush=True)
     return [len(completions)] * len(completions)
 
 
@@ -142,6 +150,33 @@ class Game:
         return len(" ".join(self.said)) % 7
 
 
+class Tally:
+    """Keeps what its tool was given."""
+
+    def reset(self, **_):
+        self.given = []
+
+    def add(self, what: str) -> str:
+        """Adds a word.
+
+        Args:
+            what: The word.
+        """
+        self.given.append(what.encode().decode("unicode_escape"))
+        if what == "hang":
+            double(2)
+        if what == "exit":
+            os._exit(1)
+        hoard = []
+        while what == "eat" and len(hoard) < 100:
+            hoard.append(b"x" * 2**24)
+            time.sleep(0.01)
+        return " ".join(self.given)
+
+    def get_reward(self):
+        return len(self.given)
+
+
 def last_is_even(completion_ids):
     return [float(ids[-1] % 2 == 0) for ids in completion_ids]
 
@@ -162,3 +197,8 @@ def leaks_its_key(completion_ids, api_key):
 
 def leaks_a_variable(**_):
     raise PermissionError(f"{os.environ['JUDGE_KEY']} is not valid")
+
+
+class Greeter:
+    def reset(self, **_):
+        return " Welcome."

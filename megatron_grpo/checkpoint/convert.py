@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from megatron_grpo.checkpoint import disk, folder
-from megatron_grpo.checkpoint.export import copy_model_files, export
+from megatron_grpo.checkpoint.export import export
+from megatron_grpo.checkpoint.model_files import ModelFiles
 from megatron_grpo.checkpoint.sources import HuggingFaceWeights, MegatronWeights, open_weights
 from megatron_grpo.checkpoint.tensors import write_tensors
 from megatron_grpo.config.architecture import Architecture
@@ -21,7 +22,7 @@ def to_hugging_face(source: Path, files: Path, model: Architecture, target: Path
     weights = open_weights(source, model)
     if not isinstance(weights, MegatronWeights):
         raise InputError(f"{source} is already in Hugging Face's format")
-    export(weights.stream(), files, files, target, shard_bytes)
+    export(weights.stream(), ModelFiles(files, files), target, shard_bytes)
 
 
 def to_megatron(source: Path, model: Architecture, target: Path) -> None:
@@ -42,7 +43,7 @@ def to_megatron(source: Path, model: Architecture, target: Path) -> None:
     shutil.rmtree(partial, ignore_errors=True)
     try:
         partial.mkdir(parents=True)
-        files = [*copy_model_files(source, source, partial), *write_tensors(partial, 0, pieces, fetch=fetch)]
+        files = [*ModelFiles(source, source).write(partial), *write_tensors(partial, 0, pieces, fetch=fetch)]
         manifest = folder.Manifest(folder.FORMAT_VERSION, 0, None, folder.seal_files(partial, files))
         folder.commit(partial, target / RELEASE, manifest, RELEASE)
     except OSError as error:

@@ -11,41 +11,24 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from megatron_grpo.checkpoint.disk import flush, partial_name, replace_folder
-from megatron_grpo.config.locate import CONFIG_FILES, TOKENIZER_FILES, read_json
-from megatron_grpo.data.tokenizer import sentencepiece_config
+from megatron_grpo.checkpoint.model_files import ModelFiles
+from megatron_grpo.config.locate import read_json
 from megatron_grpo.errors import GRPOError
 
 SHARD_BYTES = 2**31
 
 
-def copy_model_files(model: Path, tokenizer: Path, target: Path) -> list[Path]:
-    """Copy the configs, the tokenizer and the chat templates. Returns the copies."""
-    files = {name: model / name for name in CONFIG_FILES}
-    copies = []
-    if tokenizer.is_file():
-        files["tokenizer.model"] = tokenizer
-        copies.append(target / "tokenizer_config.json")
-        copies[0].write_text(json.dumps(sentencepiece_config(tokenizer), indent=2))
-    else:
-        files |= {str(path.relative_to(tokenizer)): path for glob in TOKENIZER_FILES for path in tokenizer.glob(glob)}
-    for name, path in files.items():
-        if path.is_file():
-            (target / name).parent.mkdir(exist_ok=True)
-            copies.append(shutil.copyfile(path, target / name))
-    return copies
-
-
 def export(
-    tensors: Iterable[tuple[str, Tensor]], model: Path, tokenizer: Path, target: Path, shard_bytes: int = SHARD_BYTES
+    tensors: Iterable[tuple[str, Tensor]], files: ModelFiles, target: Path, shard_bytes: int = SHARD_BYTES
 ) -> None:
-    """Hold one shard at a time. `target` appears only when it is whole, with `model`'s configs."""
+    """Hold one shard at a time. `target` appears only when it is whole."""
     partial = partial_name(target)
     shutil.rmtree(partial, ignore_errors=True)
     try:
         partial.mkdir(parents=True)
         dtype = _write_shards(tensors, partial, shard_bytes)
-        copy_model_files(model, tokenizer, partial)
-        config = read_json(model / "config.json")
+        files.write(partial)
+        config = read_json(files.model / "config.json")
         config.update({key: dtype for key in ("dtype", "torch_dtype") if key == "dtype" or key in config})
         (partial / "config.json").write_text(json.dumps(config, indent=2))
         for path in partial.rglob("*"):

@@ -15,7 +15,7 @@ from megatron_grpo.checkpoint.saver import part_file
 from megatron_grpo.checkpoint.sources import MegatronWeights
 from megatron_grpo.config.architecture import read_architecture
 from megatron_grpo.config.locate import TRACKER, iteration_name, read_json, tracked_checkpoint
-from megatron_grpo.config.secrets import public_settings
+from megatron_grpo.config.secrets import may_be_same, public_settings
 from megatron_grpo.errors import InputError
 from megatron_grpo.job import Job
 from megatron_grpo.parallel.world import World
@@ -37,7 +37,9 @@ class Saved:
         self.step, self.folder = step, job.checkpoints / iteration_name(step)
         self.origin: Origin = self.part("origin", Origin)
         before, now = dict(_flatten(self.origin.settings)), dict(_flatten(public_settings(job.config)))
-        self.changes = {key: (before[key], now[key]) for key in now if before.get(key, now[key]) != now[key]}
+        self.changes = {
+            key: (before[key], now[key]) for key in now if not may_be_same(before.get(key, now[key]), now[key])
+        }
         """Each changed setting's old and new value."""
         self._architecture = job.architecture
 

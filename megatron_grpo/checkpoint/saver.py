@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from megatron_grpo.checkpoint import disk, folder
-from megatron_grpo.checkpoint.export import copy_model_files
+from megatron_grpo.checkpoint.model_files import ModelFiles
 from megatron_grpo.checkpoint.tensors import write_tensors
 from megatron_grpo.config.locate import iteration_name
 from megatron_grpo.errors import GRPOError
@@ -27,8 +27,9 @@ def part_file(checkpoint: Path, name: str) -> Path:
 class Saver:
     """All ranks make the same calls. One save runs at a time, on a thread with its own process group."""
 
-    def __init__(self, job: Job, world: World) -> None:
-        self._job, self._settings, self._root = job, job.config.checkpoint, job.checkpoints
+    def __init__(self, job: Job, world: World, files: ModelFiles | None) -> None:
+        """`files` are written by the one rank that is given them."""
+        self._files, self._settings, self._root = files, job.config.checkpoint, job.checkpoints
         self._world, self._writers = world, world.for_another_thread()
         self._thread = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
@@ -75,8 +76,8 @@ class Saver:
                 files.append(part_file(partial, name))
                 files[-1].parent.mkdir(parents=True, exist_ok=True)
                 files[-1].write_bytes(content)
-            if first:
-                files.extend(copy_model_files(self._job.model_folder, self._job.tokenizer, partial))
+            if self._files:
+                files.extend(self._files.write(partial))
 
         def write_weights() -> None:
             files.extend(write_tensors(partial, step, pieces, self._writers.host_group))

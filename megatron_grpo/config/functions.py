@@ -25,8 +25,8 @@ BUILT_IN_REWARDS = {
 }
 
 
-def function_faults(config: Config) -> Iterator[str]:
-    """Check each name's form and file, without running the user's code, which may import torch."""
+def named_functions(config: Config) -> dict[str, str]:
+    """The user's functions that a run will import, by setting."""
     named = {
         "sampling.filter_function": config.sampling.filter_function,
         "advantage.function": config.advantage.function,
@@ -39,9 +39,12 @@ def function_faults(config: Config) -> Iterator[str]:
     for index, reward in enumerate(config.rewards):
         if not config.rollout.replay and reward.function not in BUILT_IN_REWARDS:
             named[f"rewards.{index}.function"] = reward.function
-    for key, spec in named.items():
-        if spec is None:
-            continue
+    return {key: spec for key, spec in named.items() if spec is not None}
+
+
+def function_faults(config: Config) -> Iterator[str]:
+    """Check each name's form and file, without running the user's code, which may import torch."""
+    for key, spec in named_functions(config).items():
         where, _, name = spec.rpartition(":")
         if not where or not name:
             built_in = (

@@ -4,6 +4,7 @@ import importlib.util
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
+from megatron_grpo.config.functions import BUILT_IN_REWARDS
 from megatron_grpo.config.schema import Config
 
 
@@ -54,7 +55,8 @@ def _reward_faults(config: Config, supplied: Collection[str]) -> Iterator[str]:
         if not (reward.function or config.rollout.replay or reward.name in supplied):
             yield f"rewards: {reward.name!r} needs a function, unless rollout.replay is set"
     for key, chosen in (("sampling.filter_reward", config.sampling.filter_reward), ("eval.reward", config.eval.reward)):
-        if chosen is not None and chosen not in names:
+        # The keys of a function's dict are known only once it has run.
+        if chosen is not None and chosen not in names and all(r.function in BUILT_IN_REWARDS for r in config.rewards):
             yield f"{key} is {chosen!r}, but the rewards are {', '.join(names)}"
 
 

@@ -72,6 +72,8 @@ class DataConfig(PromptFiles):
     """Draw each pass over a source in a new seeded order."""
     max_prompt_length: Count | None = None
     """Longer prompts are left out and counted. Default: what the model's context leaves beside a completion."""
+    max_rejected_rate: Share = 0.01
+    """In a source of over 20,000 rows, those that the template rejects are skipped up to this share."""
     prompt_column: str | None = None
     """The column with the prompt. Default: `prompt`, else `question` or `problem`."""
     answer_column: str | None = None
@@ -199,7 +201,7 @@ class SamplingConfig(Section):
     lookahead: NonNegative | None = None
     """Batches to generate ahead where engines have room. Default: 0.75 x `max_staleness`."""
     filter_reward: str | None = None
-    """The reward that the filter reads. Default: the weighted sum, before length shaping."""
+    """The reward, or key of a reward's dict, that the filter reads. Default: the weighted sum, before shaping."""
     tolerance: NonNegative = 1e-6
     """Rewards this close count as equal. Relative for rewards beyond 1 in size."""
     min_pass_rate: Share = 0.0
@@ -314,9 +316,9 @@ class LossConfig(Section):
     vllm_importance_sampling_correction: bool = True
     """Weight the policy term by the ratio of the trainer's probability to the engine's."""
     vllm_importance_sampling_mode: Literal["token_truncate", "token_mask", "sequence_truncate", "sequence_mask"] = (
-        "sequence_mask"
+        "token_truncate"
     )
-    """That ratio by token or completion, clamped or zeroed outside its limits. FP8's default: `token_truncate`."""
+    """That ratio by token or completion, clamped or zeroed outside its limits. Unset, a resumed run keeps its own."""
     vllm_importance_sampling_clip_min: NonNegative | None = None
     """Lower limit of that ratio."""
     vllm_importance_sampling_clip_max: Positive | None = 3.0
@@ -496,7 +498,7 @@ class EvalConfig(PromptFiles):
     max_completion_length: Count | None = None
     """Default: `rollout.max_completion_length`."""
     reward: str | None = None
-    """The reward that decides whether a completion is right. Default: the weighted sum."""
+    """The reward, or key of a reward's dict, that decides what is right. Default: the main one (docs/data.md)."""
 
 
 class Config(Section):
@@ -550,6 +552,20 @@ class Config(Section):
     @property
     def reward_weights(self) -> dict[str, float]:
         return {"chosen": 1.0} if self.reads_pairs else {reward.name: reward.weight for reward in self.rewards}
+
+    @property
+    def deciding_rewards(self) -> list[str]:
+        """In evaluation, the first of these that applies to a completion decides. If none is named, the sum does."""
+        if self.eval.reward:
+            return [self.eval.reward]
+        if len(self.rewards) < 2 or self.scoring.pass_threshold != 1:  # Another threshold was chosen for the sum.
+            return []
+        of_the_task = [
+            each
+            for each in self.rewards
+            if each.weight > 0 and "format" not in f"{each.name} {(each.function or '').rpartition(':')[2]}".lower()
+        ]
+        return [each.name for each in sorted(of_the_task or self.rewards, key=lambda each: -each.weight)]
 
     @property
     def reads_pairs(self) -> bool:

@@ -9,16 +9,28 @@ from typing import Any
 from megatron_grpo.config.schema import Config
 
 REDACTED = "<redacted>"
-_SECRET_NAME = re.compile(
-    r"(api|access|private)[-_]?key|secret|passw(or)?d|credential|authorization"
-    r"|^(key|token)$|(access|auth|api|bearer|hf|hub|session)[-_]?token",
-    re.IGNORECASE,
+_WORDS = (
+    r"(api|access|private|secret)[-_]?key|secret|passw(or)?d|credential|authorization"
+    r"|(access|auth|api|bearer|hf|hub|session)[-_]?token"
 )
+# A name that ends in one of those holds a secret. A name like `key` or `api_key_env` may, if its value looks random.
+_SECRET_NAME = re.compile(rf"({_WORDS})s?$", re.IGNORECASE)
+_DOUBTFUL_NAME = re.compile(rf"{_WORDS}|(^|[-_])(key|token)$", re.IGNORECASE)
+_RANDOM = re.compile(r"(?=.*[A-Za-z])(?=(?:\D*\d+){2})[\w.+=~-][\w.+/=~-]{11,}|[A-Za-z0-9]{24,}")
 # A URL's password, a key in its query, and the common services' keys.
 _SECRET_TEXT = re.compile(
-    r"(?<=://)[^/\s:@]*:[^/\s@]+(?=@)|(?:(?<=key=)|(?<=token=))[\w.~%-]{8,}|\b(?:hf_[A-Za-z]{34}\b|sk-[\w-]{32,})"
+    r"(?<=://)[^/\s:@]*:[^/\s@]+(?=@)|(?P<query>[?&](?:[\w-]*[-_]|api)?(?:key|token)=)[\w.~%-]{8,}"
+    r"|\b(?:hf_[A-Za-z]{34}\b|sk-[\w-]{32,})"
 )
 _SHORTEST_SCRUBBED = 6
+
+
+def _is_secret(name: str, value: str) -> bool:
+    return bool(_SECRET_NAME.search(name) or (_DOUBTFUL_NAME.search(name) and _RANDOM.fullmatch(value)))
+
+
+def _without_keys(text: str) -> str:
+    return _SECRET_TEXT.sub(lambda match: (match["query"] or "") + REDACTED, text)
 
 
 def redacted(value: Any, name: str = "") -> Any:
@@ -29,7 +41,7 @@ def redacted(value: Any, name: str = "") -> Any:
         return [redacted(item, name) for item in value]
     if not isinstance(value, str):
         return value
-    return REDACTED if _SECRET_NAME.search(name) else _SECRET_TEXT.sub(REDACTED, value)
+    return REDACTED if _is_secret(name, value) else _without_keys(value)
 
 
 def public_settings(config: Config) -> dict[str, Any]:
@@ -42,18 +54,28 @@ def scrubbed(text: str, config: Config) -> str:
     variables = [value for name, value in os.environ.items() if name.endswith(("_KEY", "_TOKEN"))]
     for secret in (*variables, *_secrets([dict(os.environ), *(reward.kwargs for reward in config.rewards)])):
         text = text.replace(secret, REDACTED) if len(secret) >= _SHORTEST_SCRUBBED else text
-    return _SECRET_TEXT.sub(REDACTED, text)
+    return _without_keys(text)
 
 
 def secret_faults(config: Config) -> Iterator[str]:
-    for index, reward in enumerate(config.rewards):
-        if REDACTED in json.dumps(reward.kwargs, default=str) and not config.rollout.replay:
-            yield f"rewards.{index}.kwargs holds {REDACTED}, as a saved config keeps no secrets: give the value again"
+    """A replay calls no reward function and reads no prompts, so it can do without theirs."""
+    sections = config.model_dump(mode="json", exclude={"rewards", "data", "eval"} if config.rollout.replay else None)
+    sections |= {f"rewards.{index}": reward for index, reward in enumerate(sections.pop("rewards", []))}
+    for section, values in sections.items():
+        for key, value in values.items() if isinstance(values, dict) else ():
+            if REDACTED in json.dumps(value):
+                yield f"{section}.{key} holds {REDACTED}, as a saved config keeps no secrets: give the value again"
+
+
+def may_be_same(saved: Any, current: Any) -> bool:
+    """Whether a setting may be what was saved, in which a redacted part stands for anything."""
+    pattern = r'(?:[^"\\]|\\.)*'.join(map(re.escape, json.dumps(saved, sort_keys=True).split(REDACTED)))
+    return saved == current or bool(re.fullmatch(pattern, json.dumps(current, sort_keys=True)))
 
 
 def _secrets(value: Any, name: str = "") -> Iterator[str]:
     if isinstance(value, Mapping | list):
         for key, item in value.items() if isinstance(value, Mapping) else ((name, item) for item in value):
             yield from _secrets(item, str(key))
-    elif isinstance(value, str) and _SECRET_NAME.search(name):
+    elif isinstance(value, str) and _is_secret(name, value):
         yield value

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from megatron_grpo.config.schema import Config, Source
 from megatron_grpo.data.pairs import pair_row
+from megatron_grpo.data.readers import is_arrow
 from megatron_grpo.data.rows import Row, stream_rows
 from megatron_grpo.errors import InputError
 
@@ -13,10 +14,10 @@ _FIRST_ROWS = 20_000  # A fraction of a second's worth.
 
 
 def checked_rows(source: Source, config: Config, split: str) -> Iterator[tuple[str, Row]]:
-    pairs = config.reads_pairs
+    pairs, padded = config.reads_pairs, is_arrow(source)
     for place, row in stream_rows(source, config.data, split):
         try:
-            yield place, pair_row(row) if pairs else row
+            yield place, pair_row(row, padded) if pairs else row
         except InputError as error:
             raise InputError(f"{place}: {error}") from None
 

@@ -1,6 +1,7 @@
 """Read a table of prompts, whatever its format, as (place, record) pairs. The place is for messages."""
 
 import codecs
+import contextlib
 import csv
 import functools
 import gzip
@@ -20,7 +21,7 @@ from megatron_grpo.errors import InputError
 Records = Iterator[tuple[str, Any]]
 _DELIMITERS = ",\t;|"
 _HEADER_SEARCH_LINES = 20
-MAX_ROW_CHARACTERS, MAX_ARRAY_CHARACTERS, MAX_NESTING = 2**26, 2**30, 100
+MAX_ROW_CHARACTERS, MAX_ARRAY_BYTES, MAX_NESTING = 2**26, 2**30, 100
 _TOO_DEEP = f"lists and objects are nested deeper than the limit of {MAX_NESTING}"
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
@@ -46,14 +47,27 @@ def read_records(source: Source, split: str, prompt_columns: Collection[str]) ->
     path = Path(source.path)
     if not path.is_absolute() or path.is_dir():
         return _read_dataset(source, source.split or split)
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    if suffix == ".parquet":
+    if (suffix := _suffix(path)) == ".parquet":
         return _read_parquet(path)
     lines = _read_lines(path)
     first = next(filter(str.strip, _read_lines(path)), "").lstrip()
     if suffix in (".csv", ".tsv") or not (suffix in (".json", ".jsonl") or first.startswith(("{", "["))):
         return _read_csv(path, lines, prompt_columns)
     return _read_array(path) if first.startswith("[") else _read_json_lines(path, lines)
+
+
+def is_arrow(source: Source) -> bool:
+    """Whether its rows come out of Arrow tables, in which objects have null for each key that only others have."""
+    path = Path(source.path)
+    return not path.is_absolute() or path.is_dir() or _suffix(path) == ".parquet"
+
+
+def _suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def _unpacked(raw: io.BufferedReader) -> Any:
+    return gzip.open(raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
 
 
 def _numbered(name: object, records: Iterable[Any]) -> Records:
@@ -65,7 +79,7 @@ def _read_lines(path: Path) -> Iterator[str]:
     number = 0
     try:
         with path.open("rb") as raw:
-            binary: Any = gzip.open(raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw  # noqa: SIM115
+            binary = _unpacked(raw)
             utf16 = binary.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
             text = io.TextIOWrapper(binary, "utf-16" if utf16 else "utf-8-sig", "surrogateescape", newline="")
             for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_CHARACTERS + 1), ""), start=1):
@@ -93,12 +107,12 @@ def _read_json_lines(path: Path, lines: Iterable[str]) -> Records:
 
 
 def _read_array(path: Path) -> Records:
-    parts, size = [], 0
-    for line in _read_lines(path):
-        parts.append(line)
-        if (size := size + len(line)) > MAX_ARRAY_CHARACTERS:
-            raise InputError(f"{path} is a JSON array of over {MAX_ARRAY_CHARACTERS:,} characters: use JSON Lines")
-    for place, value in _numbered(path, _parse_json(path, 1, "".join(parts))):
+    # Reading it names any damage.
+    with path.open("rb") as raw, contextlib.suppress(OSError, EOFError, zlib.error):
+        (binary := _unpacked(raw)).seek(MAX_ARRAY_BYTES)
+        if binary.read(1):
+            raise InputError(f"{path} is a JSON array of over {MAX_ARRAY_BYTES:,} bytes: use JSON Lines")
+    for place, value in _numbered(path, _parse_json(path, 1, "".join(_read_lines(path)))):
         _check_nesting(place, value)
         _check_size(place, len(repr(value)))
         yield place, value
@@ -165,7 +179,8 @@ def _read_csv(path: Path, lines: Iterator[str], prompt_columns: Collection[str])
 def _find_header(path: Path, lines: list[str], prompt_columns: Collection[str]) -> tuple[int, str, list[str]]:
     """The first line that names a prompt column: its number, its delimiter and its names."""
     for number, line in enumerate(lines, start=1):
-        for delimiter in _DELIMITERS:
+        # A header of one column has no delimiter, and then the file's name decides.
+        for delimiter in _DELIMITERS if _suffix(path) == ".csv" else "\t" + _DELIMITERS:
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
             if any(fold(cell) in prompt_columns for cell in cells):
                 return number, delimiter, [cell.strip() for cell in cells]

@@ -2,12 +2,12 @@
 
 import functools
 import inspect
-import json
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 from megatron_grpo.config.schema import DataConfig, Source
-from megatron_grpo.data.readers import fold, read_records
+from megatron_grpo.data.messages import Message, read_messages
+from megatron_grpo.data.readers import fold, is_arrow, read_records
 from megatron_grpo.errors import InputError
 
 Row = dict[str, Any]
@@ -28,12 +28,12 @@ def stream_rows(source: Source, settings: DataConfig, split: str) -> Iterator[tu
     names = (fold(settings.prompt_column),) if settings.prompt_column else ("prompt", "question", "problem")
     # Most files have one set of columns for all their rows.
     sort_columns = functools.lru_cache(functools.partial(_sort_columns, prompt_names=names, settings=settings))
-    empty = True
+    empty, padded = True, is_arrow(source)
     for place, record in read_records(source, split, names):
         try:
             if not isinstance(record, dict):
                 raise InputError(f"a row should be an object with a prompt, not {record!r:.80}")
-            row, empty = _row(record, sort_columns(tuple(record)), settings.system_prompt), False
+            row, empty = _row(record, sort_columns(tuple(record)), settings.system_prompt, padded), False
         except InputError as error:
             raise InputError(f"{place}: {error}") from None
         yield place, row
@@ -77,8 +77,8 @@ def _sort_columns(columns: tuple[str, ...], prompt_names: tuple[str, ...], setti
     return _Columns(prompt, chat, [name for name in columns if name not in ("prompt", prompt, respelt)], answer)
 
 
-def _row(record: Row, columns: _Columns, system_prompt: str | None) -> Row:
-    row = {"prompt": _prompt(record[columns.prompt], columns.chat, system_prompt)}
+def _row(record: Row, columns: _Columns, system_prompt: str | None, padded: bool) -> Row:
+    row = {"prompt": _prompt(record[columns.prompt], columns.chat, system_prompt, padded)}
     for name in columns.others:
         row[name] = record[name]
     if columns.answer:
@@ -90,35 +90,15 @@ def _row(record: Row, columns: _Columns, system_prompt: str | None) -> Row:
     return row
 
 
-def _prompt(value: Any, chat: bool, system_prompt: str | None) -> str | list[dict[str, Any]]:
-    value = messages_in_text(value) or value
-    if isinstance(value, str) and value.strip():
+def _prompt(value: Any, chat: bool, system_prompt: str | None, padded: bool) -> str | list[Message]:
+    if (messages := read_messages(value, padded)) is None:
+        if not (isinstance(value, str) and value.strip()):
+            raise InputError(
+                f"the prompt should be text, or a list of messages with role and content, not {value!r:.80}"
+            )
         if not chat:
             return value
-        value = [{"role": "user", "content": value}]
-    if not is_conversation(value):
-        raise InputError(f"the prompt should be text, or a list of messages with role and content, not {value!r:.80}")
-    if system_prompt is not None and value[0]["role"] != "system":
-        return [{"role": "system", "content": system_prompt}, *value]
-    return value
-
-
-def messages_in_text(text: Any) -> list[dict[str, Any]] | None:
-    """A CSV cell can hold messages only as JSON text."""
-    if not isinstance(text, str) or not text.lstrip().startswith("["):
-        return None
-    try:
-        value = json.loads(text)
-    except (ValueError, RecursionError):
-        return None
-    return value if is_conversation(value) else None
-
-
-def is_conversation(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and all(map(_is_message, value))
-
-
-def _is_message(value: Any) -> bool:
-    if not (isinstance(value, dict) and isinstance(value.get("role"), str)):
-        return False
-    return isinstance(value.get("content"), (str, list)) or bool(value.get("tool_calls"))
+        messages = [{"role": "user", "content": value}]
+    if system_prompt is not None and messages[0]["role"] != "system":
+        return [{"role": "system", "content": system_prompt}, *messages]
+    return messages

@@ -1,40 +1,96 @@
 """Between text and token ids: Hugging Face's tokenizers, and bare SentencePiece models."""
 
-from collections.abc import Sequence
+import abc
+import re
+import unicodedata
+from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
-from megatron_grpo.data.tool_calls import ToolCall, find_tool_calls, read_call
+from megatron_grpo.config.locate import read_json
+from megatron_grpo.data.messages import Message, text_of
+from megatron_grpo.data.template import ChatTemplate
+from megatron_grpo.data.tool_calls import Reply, read_call, read_reply
 from megatron_grpo.errors import InputError
 
-Prompt = str | list[dict[str, Any]]
+Prompt = str | list[Message]
 _NO_TEMPLATE = "the model has no chat template: set data.chat_template, or use text prompts with data.chat: false"
+_CLOSING_TAG = re.compile(r"</\w\w+>")
 
 
-class Tokenizer(Protocol):
+class Tokenizer(abc.ABC):
     end_id: int | None
+    unknown_id: int | None
+
+    def __init__(self, template_variables: dict[str, Any]) -> None:
+        self._variables, self.template = template_variables, ChatTemplate(self._apply_template)
 
     def encode(self, prompt: Prompt) -> list[int]:
-        """Text gets the tokenizer's special tokens. Messages get the chat template's, and no others."""
+        """Text gets the tokenizer's special tokens, unless it has them. Messages get the chat template's alone."""
+        return (
+            self._encode_text(prompt) if isinstance(prompt, str) else self.encode_rendered(self.template.render(prompt))
+        )
 
-    def decode(self, ids: Sequence[int]) -> str:
-        """Without special tokens, and without ids that only pad the model's vocabulary."""
-
-    def render(self, messages: list[dict[str, Any]], to_answer: bool = True) -> str:
-        """The chat template's text. With `to_answer`, it ends by opening the model's turn."""
-
+    @abc.abstractmethod
     def encode_rendered(self, text: str) -> list[int]:
         """With no token added."""
 
-    def tool_calls(self, ids: Sequence[int], history: list[dict[str, Any]]) -> list[ToolCall]:
-        """Those in the model's reply to `history`."""
+    @abc.abstractmethod
+    def decode(self, ids: Sequence[int]) -> str:
+        """With tags, special or not. Without start, end and padding tokens, and ids that only pad the vocabulary."""
+
+    def opening(self, prompt: Prompt) -> str:
+        """The part of the assistant's turn that stands in the prompt: a message to continue, or an opened tag."""
+        if isinstance(prompt, str):
+            return "<think>" if prompt.rstrip().endswith("<think>") else ""
+        continued = prompt[-1]["role"] == "assistant" and not prompt[-1].get("tool_calls")
+        return text_of(prompt[-1]) if continued else self.template.opening
+
+    def read_reply(self, ids: Sequence[int], history: list[Message]) -> Reply:
+        """The text and the tool calls of the model's whole turn after `history`. Its last id is an end token."""
+        return read_reply(self.opening(history) + self.decode(ids[:-1]), self._variables.get("tools", ()))
+
+    def round_trips(self, text: str) -> bool:
+        """Whether its ids decode to the same characters and words, but for what a normaliser may change."""
+        ids = self.encode_rendered(text)
+        before, after = (
+            unicodedata.normalize("NFKC", each).casefold().split() for each in (text, self._decode_all(ids))
+        )
+        return "".join(before) == "".join(after) and len(after) >= len(before)
+
+    @abc.abstractmethod
+    def _encode_text(self, text: str) -> list[int]: ...
+
+    def _decode_all(self, ids: Sequence[int]) -> str:
+        return self.decode(ids)
+
+    def _apply_template(self, messages: list[Message], **options: bool) -> str:
+        raise InputError(_NO_TEMPLATE)
 
 
-def load_tokenizer(source: Path, template_variables: dict[str, Any]) -> Tokenizer:
+def load_tokenizer(source: Path, template_variables: dict[str, Any], stop_ids: Collection[int] = ()) -> Tokenizer:
+    """`stop_ids` are the model's end tokens, beside the tokenizer's own."""
     try:
-        return _SentencePiece(source) if source.is_file() else _HuggingFace(source, template_variables)
+        if source.is_file():
+            return _SentencePiece(source, template_variables)
+        return _HuggingFace(source, template_variables, stop_ids)
     except Exception as error:
         raise InputError(f"cannot load a tokenizer from {source} (model.tokenizer): {error}") from None
+
+
+def is_mislabelled(folder: Path) -> bool:
+    """Whether tokenizer.json is byte-level, while the configs name a class that would rebuild it for SentencePiece.
+
+    DeepSeek's Llama models are published so. transformers makes up for it by their hub names, which a folder lacks.
+    """
+    own, model, content = (folder / name for name in ("tokenizer_config.json", "config.json", "tokenizer.json"))
+    labels = [
+        read_json(file).get(key) for file, key in ((own, "tokenizer_class"), (model, "model_type")) if file.is_file()
+    ]
+    label = str(next(filter(None, labels), "")).lower()
+    if not (content.is_file() and label.startswith(("llama", "codellama", "mistral", "gemma"))):
+        return False
+    return "ByteLevel" in str(read_json(content).get("decoder"))
 
 
 def sentencepiece_config(file: Path) -> dict[str, Any]:
@@ -48,71 +104,74 @@ def sentencepiece_config(file: Path) -> dict[str, Any]:
     return {"tokenizer_class": "SentencePieceBackend", "special_tokens_pattern": pattern, **tokens}
 
 
-class _HuggingFace:
-    def __init__(self, folder: Path, template_variables: dict[str, Any]) -> None:
-        from transformers import AutoTokenizer
+class _HuggingFace(Tokenizer):
+    def __init__(self, folder: Path, template_variables: dict[str, Any], stop_ids: Collection[int]) -> None:
+        from transformers import AutoTokenizer, TokenizersBackend
 
+        super().__init__(template_variables)
         # From a config.json alone, transformers would make a tokenizer with an empty vocabulary.
         if not any(folder.glob("tokenizer*")) and not (folder / "vocab.json").exists():
             raise FileNotFoundError("it has no tokenizer files")
-        self._tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        self._variables = template_variables
-        self._size = max(self._tokenizer.get_vocab().values()) + 1
-        self.end_id: int | None = self._tokenizer.eos_token_id
-
-    def encode(self, prompt: Prompt) -> list[int]:
-        if isinstance(prompt, str):
-            return self._tokenizer(prompt)["input_ids"]
-        return self.encode_rendered(self.render(prompt))
-
-    def render(self, messages: list[dict[str, Any]], to_answer: bool = True) -> str:
-        if not (self._tokenizer.chat_template or self._variables.get("chat_template")):
-            raise InputError(_NO_TEMPLATE)
-        # transformers renders it in Jinja's sandbox.
-        return self._tokenizer.apply_chat_template(
-            messages, add_generation_prompt=to_answer, tokenize=False, **self._variables
-        )
+        kind = TokenizersBackend if is_mislabelled(folder) else AutoTokenizer
+        self._tokenizer = tokenizer = kind.from_pretrained(folder, trust_remote_code=False)
+        self._size = max(tokenizer.get_vocab().values()) + 1
+        self.end_id, self.unknown_id = tokenizer.eos_token_id, tokenizer.unk_token_id
+        special = {i: token.content for i, token in tokenizer.added_tokens_decoder.items() if token.special}
+        self._silent = {self.end_id, self.unknown_id, tokenizer.bos_token_id, tokenizer.pad_token_id}
+        self._silent |= {i for i in stop_ids if i in special and not _CLOSING_TAG.fullmatch(special[i])}
 
     def encode_rendered(self, text: str) -> list[int]:
         return self._tokenizer(text, add_special_tokens=False)["input_ids"]
 
-    def tool_calls(self, ids: Sequence[int], history: list[dict[str, Any]]) -> list[ToolCall]:
-        if not getattr(self._tokenizer, "response_template", None):
-            return find_tool_calls(self.decode(ids[:-1]))
-        try:
-            message = self._tokenizer.parse_response(
-                list(ids), prefix=self.render(history), tools=self._variables["tools"]
-            )
-        except ValueError:
-            return [read_call(None)]
-        return [read_call(call.get("function")) for call in message.get("tool_calls") or []]
-
     def decode(self, ids: Sequence[int]) -> str:
-        return self._tokenizer.decode([i for i in ids if i < self._size], skip_special_tokens=True)
+        return self._decode_all([i for i in ids if i < self._size and i not in self._silent])
+
+    def read_reply(self, ids: Sequence[int], history: list[Message]) -> Reply:
+        if not getattr(self._tokenizer, "response_template", None):
+            return super().read_reply(ids, history)
+        try:
+            prefix, tools = self.template.render(history), self._variables["tools"]
+            message = self._tokenizer.parse_response(list(ids), prefix=prefix, tools=tools)
+        except ValueError:
+            return Reply("", [read_call(None)])
+        reasoning = f"<think>\n{thought}\n</think>\n\n" if (thought := message.get("reasoning_content")) else ""
+        calls = [read_call(call.get("function")) for call in message.get("tool_calls") or []]
+        return Reply(reasoning + text_of(message), calls)
+
+    def _encode_text(self, text: str) -> list[int]:
+        encoded = self._tokenizer(text, return_special_tokens_mask=True)
+        ids, added = encoded["input_ids"], encoded["special_tokens_mask"]
+        doubled = [len(ids) > 1 and added[end] and ids[end] == ids[inner] for end, inner in ((0, 1), (-1, -2))]
+        return ids[bool(doubled[0]) : len(ids) - bool(doubled[1])]
+
+    def _decode_all(self, ids: Sequence[int]) -> str:
+        return self._tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+
+    def _apply_template(self, messages: list[Message], **options: bool) -> str:
+        if not (self._tokenizer.chat_template or self._variables.get("chat_template")):
+            raise InputError(_NO_TEMPLATE)
+        # transformers renders it in Jinja's sandbox.
+        return self._tokenizer.apply_chat_template(messages, tokenize=False, **self._variables | options)
 
 
-class _SentencePiece:
+class _SentencePiece(Tokenizer):
     """As for Llama and Mistral, a prompt begins with the start token, where the file has one."""
 
-    def __init__(self, file: Path) -> None:
+    def __init__(self, file: Path, template_variables: dict[str, Any]) -> None:
         from sentencepiece import SentencePieceProcessor
 
+        super().__init__(template_variables)
         self._model = SentencePieceProcessor(model_file=str(file))
-        self.end_id: int | None = self._model.eos_id() if self._model.eos_id() >= 0 else None
-
-    def encode(self, prompt: Prompt) -> list[int]:
-        if not isinstance(prompt, str):
-            raise InputError(_NO_TEMPLATE)
-        return self._model.encode(prompt, add_bos=self._model.bos_id() >= 0)
-
-    def render(self, messages: list[dict[str, Any]], to_answer: bool = True) -> str:
-        raise InputError(_NO_TEMPLATE)
+        self.end_id = self._model.eos_id() if self._model.eos_id() >= 0 else None
+        self.unknown_id = self._model.unk_id()
 
     def encode_rendered(self, text: str) -> list[int]:
         return self._model.encode(text)
 
-    def tool_calls(self, ids: Sequence[int], history: list[dict[str, Any]]) -> list[ToolCall]:
-        return find_tool_calls(self.decode(ids[:-1]))
-
     def decode(self, ids: Sequence[int]) -> str:
-        return self._model.decode([i for i in ids if i < len(self._model) and i != self._model.unk_id()])
+        return self._model.decode([i for i in ids if i < len(self._model) and i != self.unknown_id])
+
+    def _encode_text(self, text: str) -> list[int]:
+        if (start := self._model.bos_id()) < 0:
+            return self._model.encode(text)
+        return self._model.encode(text.removeprefix(self._model.id_to_piece(start)), add_bos=True)

@@ -1,10 +1,17 @@
-"""Find tool calls in a model's message."""
+"""Find tool calls in a model's message, in the formats that Qwen, Llama and Mistral write."""
 
+import ast
 import json
 import re
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+Schemas = Sequence[dict[str, Any]]
 _TAGGED = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
+_FUNCTION = re.compile(r"<function=([^<>]+)>(.*?)(?:</function>|\Z)", re.DOTALL)
+_PARAMETER = re.compile(r"<parameter=([^<>]+)>\n?(.*?)\n?(?:</parameter>|\Z)", re.DOTALL)
+_MISTRAL = "[TOOL_CALLS]"
+_MISTRAL_NAMED = re.compile(r"\s*([\w.-]+)(?:\[CALL_ID\](\w+))?(?:\[ARGS\])?(\{.*)", re.DOTALL)
 
 
 class ToolCall(NamedTuple):
@@ -12,22 +19,91 @@ class ToolCall(NamedTuple):
     arguments: dict[str, Any]
     fault: str | None = None
     """Why it cannot be made."""
+    id: str | None = None
+    """The model's own, if it wrote one."""
 
 
-def find_tool_calls(text: str) -> list[ToolCall]:
-    """JSON between `<tool_call>` tags, as Qwen writes it, or a message that is one call, as Llama 3 does."""
-    if tagged := _TAGGED.findall(text):
-        return [read_call(_loaded(each)) for each in tagged]
-    whole = _loaded(text)
-    return [read_call(whole)] if isinstance(whole, dict) and {"name", "parameters"} <= whole.keys() else []
+class Reply(NamedTuple):
+    text: str
+    """What the message says beside its calls."""
+    calls: list[ToolCall]
+
+
+def read_reply(text: str, tools: Schemas = ()) -> Reply:
+    """Calls in a model's reasoning are not made. `tools` are the schemas, which give XML's parameters their types."""
+    reasoning, closer, text = text.rpartition("</think>")
+    rest, calls = _split(text, {tool["function"]["name"]: tool["function"] for tool in tools})
+    return Reply((reasoning + closer + rest).rstrip(), calls)
+
+
+def _split(text: str, tools: dict[str, Any]) -> Reply:
+    if tagged := _TAGGED.findall(text):  # Qwen's JSON, or Qwen3-Coder's XML
+        calls = [_functions(each, tools) or [read_call(_loaded(each))] for each in tagged]
+        return Reply(_TAGGED.sub("", text), [call for each in calls for call in each])
+    if _MISTRAL in text:
+        before, *sections = text.split(_MISTRAL)
+        return Reply(before, [call for section in sections for call in _mistral(section)])
+    if functions := _functions(text, tools):  # Llama's tags for a custom tool
+        return Reply(_FUNCTION.sub("", text), functions)
+    whole = text.strip().removeprefix("<|python_tag|>")
+    value = _loaded(whole)
+    if isinstance(value, dict) and "name" in value and ("parameters" in value or str(value["name"]) in tools):
+        return Reply("", [read_call(value)])
+    written = _python_calls(whole, tools)
+    return Reply("" if written else text, written)
 
 
 def read_call(call: Any) -> ToolCall:
     if isinstance(call, dict) and isinstance(call.get("name"), str):
         arguments = call.get("arguments", call.get("parameters", {}))
+        arguments = _loaded(arguments) if isinstance(arguments, str) else arguments
         if isinstance(arguments, dict):
-            return ToolCall(call["name"], arguments)
+            own_id = call["id"] if re.fullmatch("[A-Za-z0-9]{9}", str(call.get("id"))) else None
+            return ToolCall(call["name"], arguments, id=own_id and str(own_id))
     return ToolCall("unknown", {}, "a tool call should be a JSON object with a name and arguments")
+
+
+def _mistral(section: str) -> list[ToolCall]:
+    """A JSON list, or in newer models a name and its arguments."""
+    if named := _MISTRAL_NAMED.fullmatch(section):
+        return [read_call({"name": named[1], "id": named[2], "arguments": named[3]})]
+    value = _loaded(section)
+    return [read_call(call) for call in (value if isinstance(value, list) and value else [value])]
+
+
+def _functions(text: str, tools: dict[str, Any]) -> list[ToolCall]:
+    calls = []
+    for name, body in (
+        _FUNCTION.findall(text) if text.lstrip().startswith("<function=") or "</function>" in text else ()
+    ):
+        types = tools.get(name, {}).get("parameters", {}).get("properties", {})
+        arguments = {key: _typed(value, types.get(key, {})) for key, value in _PARAMETER.findall(body)}
+        calls.append(read_call({"name": name, "arguments": arguments or body.strip() or {}}))
+    return calls
+
+
+def _typed(text: str, schema: dict[str, Any]) -> Any:
+    if schema.get("type", "string") == "string":
+        return text
+    value = _loaded({"True": "true", "False": "false"}.get(text, text))
+    return text if value is None and text not in ("null", "None") else value
+
+
+def _python_calls(text: str, tools: dict[str, Any]) -> list[ToolCall]:
+    """Llama 3.2's `[f(a=1), g()]`, where every name is a tool's. It is parsed, and never run."""
+    if not text.startswith(tuple(f"[{name}(" for name in tools)):
+        return []
+    try:
+        nodes: Any = ast.parse(text, mode="eval").body
+        calls = [
+            {"name": node.func.id, "arguments": {word.arg: ast.literal_eval(word.value) for word in node.keywords}}
+            for node in nodes.elts
+        ]
+        return [
+            read_call(None if node.args else _loaded(json.dumps(c))) for node, c in zip(nodes.elts, calls, strict=True)
+        ]
+    except (SyntaxError, ValueError, TypeError, AttributeError, RecursionError, MemoryError):
+        return [read_call(None)]
 
 
 def _loaded(text: str) -> Any:

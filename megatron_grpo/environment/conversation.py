@@ -5,13 +5,14 @@ from concurrent.futures import Future
 from typing import Any, Literal
 
 from megatron_grpo.config import Config
+from megatron_grpo.data.messages import Message, with_text_added
 from megatron_grpo.data.rows import Row
 from megatron_grpo.data.tokenizer import Tokenizer
+from megatron_grpo.data.tool_calls import Reply
 from megatron_grpo.environment.pool import Answer, EnvironmentPool
 from megatron_grpo.errors import InputError
 from megatron_grpo.rollout.records import Completion, Group, Turn
 
-Messages = list[dict[str, Any]]
 Ending = Literal["stop", "length"]
 # It yields a future and gets its result, or yields a turn and gets how the model's reply ended.
 Script = Generator[Future[Answer] | Turn, Any, Ending]
@@ -29,11 +30,15 @@ class Conversations:
         if isinstance(row["prompt"], str):
             raise InputError("an environment or tools need prompts that are chat messages: set data.chat: true")
         opening: Answer = yield self.pool.reset(key, row)
-        history, completion.failed = _with_text(row["prompt"], opening.text), opening.failed
-        rendered = self._tokenizer.render(history)
-        turn = Turn(0, self._tokenizer.encode_rendered(rendered), "nothing")
+        history, completion.failed = row["prompt"], opening.failed
+        if opening.text:  # As in TRL, it is added to the last message.
+            history = [*history[:-1], with_text_added(history[-1], opening.text)]
+        rendered = self._render(key, history)
+        turn = Turn(0, self._tokenizer.encode_rendered(rendered or ""), "nothing")
         if len(turn.token_ids) >= self._max_length:
-            self.pool.give_up(key, f"with the text from reset, a prompt has {len(turn.token_ids)} tokens")
+            cause = f"with the text from reset, a prompt has {len(turn.token_ids)} tokens (environment.max_length)"
+            self.pool.give_up(key, cause)
+        if rendered is None or len(turn.token_ids) >= self._max_length:
             turn, completion.failed = Turn(0, self._tokenizer.encode(row["prompt"]), "nothing"), True
         counts = {"environment/turns": 0, "environment/rows": 1, "tools/call_frequency": 0, "tools/failures": 0}
         while True:
@@ -41,10 +46,12 @@ class Conversations:
             counts["environment/turns"] += 1
             own = completion.token_ids[turn.start :]
             said = self._tokenizer.decode(own[:-1] if ending == "stop" else own)
-            calls = self._tokenizer.tool_calls(own, history) if self._has_tools and ending == "stop" else []
-            listed = [{"type": "function", "function": {"name": c.name, "arguments": c.arguments}} for c in calls]
-            message: dict[str, Any] = {"role": "assistant", "content": said}
-            completion.messages.append(message | {"tool_calls": listed} if calls else message)
+            reply = (
+                self._tokenizer.read_reply(own, history) if self._has_tools and ending == "stop" else Reply(said, [])
+            )
+            calls, listed = reply.calls, _structured(reply, counts["tools/call_frequency"])
+            message: Message = {"role": "assistant", "content": said, **({"tool_calls": listed} if calls else {})}
+            completion.messages.append(message)
             if ending == "length" or completion.failed:
                 break
             spent = counts["environment/turns"] == self._max_turns or len(completion.token_ids) >= max_tokens
@@ -56,15 +63,26 @@ class Conversations:
             counts["tools/call_frequency"] += len(calls)
             counts["tools/failures"] += sum(failed for _, failed in answer.results)
             replies = [
-                {"role": "tool", "name": call.name, "content": result}
-                for call, (result, _) in zip(calls, answer.results, strict=False)
+                {"role": "tool", "tool_call_id": call["id"], "name": call["function"]["name"], "content": result}
+                for call, (result, _) in zip(listed, answer.results, strict=False)
             ]
             replies += [] if answer.text is None else [{"role": "user", "content": answer.text}]
             if not (replies or answer.history):
                 break
-            history = answer.history or [*history, message, *replies]
-            before, rendered = rendered, self._tokenizer.render(history)
-            turn = self._next_turn(before, said, rendered, len(completion.token_ids), group.prompt_ids)
+            structured = bool(calls) and self._tokenizer.template.shows_calls
+            message = message | {"content": reply.text if structured else self._tokenizer.opening(history) + said}
+            continued = history[-1]["role"] == "assistant" and not history[-1].get("tool_calls")
+            history = answer.history or [*history[: len(history) - continued], message, *replies]
+            before, rendered = rendered or "", self._render(key, history)
+            if rendered is None:
+                completion.failed = True
+                break
+            added = self._added(before, said, rendered, structured)
+            start, ids = (
+                len(completion.token_ids),
+                self._tokenizer.encode_rendered(rendered) if added is None else added,
+            )
+            turn = forked(start, ids, group.prompt_ids) if added is None else Turn(start, ids)
             if spent or len(turn.context(completion.context(group.prompt_ids), group.prompt_ids)) >= self._max_length:
                 ending = "length"
                 break
@@ -76,14 +94,40 @@ class Conversations:
             completion.environment_reward, completion.failed = closing.reward, closing.failed
         return ending
 
-    def _next_turn(self, old: str, said: str, new: str, start: int, prompt_ids: list[int]) -> Turn:
-        """The model's tokens stay as they are, unless the environment or the template has changed what lies behind."""
+    def _render(self, key: str, history: list[Message]) -> str | None:
+        """None if the template rejects what the environment has made of the conversation."""
+        try:
+            return self._tokenizer.template.render(history)
+        except Exception as error:
+            self.pool.give_up(key, f"the chat template rejects the conversation: {error!s:.500}")
+            return None
+
+    def _added(self, old: str, said: str, new: str, structured: bool) -> list[int] | None:
+        """The tokens after the model's end token. None if the environment or the template has changed what is behind.
+
+        A template writes structured calls in a layout of its own. That is no change: the model's tokens stay.
+        """
+        if not new.startswith(old):
+            return None
         rest = new.removeprefix(old).lstrip()
-        if new.startswith(old) and rest.startswith(said.strip()):
-            ids = self._tokenizer.encode_rendered(rest.removeprefix(said.strip()).lstrip())
-            if ids and ids[0] in self._stop_ids:  # The model has written that, or one like it.
-                return Turn(start, ids[1:])
-        return forked(start, self._tokenizer.encode_rendered(new), prompt_ids)
+        if structured and ("</think>" in rest or "</think>" not in said):
+            ids = self._tokenizer.encode_rendered(rest)
+            return next((ids[place + 1 :] for place, token in enumerate(ids) if token in self._stop_ids), None)
+        ids = self._tokenizer.encode_rendered(rest.removeprefix(said.strip()).lstrip())
+        # The model has written that end token, or one like it.
+        return ids[1:] if rest.startswith(said.strip()) and ids and ids[0] in self._stop_ids else None
+
+
+def _structured(reply: Reply, earlier: int) -> list[dict[str, Any]]:
+    """The calls as templates take them. Mistral's insist on ids of nine letters and digits."""
+    return [
+        {
+            "id": call.id or f"call{number % 10**5:05}",
+            "type": "function",
+            "function": {"name": call.name, "arguments": call.arguments},
+        }
+        for number, call in enumerate(reply.calls, start=earlier + 1)
+    ]
 
 
 def forked(start: int, ids: list[int], prompt_ids: list[int]) -> Turn:
@@ -91,8 +135,3 @@ def forked(start: int, ids: list[int], prompt_ids: list[int]) -> Turn:
     if ids[: len(prompt_ids)] == prompt_ids:
         return Turn(start, ids[len(prompt_ids) :], "prompt")
     return Turn(start, ids, "nothing")
-
-
-def _with_text(prompt: Messages, text: str | None) -> Messages:
-    """As in TRL, what `reset` returns is added to the last message."""
-    return [*prompt[:-1], prompt[-1] | {"content": prompt[-1]["content"] + text}] if text else prompt

@@ -55,7 +55,7 @@ class EnvironmentPool:
         def use(call: Callable[..., Any], tool: ToolCall) -> tuple[str, bool]:
             try:
                 return (str({"error": tool.fault}), True) if tool.fault else call("use_tool", tool.name, tool.arguments)
-            except CallError as error:  # If an environment's state went with the process, its next call fails.
+            except CallError as error:
                 return str({"error": str(error).strip().splitlines()[-1]}), True
 
         return self._submit(key, lambda call: Answer(results=[use(call, tool) for tool in calls]))
@@ -74,7 +74,7 @@ class EnvironmentPool:
         self._submit(key, lambda call: call("discard"))
 
     def give_up(self, key: str, cause: str) -> None:
-        self.first_failure = self.first_failure or f"the environment failed: {cause} (environment.max_length)"
+        self.first_failure = self.first_failure or f"the environment failed: {cause}"
         self.discard(key)
 
     def close(self) -> None:

@@ -10,7 +10,8 @@ from typing import Any, NoReturn
 
 from megatron_grpo.config.functions import import_function
 from megatron_grpo.config.schema import EnvironmentConfig
-from megatron_grpo.data.rows import Row, is_conversation, spelt_for
+from megatron_grpo.data.messages import read_messages
+from megatron_grpo.data.rows import Row, spelt_for
 from megatron_grpo.errors import InputError
 
 _NO_TOOLS = ("reset", "step", "get_reward")
@@ -35,6 +36,11 @@ class EnvironmentService:
         self._busy: dict[str, Any] = {}
         if settings.factory and not hasattr(self._spare[0], "reset"):
             raise InputError(f"environment.factory {settings.factory} has no method reset")
+
+    @property
+    def holds_state(self) -> bool:
+        """Whether losing this process would cost conversations their environments."""
+        return bool(self._busy)
 
     def describe(self) -> tuple[list[dict[str, Any]], bool]:
         """The tools' schemas, and whether the environment gives a reward."""
@@ -66,14 +72,16 @@ class EnvironmentService:
             result, failed = str(self._call(tools[name], **arguments)), False
         except (Exception, SystemExit) as error:
             result, failed = str({"error": str(error) or type(error).__name__}), True
-        return result[: self._settings.max_observation_characters].encode(errors="replace").decode(), failed
+        return result[: self._settings.max_observation_characters], failed
 
     def step(self, key: str, text: str) -> str | list[dict[str, Any]] | None:
         environment = self._environment(key)
         result = self._call(environment.step, text) if hasattr(environment, "step") else None
-        if not (isinstance(result, str | None) or is_conversation(result)):
+        if isinstance(result, str | None):
+            return result
+        if (messages := read_messages(result)) is None:
             raise InputError(f"the environment's step should return text, messages or None, not {result!r:.80}")
-        return result
+        return messages
 
     def finish(self, key: str) -> float | None:
         environment = self._environment(key)

@@ -4,15 +4,18 @@ import json
 import math
 import os
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, Protocol, TextIO
 
 import msgspec
 
 from megatron_grpo.config import Config
+from megatron_grpo.config.files import LOG_FILES, save_settings
 from megatron_grpo.config.layout import AXES
 from megatron_grpo.config.secrets import public_settings, scrubbed
 from megatron_grpo.config.unused import unused_settings
 from megatron_grpo.config.yaml_text import dump_yaml
+from megatron_grpo.metrics.alerts import alerts
 from megatron_grpo.metrics.progress import Progress
 from megatron_grpo.metrics.rewind import rewind
 from megatron_grpo.metrics.weights_and_biases import start_wandb
@@ -38,17 +41,19 @@ class Reporter:
         self._config, self._active = config, active
         self._console, self._progress = console, Progress(console, config.max_steps)
         self._loggers: dict[str, Any] = {}
-        self.logs = [config.output_dir / name for name in ("metrics.jsonl", "rollouts.jsonl", "samples.jsonl")]
+        self.logs = [config.output_dir / name for name in LOG_FILES]
+        self._alerted: set[str] = set()
 
-    def start(self, device: str, steps_done: int) -> None:
+    def start(self, device: str, steps_done: int, config_file: Path | None = None) -> None:
         """Whatever an earlier job logged after `steps_done` is dropped, as those steps are run again."""
         if not self._active:
             return
         from torch.utils.tensorboard import SummaryWriter
 
         config, parallel = self._config, self._config.parallel
-        resolved = dump_yaml(public_settings(config))
-        (config.output_dir / "config.yaml").write_text(resolved, encoding="utf-8")
+        saved = save_settings(dump_yaml(public_settings(config)), config.output_dir, config_file)
+        if saved.name != "config.yaml":
+            self.notice(f"config.yaml is left as it is. This job's settings are in {saved}")
         for path in self.logs:
             rewind(path, steps_done or -1)
         first_new = steps_done + 1 if steps_done else 0
@@ -75,6 +80,10 @@ class Reporter:
         self._record(step, metrics)
         if skipped := metrics.get("skipped_updates"):
             self.notice(f"step {step}: skipped {skipped:g} update(s) with a non-finite gradient")
+        for kind, text in alerts(metrics):
+            if kind not in self._alerted:
+                self._alerted.add(kind)
+                self.notice(f"warning: step {step}: {text}")
         self._show(lambda: self._progress.step(step, metrics))
 
     def evaluation(self, step: int, metrics: Mapping[str, float]) -> None:
@@ -85,6 +94,9 @@ class Reporter:
         names = [name for name in ("reward", f"avg@{k}", f"pass@{k}", f"maj@{k}") if f"eval/{name}" in metrics]
         figures = "  ".join(f"{name} {metrics[f'eval/{name}']:.3f}" for name in names)
         self.notice(f"evaluation at step {step} on {metrics['eval/prompts']:g} prompts: {figures}")
+        for name in self._config.reward_weights:
+            if (key := f"eval/rewards/{name}/avg@{k}") in metrics:
+                self.notice(f"  by {name} alone: avg@{k} {metrics[key]:.3f}")
 
     def reset(self, step: int, cause: str) -> None:
         if self._active:

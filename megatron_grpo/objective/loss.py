@@ -100,11 +100,15 @@ def engine_correction(settings: LossConfig, tokens: Tokens, old_logprobs: Tensor
     return torch.where(tokens.stale, stale, fresh)
 
 
-def old_policy_sums(tokens: Tokens) -> dict[str, float]:
-    """Sums and counts behind `rollout/logprob_mismatch` and `logit_margin`."""
+def old_policy_sums(tokens: Tokens, settings: LossConfig) -> dict[str, float]:
+    """Sums and counts behind the mismatch, `logit_margin`, and the correction's masked share and effective size."""
     old = tokens.old_logprobs
     assert old is not None
     sums = {"mismatch": (old - tokens.engine_logprobs).abs()[~tokens.stale], "mismatch/count": ~tokens.stale}
+    weights = engine_correction(settings, tokens, old).double()
+    sums |= {"masked": weights == 0, "masked/count": torch.ones_like(weights)}
+    # A completion counts once, spread over its tokens.
+    sums |= {"weight": weights * tokens.share, "weight/count": tokens.share, "square": weights.square() * tokens.share}
     sign = tokens.standing[tokens.sequence]
     for side, chosen in (("above", sign > 0), ("below", sign < 0)):
         sums[side], sums[f"{side}/count"] = (old * tokens.share)[chosen], tokens.share[chosen]

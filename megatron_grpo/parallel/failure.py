@@ -16,7 +16,7 @@ from typing import NoReturn, TextIO
 
 from megatron_grpo.config import Config
 from megatron_grpo.config.secrets import scrubbed
-from megatron_grpo.errors import GRPOError
+from megatron_grpo.errors import GRPOError, InputError
 from megatron_grpo.text import printable
 
 _POLL_SECONDS = 1.0
@@ -68,8 +68,11 @@ class Watchdog:
         self._ending.acquire()
         try:
             message = scrubbed(self._describe(error), self._config)
-            if self._record(message) and self._errors:
-                print(printable(f"error: {message}"), file=self._errors, flush=True)
+            if self._record(message):
+                if isinstance(error, InputError):
+                    self._status = error.exit_status
+                if self._errors:
+                    print(printable(f"error: {message}"), file=self._errors, flush=True)
             print(scrubbed("".join(traceback.format_exception(error)), self._config), file=sys.stderr, flush=True)
         finally:
             os._exit(self._status)

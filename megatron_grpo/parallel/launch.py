@@ -6,13 +6,13 @@ import tempfile
 import time
 from pathlib import Path
 
-from megatron_grpo.errors import GRPOError, StoppedError
+from megatron_grpo.errors import GRPOError, InputError, StoppedError
 from megatron_grpo.parallel.children import ProcessGroup
 from megatron_grpo.parallel.environment import child_environment
 from megatron_grpo.parallel.failure import DISK_FULL, disk_full, error_file, rank_log
 from megatron_grpo.parallel.stopping import received_signal
 
-_POLL_SECONDS = 0.1
+_POLL_SECONDS, _FIRST_ERROR_SECONDS = 0.1, 2.0
 _ORDERLY = {0, StoppedError.exit_status}
 
 
@@ -34,10 +34,15 @@ def launch(module: str, payload: bytes, ranks: int, logs: Path) -> None:
                     processes[0].send_signal(number)
                     passed_on = True
                 time.sleep(_POLL_SECONDS)
+            # A rank that has only seen the record of a refusal may end before the rank that wrote it.
+            deadline = time.monotonic() + _FIRST_ERROR_SECONDS * error_file(logs).exists()
+            while set(codes) == {None, 1} and time.monotonic() < deadline:
+                time.sleep(_POLL_SECONDS)
+                codes = [process.poll() for process in processes]
         finally:
             group.kill()
     if not set(codes) <= _ORDERLY:
-        raise GRPOError(_cause(codes, logs))
+        raise (InputError if InputError.exit_status in codes else GRPOError)(_cause(codes, logs))
     if any(codes):
         raise StoppedError("the run saved and stopped early. The same call resumes it")
 

@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Iterator
 
+from megatron_grpo.metrics.alerts import alerts
 from megatron_grpo.report.runs import Record
 
 
@@ -29,6 +30,10 @@ def warnings(run: Record) -> Iterator[str]:
             f"Few groups are useful: {useful[1] / generated[1]:.0%} have rewards that differ. Use prompts nearer "
             "to the model's level, or dynamic sampling with sampling.skip_probability."
         )
+    latest = {name: ends[1] for name in run.series if (ends := _ends(run, name))}
+    yield from (text for _, text in alerts(latest))
+    if rejected := run.total("data/rejected_prompts"):
+        yield f"{rejected:.0f} prompts were skipped, as the template rejects them. The run's output shows the first."
     if failures := run.total("rewards/failures"):
         yield f"{failures:.0f} completions had no reward, because a function failed. The run's output shows the first."
     if skipped := run.total("skipped_updates"):

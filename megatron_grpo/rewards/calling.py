@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import itertools
 import math
 import numbers
 import pickle
@@ -31,6 +32,8 @@ class Request:
     conversations: list[list[dict[str, Any]]] = field(default_factory=list)
     """With an environment or tools, each completion's messages. `texts` then has the last of each."""
     environment_rewards: list[float | None] = field(default_factory=list)
+    openings: list[str] = field(default_factory=list)
+    """For each of `texts`, the part of its turn that stood in the prompt."""
 
     def only(self, indices: list[int]) -> "Request":
         lists = {name: value for name, value in vars(self).items() if isinstance(value, list) and value}
@@ -64,7 +67,10 @@ class RewardFunction:
         """Raises `InputError` for a misuse that would repeat on every call. Other errors are the function's own."""
         logged: dict[str, list[float]] = defaultdict(list)
         if "solution_str" in self._signature.parameters:
-            results = _awaited([self._call(_verl_arguments(request.row, text)) for text in request.texts], runner)
+            results = _awaited(list(map(self._call, _verl_arguments(request))), runner)
+        elif "solution_strs" in self._signature.parameters:
+            each = _verl_arguments(request)
+            (results,) = _awaited([self._call({f"{key}s": [one[key] for one in each] for key in each[0]})], runner)
         else:
             (results,) = _awaited([self._call(_trl_arguments(request, logged))], runner)
         results = results.tolist() if hasattr(results, "tolist") else results
@@ -133,16 +139,21 @@ def _trl_arguments(request: Request, logged: dict[str, list[float]]) -> dict[str
         "completions": request.conversations or single,
         "completion_ids": request.token_ids,
         **({"environment_rewards": request.environment_rewards} if request.conversations else {}),
+        **({"completion_prefixes": request.openings} if any(request.openings) else {}),
         "trainer_state": SimpleNamespace(global_step=request.steps_done, max_steps=request.max_steps),
         "log_metric": lambda name, value: logged[f"rewards/logged/{name}"].append(float(value)),
         "log_extra": lambda column, values: None,
     }
 
 
-def _verl_arguments(row: dict[str, Any], text: str) -> dict[str, Any]:
-    return {
-        "data_source": row.get("data_source"),
-        "solution_str": text,
-        "ground_truth": row.get("answer"),
-        "extra_info": row.get("extra_info") or {},
-    }
+def _verl_arguments(request: Request) -> list[dict[str, Any]]:
+    """For each completion. verl counts the prompt as a turn, and all results of one message's calls as another."""
+    row, arguments = request.row, []
+    for text, messages in zip(request.texts, request.conversations or [[]] * len(request.texts), strict=True):
+        turns = 1 + max(1, len(list(itertools.groupby(message["role"] == "assistant" for message in messages))))
+        info = row.get("extra_info") or {}
+        if isinstance(info, dict):
+            info = {"num_turns": turns, "rollout_reward_scores": {}} | info
+        known = {"data_source": row.get("data_source"), "ground_truth": row.get("answer")}
+        arguments.append(known | {"solution_str": text, "extra_info": info})
+    return arguments

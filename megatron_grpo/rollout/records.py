@@ -1,9 +1,12 @@
 """What generation produces. Token ids are the truth: text is decoded for rewards and never encoded again."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 import msgspec
+
+from megatron_grpo.errors import InputError
 
 Rewards = dict[str, float | None]
 
@@ -43,6 +46,10 @@ class Completion(msgspec.Struct, omit_defaults=True):
     environment_reward: float | None = None
     values: list[tuple[int, float]] = []
     """For each step, the tokens before it and the estimated value there."""
+
+    @property
+    def truncated(self) -> bool:
+        return self.finish_reason == "length"
 
     def context(self, prompt_ids: list[int]) -> list[int]:
         """What the model has before it now."""
@@ -96,7 +103,7 @@ class Group(msgspec.Struct, omit_defaults=True):
         summaries = [
             Summary(
                 length=len(completion.token_ids),
-                truncated=completion.finish_reason == "length",
+                truncated=completion.truncated,
                 rewards=completion.rewards,
                 staleness=self.version - min(completion.versions, default=self.version),
                 failed=completion.failed,
@@ -127,9 +134,17 @@ class Sample(msgspec.Struct):
     completions: list[tuple[str, Rewards]]
 
 
-def total_reward(rewards: Rewards, weights: Mapping[str, float], only: str | None = None) -> float | None:
-    """The weighted sum of the rewards that apply, or the one named. None if none applies."""
-    if only is not None:
-        return rewards.get(only)
+def total_reward(rewards: Rewards, weights: Mapping[str, float]) -> float | None:
+    """The weighted sum of the rewards that apply. None if none does."""
     terms = [weight * value for name, weight in weights.items() if (value := rewards.get(name)) is not None]
     return sum(terms) if terms else None
+
+
+def named_reward(completion: Completion | Summary, name: str) -> float | None:
+    """The reward of that name, or else the key of a reward's dict, as `acc` or `reward_name/acc`."""
+    if name in completion.rewards or all(value is None for value in completion.rewards.values()):
+        return completion.rewards.get(name)
+    keys = [f"rewards/{name}", *(f"rewards/{reward}/{name}" for reward in completion.rewards)]
+    if len(found := [key for key in keys if key in completion.extras]) > 1:
+        raise InputError(f"several rewards have the key {name}: name one, such as {found[0].removeprefix('rewards/')}")
+    return completion.extras[found[0]] if found and math.isfinite(completion.extras[found[0]]) else None

@@ -1,4 +1,4 @@
-"""Stop a run whose prompts give no signal, and say why."""
+"""Stop a run whose prompts are unusable or give no signal, and say why."""
 
 from collections.abc import Mapping, Sequence
 
@@ -15,6 +15,8 @@ class ExhaustionCheck:
     def observe(self, step: int, metrics: Mapping[str, float]) -> str | None:
         """The reason to stop after this step, if there is one."""
         settings, size = self._config.sampling, self._config.rollout.prompts_per_step
+        if (rate := metrics.get("data/rejected_rate", 0)) > self._config.data.max_rejected_rate:
+            return f"{rate:.1%} of the prompts were rejected, more than data.max_rejected_rate. The first is above."
         if not settings.dynamic:
             return None
         if metrics["sampling/exhausted"] and settings.on_exhausted == "error":
@@ -38,6 +40,8 @@ def _diagnose(steps: Sequence[Mapping[str, float]]) -> str:
     extremes = {step.get(f"sampling/reward_{end}") for step in steps for end in ("min", "max")} - {None}
     if not extremes:
         return "No reward applied to any completion: check the reward functions and their columns."
+    if sum(step.get("sampling/groups_masked", 0) for step in steps) > total / 2:
+        return "In most groups every completion was truncated and masked: raise rollout.max_completion_length."
     counts = f"Of {total} groups, {right} were all right and {wrong} all wrong"
     if total - useful - right - wrong > max(right, wrong):
         return f"{counts}. Most were rejected by the bounds on pass rate or by sampling.filter_function."

@@ -2,12 +2,12 @@
 
 import math
 import statistics
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from megatron_grpo.config import Config
 from megatron_grpo.config.functions import import_function
 from megatron_grpo.errors import InputError
-from megatron_grpo.rollout.records import Completion, Group, Summary, total_reward
+from megatron_grpo.rollout.records import Completion, Group, Summary, named_reward, total_reward
 from megatron_grpo.sampling.messages import Report, Verdict
 
 
@@ -27,7 +27,38 @@ def uniform_verdict(values: list[float], config: Config) -> Verdict | None:
 
 def filter_rewards(completions: Iterable[Completion | Summary], config: Config) -> list[float | None]:
     """The task reward: length shaping would let an all-wrong group pass on its lengths alone."""
-    return [total_reward(each.rewards, config.reward_weights, config.sampling.filter_reward) for each in completions]
+    name = config.sampling.filter_reward
+    return [
+        named_reward(each, name) if name else total_reward(each.rewards, config.reward_weights) for each in completions
+    ]
+
+
+def is_masked(completions: Sequence[Completion | Summary], config: Config) -> bool:
+    """Whether the loss would leave out, as truncated, every completion that has a reward."""
+    scored = [each for each in completions if any(value is not None for value in each.rewards.values())]
+    return config.loss.mask_truncated_completions and bool(scored) and all(each.truncated for each in scored)
+
+
+def useless_verdict(completions: Sequence[Completion | Summary], config: Config) -> Verdict | None:
+    """Why a group gives no gradient, or None if it gives one."""
+    verdict = uniform_verdict([reward for reward in filter_rewards(completions, config) if reward is not None], config)
+    return Verdict.REJECTED if verdict is None and is_masked(completions, config) else verdict
+
+
+def check_reward_key(setting: str, name: str | None, completions: Sequence[Summary], config: Config) -> bool:
+    """Refuse a name that is neither a reward nor a key of one. Returns whether these completions could tell."""
+    scored = [each for each in completions if each.scored]
+    if (
+        scored
+        and name
+        and name not in config.reward_weights
+        and all(named_reward(each, name) is None for each in scored)
+    ):
+        keys = sorted(
+            {key.removeprefix("rewards/") for each in scored for key in each.extras if key.startswith("rewards/")}
+        )
+        raise InputError(f"{setting} is {name!r}, but the rewards are {', '.join([*config.reward_weights, *keys])}")
+    return bool(scored)
 
 
 def keep_all(position: int, _group: Group) -> Report:
@@ -41,7 +72,7 @@ def judge(position: int, group: Group, config: Config) -> Report:
     rewards = filter_rewards(group.completions, config)
     values = [reward for reward in rewards if reward is not None]
 
-    if (verdict := uniform_verdict(values, config)) is not None:
+    if (verdict := useless_verdict(group.completions, config)) is not None:
         first = settings.screen_generations or size
         more = min(first, first + settings.max_extra_generations - count)
         return Report(position, Verdict.UNDECIDED, more) if more > 0 else Report(position, verdict)

@@ -36,6 +36,10 @@ class Equipment:
         pools = (self.conversations.pool if self.conversations else None, self.rewards)
         return next((pool.first_failure for pool in pools if pool and pool.first_failure), None)
 
+    def opening(self, row: Row, completion: Completion) -> str:
+        """The part of the model's last turn that it did not write."""
+        return self.tokenizer.opening(completion.messages[:-1] or row["prompt"])
+
     def close(self) -> None:
         if self.rewards:
             self.rewards.close()
@@ -210,6 +214,7 @@ class Replica:
         texts = [each.last_text(self._tokenizer.decode) for each in completions]
         ids = [each.token_ids for each in completions]
         request = Request(self.rows[position], texts, ids, self._steps_done, self._task.max_steps)
+        request.openings = [self._equipment.opening(self.rows[position], each) for each in completions]
         if self._equipment.multi_turn:
             request.conversations = [each.messages for each in completions]
             request.environment_rewards = [each.environment_reward for each in completions]

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from megatron_grpo.data.prompts import Prompts
+from megatron_grpo.data.template import tool_probe
 from megatron_grpo.data.tokenizer import Tokenizer, load_tokenizer
 from megatron_grpo.environment.conversation import Conversations
 from megatron_grpo.environment.pool import EnvironmentPool
@@ -45,14 +46,16 @@ def equip(
 
 
 def _tokenizer(job: Job, tools: list[dict[str, Any]]) -> Tokenizer:
-    tokenizer = load_tokenizer(job.tokenizer, job.config.data.template_options | ({"tools": tools} if tools else {}))
+    variables = job.config.data.template_options | ({"tools": tools} if tools else {})
+    tokenizer = load_tokenizer(job.tokenizer, variables, job.architecture.stop_ids)
     if tools:
-        probe = [{"role": role, "content": f"({role} speaks)"} for role in ("user", "assistant", "tool")]
         try:
-            text = tokenizer.render(probe)
+            text = tokenizer.template.render(tool_probe())
         except Exception as error:
-            raise InputError(f"the chat template refuses a tool's result ({error}): set data.chat_template") from None
-        if "(tool speaks)" not in text or any(tool["function"]["name"] not in text for tool in tools):
+            raise InputError(
+                f"the chat template cannot show a tool's result ({error}): set data.chat_template"
+            ) from None
+        if any(tool["function"]["name"] not in text for tool in tools):
             raise InputError(
                 "the chat template does not show the model its tools and their results: set data.chat_template"
             )

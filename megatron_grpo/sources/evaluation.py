@@ -6,8 +6,8 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from megatron_grpo.config import Config
-from megatron_grpo.rollout.records import Outline, total_reward
-from megatron_grpo.sampling.filter import passes
+from megatron_grpo.rollout.records import Outline, Summary, named_reward, total_reward
+from megatron_grpo.sampling.filter import check_reward_key, passes
 from megatron_grpo.sources.tally import reward_metrics
 
 
@@ -24,25 +24,38 @@ def majority(right: Sequence[bool], votes: Sequence[str]) -> float:
     return statistics.fmean(good for good, vote in zip(right, votes, strict=True) if counts[vote] == top)
 
 
+def _deciding(completion: Summary, config: Config) -> float | None:
+    if not (names := config.deciding_rewards):
+        return total_reward(completion.rewards, config.reward_weights)
+    return next((value for name in names if (value := named_reward(completion, name)) is not None), None)
+
+
+def _figures(rewards: Sequence[float | None], votes: Sequence[str], config: Config) -> dict[str, float]:
+    """One prompt's avg@k, maj@k and pass@n, over the completions that have a reward."""
+    judged = [(passes(reward, config), vote) for reward, vote in zip(rewards, votes, strict=True) if reward is not None]
+    if not judged:
+        return {}
+    k, right, cast = config.eval.num_generations, [good for good, _ in judged], [vote for _, vote in judged]
+    figures = {f"avg@{k}": statistics.fmean(right), f"maj@{k}": majority(right, cast)}
+    return figures | {f"pass@{n}": pass_at(n, right) for n in (*(2**i for i in range(k.bit_length())), k)}
+
+
 def evaluation_metrics(results: Sequence[tuple[str, Outline, Sequence[str]]], config: Config) -> dict[str, float]:
     """From each prompt's source, outline and votes. Completions without a reward are left out."""
-    k = config.eval.num_generations
+    completions = [each for _, outline, _ in results for each in outline.completions]
+    check_reward_key("eval.reward", config.eval.reward, completions, config)
     several = len({label for label, _, _ in results}) > 1
     series: dict[str, list[float]] = defaultdict(list)
     for label, outline, votes in results:
-        rewards = [
-            total_reward(each.rewards, config.reward_weights, config.eval.reward) for each in outline.completions
-        ]
-        judged = [(passes(r, config), vote) for r, vote in zip(rewards, votes, strict=True) if r is not None]
-        if not judged:
-            continue
-        right, cast = [good for good, _ in judged], [vote for _, vote in judged]
-        figures = {f"avg@{k}": statistics.fmean(right), f"maj@{k}": majority(right, cast)}
-        figures |= {f"pass@{n}": pass_at(n, right) for n in (*(2**i for i in range(k.bit_length())), k)}
-        for name, value in figures.items():
+        for name, value in _figures([_deciding(each, config) for each in outline.completions], votes, config).items():
             series[name].append(value)
             if several:
                 series[f"{label}/{name}"].append(value)
+        for reward in config.reward_weights if len(config.rewards) > 1 else ():
+            for name, value in _figures(
+                [each.rewards.get(reward) for each in outline.completions], votes, config
+            ).items():
+                series[f"rewards/{reward}/{name}"].append(value)
 
     metrics = reward_metrics([outline for _, outline, _ in results], config)
     metrics.pop("reward_shaped", None)

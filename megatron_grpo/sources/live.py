@@ -31,6 +31,8 @@ from megatron_grpo.sources.probe import sample_probe
 from megatron_grpo.sources.tally import Tally
 from megatron_grpo.sources.values import estimate_values
 
+_ROLLOUTS_WITHOUT_CALLS = 32
+
 
 class LiveSource(Source):
     def __init__(
@@ -41,7 +43,10 @@ class LiveSource(Source):
         self._link = Link(world, rollout.vllm_tensor_parallel_size, rollout.deterministic)
         self._equipment, prompts, self._held_out = equip(job, world, self._link, watchdog, report.notice)
         self._engine, self._tokenizer = self._equipment.engine, self._equipment.tokenizer
-        self._prompts, self._failure_shown = prompts, False
+        self._prompts, self._failure_shown, self._evaluated = prompts, False, False
+        conversations = self._equipment.conversations
+        self._without_calls: float | None = 0 if conversations and conversations.pool.schemas else None
+        """Rollouts so far, while there are tools and none has been called."""
         self._times: Times | None = None
         """Of the batch under way, if there is one."""
 
@@ -89,7 +94,9 @@ class LiveSource(Source):
             {"time/engine": times.whole, "time/controller": times.deciding}
         )
         batch = Batch([outlines[position] for position in outcome.batch], held)
-        return batch, self._tally.metrics(outcome, outlines) | figures
+        metrics = self._tally.metrics(outcome, outlines) | figures | self._prompts.metrics()
+        self._check_tool_use(metrics, step)
+        return batch, metrics
 
     def evaluate(self, steps_done: int) -> dict[str, float]:
         """Generation as in training, without a filter. Every evaluation has the same seeds, so they compare well."""
@@ -100,6 +107,15 @@ class LiveSource(Source):
             settings.top_p,
             settings.top_k,
         )
+        if len(config.rewards) > 1 and not self._evaluated:
+            deciding = (
+                ", or where that does not apply, ".join(config.deciding_rewards) or "the weighted sum of the rewards"
+            )
+            threshold = config.scoring.pass_threshold
+            self._report.notice(
+                f"A completion is right when {deciding} is at least {threshold:g}. eval.reward chooses another."
+            )
+        self._evaluated = True
         controller = plain_controller(config, len(rows), settings.num_generations)
         task = Task(rows, decoding, f"{config.seed}/eval", keep_all, config.max_steps)
         replica = Replica(task, self._equipment)
@@ -109,7 +125,10 @@ class LiveSource(Source):
         self._link.generate(controller, replica, Times())
         groups, outlines = self._gather(controller.finish(), replica)
         own = {
-            i: [vote(each.last_text(self._tokenizer.decode)) for each in group.completions]
+            i: [
+                vote(self._equipment.opening(rows[i], c) + c.last_text(self._tokenizer.decode))
+                for c in group.completions
+            ]
             for i, group in groups.items()
         }
         votes = {i: each for part in self._world.share(own, dict[int, list[str]]) for i, each in part.items()}
@@ -148,6 +167,18 @@ class LiveSource(Source):
         if self._config.rollout.deterministic:  # A cached prefix rounds otherwise than one computed anew.
             self._engine.clear_cache()
 
+    def _check_tool_use(self, metrics: dict[str, float], step: int) -> None:
+        if self._without_calls is None or metrics.get("tools/call_frequency"):
+            self._without_calls = None
+            return
+        self._without_calls += metrics["rewards/scored"]
+        if self._without_calls >= _ROLLOUTS_WITHOUT_CALLS or step == self._config.max_steps:
+            self._report.notice(
+                f"warning: there are tools, but no tool call was found in {self._without_calls:g} rollouts. See "
+                "samples.jsonl: the model makes none, is cut off first, or writes them in a format that is not read"
+            )
+            self._without_calls = None
+
     def _transcript(self, completion: Completion) -> str:
         lines = [f"[{message['role']}] {message.get('content')}" for message in completion.messages]
         return "\n".join(lines) or self._tokenizer.decode(completion.token_ids)
@@ -173,4 +204,6 @@ class LiveSource(Source):
         check_failure_rate(sum(failed), len(failed), self._config, first)
         if not self._failure_shown:
             self._failure_shown = True
-            self._report.notice(f"{first}\nSuch completions are left out, and counted in rewards/failures.")
+            self._report.notice(
+                f"{first}\nCompletions that fail alone too are left out, and counted in rewards/failures."
+            )

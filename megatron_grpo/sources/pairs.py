@@ -40,7 +40,7 @@ class PairSource(Source):
             "completions/mean_length": sum(each.length for each in completions) / len(completions),
             "completions/clipped_ratio": sum(each.truncated for each in completions) / len(completions),
         }
-        return Batch(outlines, held), metrics
+        return Batch(outlines, held), metrics | self._rows.metrics()
 
     def parts(self) -> dict[str, Any]:
         return {"pairs": (self._digest, self._stream.drawn)} if self._world.rank == 0 else {}

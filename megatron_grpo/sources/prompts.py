@@ -27,7 +27,7 @@ def load_prompts(
     max_rows: int | None = None,
 ) -> Prompts:
     """The first rank reads and checks all sources. Prompts of more than `limit` tokens are left out."""
-    prompts = Prompts(tokenizer, job.architecture.vocab)
+    prompts = Prompts(tokenizer, job.architecture.vocab, job.config, notify)
     # Evaluations may share a folder. Training has it alone, and so replaces what a killed job left.
     owner = "" if job.training else f"-{world.share(os.getpid(), int)[0]}"
     for number, source in enumerate(sources):
@@ -35,8 +35,5 @@ def load_prompts(
         if world.rank == 0:
             contents = write_spool(path, itertools.islice(checked_rows(source, job.config, split), max_rows))
         spool = Spool(path, world.share(contents, Contents | None)[0])
-        if notice := prompts.add(
-            source, spool, limit, split != "train" or spool.contents.rows <= _TOKENISED_ROWS, world
-        ):
-            notify(notice)
+        prompts.add(source, spool, limit, split != "train" or spool.contents.rows <= _TOKENISED_ROWS, world)
     return prompts

@@ -13,7 +13,7 @@ from megatron_grpo.config import Config
 from megatron_grpo.objective.advantages import length_penalty
 from megatron_grpo.rollout.records import Outline, total_reward
 from megatron_grpo.sampling.controller import Outcome
-from megatron_grpo.sampling.filter import filter_rewards, uniform_verdict
+from megatron_grpo.sampling.filter import check_reward_key, filter_rewards, is_masked, uniform_verdict, useless_verdict
 from megatron_grpo.sampling.messages import Verdict
 
 
@@ -62,6 +62,7 @@ class Tally:
     def __init__(self, config: Config, saved: Saved | None = None) -> None:
         self._config = config
         self.totals: Totals = saved.part("tokens", Totals) if saved and saved.has("tokens") else Totals()
+        self._key_checked = False
 
     def parts(self, rank: int) -> dict[str, Any]:
         """What this rank adds to a checkpoint."""
@@ -70,12 +71,17 @@ class Tally:
     def metrics(self, outcome: Outcome, outlines: dict[int, Outline]) -> dict[str, float]:
         config = self._config
         counted = [outlines[position] for position in outcome.counted]
+        if not self._key_checked:
+            completions = [each for outline in counted for each in outline.completions]
+            self._key_checked = check_reward_key(
+                "sampling.filter_reward", config.sampling.filter_reward, completions, config
+            )
         generated = _tokens(counted)
         self.totals.generated += generated
         self.totals.trained += _tokens([outlines[position] for position in outcome.fresh])
         staleness = [each.staleness for position in outcome.batch for each in outlines[position].completions]
         filtered = [[r for r in filter_rewards(each.completions, config) if r is not None] for each in counted]
-        verdicts = [uniform_verdict(values, config) for values in filtered]
+        verdicts = [useless_verdict(each.completions, config) for each in counted]
         judged, fresh = list(zip(counted, verdicts, outcome.counted, strict=True)), set(outcome.fresh)
         figures = {
             "groups_generated": len(counted),
@@ -96,6 +102,8 @@ class Tally:
             "staleness_max": max(staleness, default=0),
             "staleness_mean": sum(staleness) / max(1, len(staleness)),
         }
+        if config.loss.mask_truncated_completions:
+            figures["groups_masked"] = sum(is_masked(each.completions, config) for each in counted)
         if values := [value for group in filtered for value in group]:
             figures |= {"reward_min": min(values), "reward_max": max(values)}
         return reward_metrics(counted, config) | {f"sampling/{name}": value for name, value in figures.items()}

@@ -1,0 +1,85 @@
+"""The configs, tokenizer and chat template that go with exported or saved weights."""
+
+import json
+import shutil
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from megatron_grpo.config.locate import CONFIG_FILES, TOKENIZER_FILES, read_json
+from megatron_grpo.config.secrets import redacted
+from megatron_grpo.data.tokenizer import is_mislabelled, load_tokenizer, sentencepiece_config
+from megatron_grpo.job import Job
+
+_TEMPLATE, _TOKENIZER_CONFIG = "chat_template.jinja", "tokenizer_config.json"
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    """A model's own files, and what a run used in place of them."""
+
+    model: Path
+    tokenizer: Path
+    stop_ids: tuple[int, ...] = ()
+    template_options: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, job: Job) -> "ModelFiles":
+        stop_ids = set(job.architecture.stop_ids)
+        if not job.config.rollout.replay and (end_id := load_tokenizer(job.tokenizer, {}).end_id) is not None:
+            stop_ids.add(end_id)
+        return cls(job.model_folder, job.tokenizer, tuple(sorted(stop_ids)), job.config.data.template_options)
+
+    def write(self, target: Path) -> list[Path]:
+        """Returns the files. With them, transformers renders, tokenises and stops as training did."""
+        files = {name: self.model / name for name in CONFIG_FILES}
+        if self.tokenizer.is_file():
+            files["tokenizer.model"] = self.tokenizer
+            _update(target / _TOKENIZER_CONFIG, sentencepiece_config(self.tokenizer))
+        else:
+            found = (path for glob in TOKENIZER_FILES for path in self.tokenizer.glob(glob))
+            files |= {str(path.relative_to(self.tokenizer)): path for path in found}
+        for name, path in files.items():
+            if path.is_file():
+                (target / name).parent.mkdir(exist_ok=True)
+                shutil.copyfile(path, target / name)
+        if is_mislabelled(self.tokenizer):
+            _update(target / _TOKENIZER_CONFIG, {"tokenizer_class": "PreTrainedTokenizerFast"})
+        self._write_stop_ids(target)
+        self._write_template(target)
+        return [target / name for name in {*files, _TEMPLATE, _TOKENIZER_CONFIG} if (target / name).is_file()]
+
+    def _write_stop_ids(self, target: Path) -> None:
+        """`generate` reads generation_config.json, and config.json only where that is missing."""
+        config, generation = (target / name for name in CONFIG_FILES)
+        current = read_json(generation if generation.exists() else config)
+        listed = current.get("eos_token_id")
+        listed = [listed] if isinstance(listed, int) else listed or []
+        if missing := [i for i in self.stop_ids if i not in listed]:
+            kept = {key: current[key] for key in ("bos_token_id", "pad_token_id") if key in current}
+            _update(generation, kept | {"eos_token_id": listed + missing})
+
+    def _write_template(self, target: Path) -> None:
+        """`data.chat_template_kwargs` become the template's defaults."""
+        if not self.template_options:
+            return
+        options, file, config = dict(self.template_options), target / _TEMPLATE, target / _TOKENIZER_CONFIG
+        inline = read_json(config).get("chat_template") if config.exists() else None
+        named = {each["name"]: each["template"] for each in inline} if isinstance(inline, list) else {"default": inline}
+        for path in (*target.glob("additional_chat_templates/*.jinja"), *target.glob(_TEMPLATE)):
+            named["default" if path == file else path.stem] = path.read_text("utf-8")
+        chosen = options.pop("chat_template", "default")
+        if template := named.get(chosen, None if chosen == "default" else chosen):
+            plain = {name: value for name, value in options.items() if name.isidentifier()}
+            values = redacted(json.loads(json.dumps(plain, default=str)))
+            defaults = (
+                f"{{% if {k} is not defined %}}{{% set {k} = {v!r} %}}{{% endif %}}{{{{ '' }}}}"
+                for k, v in values.items()
+            )
+            file.write_text("".join(defaults) + template, encoding="utf-8")
+            if inline:
+                _update(config, {"chat_template": file.read_text("utf-8")})
+
+
+def _update(path: Path, fields: dict[str, Any]) -> None:
+    path.write_text(json.dumps((read_json(path) if path.exists() else {}) | fields, indent=2))

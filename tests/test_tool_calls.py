@@ -1,0 +1,94 @@
+"""Tool calls in each family's format, through its published template."""
+
+import contextlib
+from concurrent.futures import Future
+
+import published
+import pytest
+from support import FUNCTIONS, make_config
+from test_data import user
+
+from megatron_grpo.data.tokenizer import load_tokenizer
+from megatron_grpo.data.tool_calls import ToolCall, read_reply
+from megatron_grpo.environment.conversation import Conversations
+from megatron_grpo.environment.pool import EnvironmentPool
+from megatron_grpo.rollout.records import Completion, Group
+
+TOOLS = [{"function": {"name": "f", "parameters": {"properties": {"a": {"type": "integer"}, "b": {"type": "string"}}}}}]
+
+
+@pytest.fixture(scope="module")
+def pool():
+    config = make_config(environment={"tools": [f"{FUNCTIONS}:double"], "workers": 1})
+    with contextlib.closing(EnvironmentPool(config)) as pool:
+        yield pool
+
+
+def converse(pool, tokenizer, prompt, replies):
+    """Play the model's part in a conversation. Returns the completion, and what it read before each reply."""
+    completion, contexts, replies = Completion([], [], None, {}), [], iter(replies)
+    conversations = Conversations(make_config(), pool, tokenizer, {tokenizer.end_id}, 10_000)
+    script, sent = conversations.script("key", {"prompt": prompt}, Group(1, [], [completion]), completion, 999), None
+    with contextlib.suppress(StopIteration):
+        while True:
+            if isinstance(asked := script.send(sent), Future):
+                sent = asked.result()
+                continue
+            completion.turns.append(asked)
+            contexts.append(completion.context([]))
+            completion.token_ids += [*tokenizer.encode_rendered(next(replies)), tokenizer.end_id]
+            sent = "stop"
+    return completion, contexts
+
+
+@pytest.mark.parametrize(
+    "family", ["qwen2_5", "qwen3", "qwen3_thinking_2507", "qwen3_coder", "llama3_1", "llama3_2", "mistral_medium_3_5"]
+)
+def test_a_call_as_the_template_writes_it_runs_and_the_model_reads_on_as_in_transformers(family, pool, tmp_path):
+    theirs = published.save_tokenizer(tmp_path, family)
+    call = {"id": "call00001", "type": "function", "function": {"name": "double", "arguments": {"x": 21}}}
+    thought = {"reasoning_content": "Hm."} if family in ("qwen3", "qwen3_thinking_2507") else {}
+    chat = [*user("Double 21."), {"role": "assistant", "content": "", "tool_calls": [call], **thought}]
+    chat.append({"role": "tool", "tool_call_id": call["id"], "name": "double", "content": "42"})
+    first, second = (
+        theirs.apply_chat_template(each, tools=pool.schemas, tokenize=False, add_generation_prompt=True)
+        for each in (chat[:1], chat)
+    )
+    written = second.removeprefix(first).partition(theirs.eos_token)[0]
+    ours = load_tokenizer(tmp_path, {"tools": pool.schemas})
+    completion, contexts = converse(pool, ours, chat[:1], [written, "Done."])
+    assert list(map(theirs.decode, contexts)) == [first, second] and completion.turns[1].follows == "history"
+    assert completion.messages[0]["tool_calls"] == [call] and completion.messages[1] == chat[2]
+
+
+def test_the_text_from_reset_is_added_to_content_in_parts(tmp_path):
+    theirs = published.save_tokenizer(tmp_path, "qwen3")
+    config = make_config(environment={"factory": f"{FUNCTIONS}:Greeter", "workers": 1})
+    with contextlib.closing(EnvironmentPool(config)) as pool:
+        _, (context,) = converse(pool, load_tokenizer(tmp_path, {}), user([{"type": "text", "text": "Hi."}]), ["Bye"])
+    assert "user\nHi. Welcome.<|im_end|>" in theirs.decode(context)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'So.\n<tool_call>\n{"name": "f", "arguments": {"a": 1, "b": "2"}}\n</tool_call>',
+        "<tool_call><function=f>\n<parameter=a>\n1\n</parameter>\n<parameter=b>\n2\n</parameter></function></tool_call>",
+        ' {"name": "f", "parameters": {"a": 1, "b": "2"}}',
+        '<|python_tag|>{"type": "function", "name": "f", "parameters": {"a": 1, "b": "2"}}',
+        '<function=f>{"a": 1, "b": "2"}</function>',
+        "[f(a=1, b='2')]",
+        '[TOOL_CALLS] [{"name": "f", "arguments": {"a": 1, "b": "2"}}]',
+        '[TOOL_CALLS][{"name": "f", "arguments": "{\\"a\\": 1, \\"b\\": \\"2\\"}"}]',
+        '[TOOL_CALLS]f[ARGS]{"a": 1, "b": "2"}',
+    ],
+)
+def test_each_familys_format_is_read_but_not_within_reasoning(text):
+    assert read_reply(text, TOOLS).calls == [ToolCall("f", {"a": 1, "b": "2"})]
+    assert read_reply(f"<think>{text}</think>No.", TOOLS).calls == []
+
+
+def test_other_text_is_no_call_and_a_broken_call_is_a_fault():
+    assert [read_reply(text, TOOLS).calls for text in ('{"name": "Ada"}', "4", "[g(1)]")] == [[]] * 3
+    for text in ("[TOOL_CALLS][{", "<tool_call>[1]</tool_call>", "[f(a=open('x'))]", "[f(1)]"):
+        assert [bool(call.fault) for call in read_reply(text, TOOLS).calls] == [True]
