@@ -22,7 +22,6 @@ loss:
   loss_type: dapo
   epsilon: 0.2
   epsilon_high: 0.28
-  vllm_importance_sampling_mode: token_truncate  # A product over thousands of tokens would mask most completions.
 optimizer:
   learning_rate: 1.0e-6
   lr_scheduler_type: constant_with_warmup

@@ -18,7 +18,6 @@ advantage:
   scale_rewards: none
 loss:
   loss_type: dr_grpo
-  vllm_importance_sampling_mode: token_truncate
 optimizer:
   learning_rate: 1.0e-6
   lr_scheduler_type: constant

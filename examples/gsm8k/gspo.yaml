@@ -19,7 +19,6 @@ loss:
   importance_sampling_level: sequence
   epsilon: 3.0e-4
   epsilon_high: 4.0e-4
-  vllm_importance_sampling_mode: token_truncate
 optimizer:
   learning_rate: 1.0e-6
   lr_scheduler_type: constant

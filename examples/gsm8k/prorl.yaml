@@ -23,7 +23,6 @@ loss:
   epsilon: 0.2
   epsilon_high: 0.4
   beta: 1.0e-4
-  vllm_importance_sampling_mode: token_truncate
 guards:
   eval_patience: 3
   reset_optimizer: true

@@ -12,7 +12,7 @@ rollout:
   vllm_tensor_parallel_size: 4
 sampling: {dynamic: true}
 advantage: {overlong_buffer_length: 4096}
-loss: {loss_type: dapo, epsilon_high: 0.28, vllm_importance_sampling_mode: token_truncate}
+loss: {loss_type: dapo, epsilon_high: 0.28}
 optimizer:
   learning_rate: 1.0e-6
   lr_scheduler_type: constant_with_warmup

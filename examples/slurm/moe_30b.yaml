@@ -12,5 +12,4 @@ loss:
   importance_sampling_level: sequence  # One token's change of experts moves a token's ratio too much.
   epsilon: 3.0e-4
   epsilon_high: 4.0e-4
-  vllm_importance_sampling_mode: token_truncate
 optimizer: {learning_rate: 1.0e-6, lr_scheduler_type: constant, steps_per_generation: 4}
