@@ -57,8 +57,8 @@ def configured_loss(model, groups, old, reference, config):
     terms = list(token_terms(model, groups, old, reference, config.rollout.temperature, settings.beta))
     entropies = torch.cat([entropy for *_, entropy in terms])
     threshold = entropies.detach().quantile(1 - settings.top_entropy_quantile)
-    assert settings.top_entropy_quantile == 1 or ((entropies - threshold).abs() < 3e-6).sum() < 2, "rounding decides"
-    sums = [policy * (entropy >= threshold) + kl for policy, kl, entropy in terms]
+    # The first tokens after one prompt tie, and stay together: their entropies differ here by rounding alone.
+    sums = [policy * (entropy >= threshold - 3e-6) + kl for policy, kl, entropy in terms]
     loss = {
         "dapo": torch.cat(sums).mean(),
         "grpo": torch.stack([each.mean() for each in sums]).mean(),

@@ -36,8 +36,9 @@ def test_the_engine_follows_the_trainer_across_layouts(model, parallel, engine_r
     assert_engine_follows(megatron_grpo.train(settings))
 
 
-def test_the_engine_follows_other_families(family, tmp_path):
-    assert_engine_follows(megatron_grpo.train(live_settings(tmp_path, family)))
+def test_the_engine_follows_other_families(family, tmp_path, tiny):
+    """Beside a Qwen2's config, transformers would take the tests' tokenizer of words for a byte-level one."""
+    assert_engine_follows(megatron_grpo.train(live_settings(tmp_path, family, model={"tokenizer": str(tiny)})))
 
 
 def test_replicas_sample_different_completions_and_the_saved_run_replays(tmp_path, tiny):

@@ -163,7 +163,7 @@ def test_engine_correction_and_stale_tokens(mode, versions, expected):
 def test_mismatch_covers_fresh_tokens_and_the_margin_compares_completions():
     tokens = make_tokens(make_config(), [2, 2, 2], [1, -1, 0], versions=[0, 1])
     tokens.old_logprobs = torch.tensor([-1.0, -2, -5, -4, -9, -3])
-    sums = old_policy_sums(tokens)
+    sums = old_policy_sums(tokens, make_config().loss)
     assert [sums[name] / sums[f"{name}/count"] for name in ("mismatch", "above", "below")] == [1, -1.5, -4.5]
 
 
