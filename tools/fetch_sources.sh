@@ -14,3 +14,5 @@ for wheel in "$sources"/*.whl; do
     "$python" -m zipfile --extract "$wheel" "$sources/${name%%-*}"
     rm "$wheel"
 done
+# Transformer Engine imports it, and a machine without vLLM may lack it.
+"$python" -m pip --disable-pip-version-check --quiet install --no-deps --target "$sources/transformer_engine" einops==0.8.1
