@@ -88,6 +88,11 @@ def test_each_familys_format_is_read_but_not_within_reasoning(text):
     assert read_reply(f"<think>{text}</think>No.", TOOLS).calls == []
 
 
+def test_a_message_may_hold_several_calls():
+    call = '<tool_call>{"name":"f","arguments":{"a":%s}}</tool_call>'
+    assert read_reply(f"Let me see.\n{call % 1}\n{call % 2}").calls == [ToolCall("f", {"a": a}) for a in (1, 2)]
+
+
 def test_other_text_is_no_call_and_a_broken_call_is_a_fault():
     assert [read_reply(text, TOOLS).calls for text in ('{"name": "Ada"}', "4", "[g(1)]")] == [[]] * 3
     for text in ("[TOOL_CALLS][{", "<tool_call>[1]</tool_call>", "[f(a=open('x'))]", "[f(1)]"):

@@ -330,6 +330,11 @@ class LossConfig(Section):
     token_weight_function: str | None = None
     """Your own factors on the policy term: `f(prompt_ids, completion_ids) -> one number for each token`."""
 
+    @property
+    def upper_epsilon(self) -> float:
+        """`epsilon_high`, or its default."""
+        return self.epsilon if self.epsilon_high is None else self.epsilon_high
+
 
 class ReferenceConfig(Section):
     """Moving the reference on a schedule, as in TRL."""

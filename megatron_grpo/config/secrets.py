@@ -69,8 +69,10 @@ def secret_faults(config: Config) -> Iterator[str]:
 
 def may_be_same(saved: Any, current: Any) -> bool:
     """Whether a setting may be what was saved, in which a redacted part stands for anything."""
+    if saved == current:
+        return True
     pattern = r'(?:[^"\\]|\\.)*'.join(map(re.escape, json.dumps(saved, sort_keys=True).split(REDACTED)))
-    return saved == current or bool(re.fullmatch(pattern, json.dumps(current, sort_keys=True)))
+    return bool(re.fullmatch(pattern, json.dumps(current, sort_keys=True)))
 
 
 def _secrets(value: Any, name: str = "") -> Iterator[str]:

@@ -29,7 +29,7 @@ def _surprises(config: Config) -> Iterator[str]:
     loss, temperature = config.loss, config.rollout.temperature
     if config.reads_pairs and temperature != 1:
         yield f"DPO on pairs samples nothing, but rollout.temperature divides logits by {temperature:g}: set it to 1"
-    cap = loss.epsilon if loss.epsilon_high is None else loss.epsilon_high
+    cap = loss.upper_epsilon
     if loss.loss_type == "cispo" and not loss.function and cap < 1:
         yield f"cispo caps each token's weight at {cap:g}, not at 1 + {cap:g}: set loss.epsilon_high above 1, such as 5"
     if config.advantage.function:

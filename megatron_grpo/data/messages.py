@@ -44,6 +44,11 @@ def read_messages(value: Any, padded: bool = False) -> list[Message] | None:
     return messages
 
 
+def is_prefilled(messages: list[Message]) -> bool:
+    """Whether the last message is the beginning of the assistant's turn, which the model continues."""
+    return messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls")
+
+
 def text_of(message: Message) -> str:
     content = message.get("content") or ""
     return content if isinstance(content, str) else "".join(part["text"] for part in content)

@@ -45,7 +45,7 @@ def fold(name: str) -> str:
 def read_records(source: Source, split: str, prompt_columns: Collection[str]) -> Records:
     """`prompt_columns` are the folded names by which a CSV file's header is recognised."""
     path = Path(source.path)
-    if not path.is_absolute() or path.is_dir():
+    if _is_dataset(path):
         return _read_dataset(source, source.split or split)
     if (suffix := _suffix(path)) == ".parquet":
         return _read_parquet(path)
@@ -59,7 +59,12 @@ def read_records(source: Source, split: str, prompt_columns: Collection[str]) ->
 def is_arrow(source: Source) -> bool:
     """Whether its rows come out of Arrow tables, in which objects have null for each key that only others have."""
     path = Path(source.path)
-    return not path.is_absolute() or path.is_dir() or _suffix(path) == ".parquet"
+    return _is_dataset(path) or _suffix(path) == ".parquet"
+
+
+def _is_dataset(path: Path) -> bool:
+    """Whether it is a data set's hub name or folder, and not one file."""
+    return not path.is_absolute() or path.is_dir()
 
 
 def _suffix(path: Path) -> str:

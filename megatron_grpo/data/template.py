@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Callable
 
-from megatron_grpo.data.messages import Message, text_of, with_text_added
+from megatron_grpo.data.messages import Message, is_prefilled, text_of, with_text_added
 from megatron_grpo.errors import InputError
 
 _MARK = "zq7mark"
@@ -20,7 +20,7 @@ class ChatTemplate:
 
     def render(self, messages: list[Message], to_answer: bool = True) -> str:
         """With `to_answer`, the text ends in the assistant's turn: a new one, or its last message continued."""
-        continues = to_answer and messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls")
+        continues = to_answer and is_prefilled(messages)
         apply = functools.partial(
             self._apply, add_generation_prompt=to_answer and not continues, continue_final_message=continues
         )

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_grpo.config.locate import read_json
-from megatron_grpo.data.messages import Message, text_of
+from megatron_grpo.data.messages import Message, is_prefilled, text_of
 from megatron_grpo.data.template import ChatTemplate
 from megatron_grpo.data.tool_calls import Reply, read_call, read_reply
 from megatron_grpo.errors import InputError
@@ -43,8 +43,7 @@ class Tokenizer(abc.ABC):
         """The part of the assistant's turn that stands in the prompt: a message to continue, or an opened tag."""
         if isinstance(prompt, str):
             return "<think>" if prompt.rstrip().endswith("<think>") else ""
-        continued = prompt[-1]["role"] == "assistant" and not prompt[-1].get("tool_calls")
-        return text_of(prompt[-1]) if continued else self.template.opening
+        return text_of(prompt[-1]) if is_prefilled(prompt) else self.template.opening
 
     def read_reply(self, ids: Sequence[int], history: list[Message]) -> Reply:
         """The text and the tool calls of the model's whole turn after `history`. Its last id is an end token."""

@@ -5,7 +5,7 @@ from concurrent.futures import Future
 from typing import Any, Literal
 
 from megatron_grpo.config import Config
-from megatron_grpo.data.messages import Message, with_text_added
+from megatron_grpo.data.messages import Message, is_prefilled, with_text_added
 from megatron_grpo.data.rows import Row
 from megatron_grpo.data.tokenizer import Tokenizer
 from megatron_grpo.data.tool_calls import Reply
@@ -71,18 +71,17 @@ class Conversations:
                 break
             structured = bool(calls) and self._tokenizer.template.shows_calls
             message = message | {"content": reply.text if structured else self._tokenizer.opening(history) + said}
-            continued = history[-1]["role"] == "assistant" and not history[-1].get("tool_calls")
-            history = answer.history or [*history[: len(history) - continued], message, *replies]
+            earlier = history[:-1] if is_prefilled(history) else history
+            history = answer.history or [*earlier, message, *replies]
             before, rendered = rendered or "", self._render(key, history)
             if rendered is None:
                 completion.failed = True
                 break
-            added = self._added(before, said, rendered, structured)
-            start, ids = (
-                len(completion.token_ids),
-                self._tokenizer.encode_rendered(rendered) if added is None else added,
-            )
-            turn = forked(start, ids, group.prompt_ids) if added is None else Turn(start, ids)
+            start = len(completion.token_ids)
+            if (added := self._added(before, said, rendered, structured)) is None:
+                turn = forked(start, self._tokenizer.encode_rendered(rendered), group.prompt_ids)
+            else:
+                turn = Turn(start, added)
             if spent or len(turn.context(completion.context(group.prompt_ids), group.prompt_ids)) >= self._max_length:
                 ending = "length"
                 break

@@ -30,17 +30,13 @@ class Inputs:
     correction: Tensor
     """Of the old policy to the engine."""
 
-    @property
-    def epsilon_high(self) -> float:
-        return self.settings.epsilon if self.settings.epsilon_high is None else self.settings.epsilon_high
-
 
 # The term with its correction, and figures whose mean is logged.
 Term = tuple[Tensor, dict[str, Tensor]]
 
 
 def _clipped(x: Inputs) -> Term:
-    low, high, advantages = 1 - x.settings.epsilon, 1 + x.epsilon_high, x.tokens.advantages
+    low, high, advantages = 1 - x.settings.epsilon, 1 + x.settings.upper_epsilon, x.tokens.advantages
     ratio = x.ratio.clamp(max=x.settings.delta) if x.settings.delta else x.ratio
     loss = -torch.minimum(ratio * advantages, x.ratio.clamp(low, high) * advantages)
     if x.settings.dual_clip:
@@ -51,8 +47,8 @@ def _clipped(x: Inputs) -> Term:
 
 
 def _cispo(x: Inputs) -> Term:
-    weight = x.ratio.detach().clamp(max=x.epsilon_high)
-    clipped = (x.ratio > x.epsilon_high) & (x.tokens.advantages > 0)
+    weight = x.ratio.detach().clamp(max=x.settings.upper_epsilon)
+    clipped = (x.ratio > x.settings.upper_epsilon) & (x.tokens.advantages > 0)
     return -weight * x.tokens.advantages * x.logprobs * x.correction, {"cispo_clip_ratio": clipped}
 
 

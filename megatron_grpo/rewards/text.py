@@ -72,12 +72,8 @@ def regex_reward(
             continue
         matches = [match for text in texts for match in compiled.finditer(text)]
         if matches and "answer" in compiled.groupindex:
-            scores.append(
-                float(
-                    (matches[-1]["answer"] or "").strip()
-                    in (str(each).strip() for each in (gold, *accepted_answers(gold)))
-                )
-            )
+            accepted = {str(each).strip() for each in (gold, *accepted_answers(gold))}
+            scores.append(float((matches[-1]["answer"] or "").strip() in accepted))
         else:
             scores.append(float(bool(matches)))
     return scores

@@ -77,7 +77,7 @@ class Summary(msgspec.Struct, array_like=True):
 
     @property
     def scored(self) -> bool:
-        return any(value is not None for value in self.rewards.values())
+        return is_scored(self.rewards)
 
 
 class Outline(msgspec.Struct, array_like=True):
@@ -134,6 +134,11 @@ class Sample(msgspec.Struct):
     completions: list[tuple[str, Rewards]]
 
 
+def is_scored(rewards: Rewards) -> bool:
+    """Whether any of a completion's rewards applies."""
+    return any(value is not None for value in rewards.values())
+
+
 def total_reward(rewards: Rewards, weights: Mapping[str, float]) -> float | None:
     """The weighted sum of the rewards that apply. None if none does."""
     terms = [weight * value for name, weight in weights.items() if (value := rewards.get(name)) is not None]
@@ -142,7 +147,7 @@ def total_reward(rewards: Rewards, weights: Mapping[str, float]) -> float | None
 
 def named_reward(completion: Completion | Summary, name: str) -> float | None:
     """The reward of that name, or else the key of a reward's dict, as `acc` or `reward_name/acc`."""
-    if name in completion.rewards or all(value is None for value in completion.rewards.values()):
+    if name in completion.rewards or not is_scored(completion.rewards):
         return completion.rewards.get(name)
     keys = [f"rewards/{name}", *(f"rewards/{reward}/{name}" for reward in completion.rewards)]
     if len(found := [key for key in keys if key in completion.extras]) > 1:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from megatron_grpo.config import Config
 from megatron_grpo.config.functions import import_function
 from megatron_grpo.errors import InputError
-from megatron_grpo.rollout.records import Completion, Group, Summary, named_reward, total_reward
+from megatron_grpo.rollout.records import Completion, Group, Summary, is_scored, named_reward, total_reward
 from megatron_grpo.sampling.messages import Report, Verdict
 
 
@@ -35,13 +35,13 @@ def filter_rewards(completions: Iterable[Completion | Summary], config: Config) 
 
 def is_masked(completions: Sequence[Completion | Summary], config: Config) -> bool:
     """Whether the loss would leave out, as truncated, every completion that has a reward."""
-    scored = [each for each in completions if any(value is not None for value in each.rewards.values())]
+    scored = [each for each in completions if is_scored(each.rewards)]
     return config.loss.mask_truncated_completions and bool(scored) and all(each.truncated for each in scored)
 
 
-def useless_verdict(completions: Sequence[Completion | Summary], config: Config) -> Verdict | None:
-    """Why a group gives no gradient, or None if it gives one."""
-    verdict = uniform_verdict([reward for reward in filter_rewards(completions, config) if reward is not None], config)
+def useless_verdict(values: list[float], completions: Sequence[Completion | Summary], config: Config) -> Verdict | None:
+    """Why a group gives no gradient, or None if it gives one. `values` are those of its `filter_rewards` that apply."""
+    verdict = uniform_verdict(values, config)
     return Verdict.REJECTED if verdict is None and is_masked(completions, config) else verdict
 
 
@@ -72,7 +72,7 @@ def judge(position: int, group: Group, config: Config) -> Report:
     rewards = filter_rewards(group.completions, config)
     values = [reward for reward in rewards if reward is not None]
 
-    if (verdict := useless_verdict(group.completions, config)) is not None:
+    if (verdict := useless_verdict(values, group.completions, config)) is not None:
         first = settings.screen_generations or size
         more = min(first, first + settings.max_extra_generations - count)
         return Report(position, Verdict.UNDECIDED, more) if more > 0 else Report(position, verdict)

@@ -24,8 +24,8 @@ def majority(right: Sequence[bool], votes: Sequence[str]) -> float:
     return statistics.fmean(good for good, vote in zip(right, votes, strict=True) if counts[vote] == top)
 
 
-def _deciding(completion: Summary, config: Config) -> float | None:
-    if not (names := config.deciding_rewards):
+def _deciding(completion: Summary, names: Sequence[str], config: Config) -> float | None:
+    if not names:
         return total_reward(completion.rewards, config.reward_weights)
     return next((value for name in names if (value := named_reward(completion, name)) is not None), None)
 
@@ -45,16 +45,17 @@ def evaluation_metrics(results: Sequence[tuple[str, Outline, Sequence[str]]], co
     completions = [each for _, outline, _ in results for each in outline.completions]
     check_reward_key("eval.reward", config.eval.reward, completions, config)
     several = len({label for label, _, _ in results}) > 1
+    deciding = config.deciding_rewards
     series: dict[str, list[float]] = defaultdict(list)
     for label, outline, votes in results:
-        for name, value in _figures([_deciding(each, config) for each in outline.completions], votes, config).items():
+        decided = [_deciding(each, deciding, config) for each in outline.completions]
+        for name, value in _figures(decided, votes, config).items():
             series[name].append(value)
             if several:
                 series[f"{label}/{name}"].append(value)
         for reward in config.reward_weights if len(config.rewards) > 1 else ():
-            for name, value in _figures(
-                [each.rewards.get(reward) for each in outline.completions], votes, config
-            ).items():
+            alone = [each.rewards.get(reward) for each in outline.completions]
+            for name, value in _figures(alone, votes, config).items():
                 series[f"rewards/{reward}/{name}"].append(value)
 
     metrics = reward_metrics([outline for _, outline, _ in results], config)

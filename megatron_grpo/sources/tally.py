@@ -81,7 +81,9 @@ class Tally:
         self.totals.trained += _tokens([outlines[position] for position in outcome.fresh])
         staleness = [each.staleness for position in outcome.batch for each in outlines[position].completions]
         filtered = [[r for r in filter_rewards(each.completions, config) if r is not None] for each in counted]
-        verdicts = [useless_verdict(each.completions, config) for each in counted]
+        verdicts = [
+            useless_verdict(values, each.completions, config) for values, each in zip(filtered, counted, strict=True)
+        ]
         judged, fresh = list(zip(counted, verdicts, outcome.counted, strict=True)), set(outcome.fresh)
         figures = {
             "groups_generated": len(counted),
