@@ -13,7 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import megatron_grpo
 from megatron_grpo.config import Config
-from megatron_grpo.parallel.environment import disable_telemetry
+from megatron_grpo.launch.placement import disable_telemetry
 
 ROOT = Path(__file__).resolve().parents[1]
 Lines = list[dict[str, float]]

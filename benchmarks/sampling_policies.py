@@ -15,9 +15,9 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from megatron_grpo.config import load_config
-from megatron_grpo.job import prepare_job
-from megatron_grpo.parallel.environment import Placement, prepare_rank
-from megatron_grpo.parallel.failure import Watchdog
+from megatron_grpo.launch.job import prepare_job
+from megatron_grpo.launch.placement import Placement, prepare_rank
+from megatron_grpo.launch.watchdog import Watchdog
 
 QUICK_START = Path(__file__).resolve().parents[1] / "examples" / "quickstart"
 COMMON = "--max_steps 10 --rollout.prompts_per_step 4 --sampling.max_groups_per_step 24 --eval.path null"
@@ -51,8 +51,8 @@ def measure(words: str) -> str:
         from safetensors.torch import load_file
 
         from megatron_grpo.metrics.reporter import Reporter
-        from megatron_grpo.parallel.meeting import join
-        from megatron_grpo.sources.live import LiveSource
+        from megatron_grpo.parallel.groups import join
+        from megatron_grpo.rollout.sources.colocated import LiveSource
 
         watchdog, report = Watchdog(job.logs, 0, job.config, sys.stderr), Reporter(job.config, sys.stderr, active=False)
         source = LiveSource(job, join(job.config, placement)[0], watchdog, report)

@@ -9,12 +9,12 @@ from typing import Any
 
 from megatron_grpo.config import Config, load_config
 from megatron_grpo.errors import InputError
-from megatron_grpo.job import Job, prepare_job
-from megatron_grpo.parallel.environment import external_placement
-from megatron_grpo.parallel.failure import error_file
-from megatron_grpo.parallel.launch import launch
-from megatron_grpo.parallel.lock import folder_lock
-from megatron_grpo.parallel.stopping import noting_signals
+from megatron_grpo.launch.job import Job, prepare_job
+from megatron_grpo.launch.lock import folder_lock
+from megatron_grpo.launch.placement import external_placement
+from megatron_grpo.launch.ranks import launch
+from megatron_grpo.launch.signals import noting_signals
+from megatron_grpo.launch.watchdog import error_file
 
 
 def train(
@@ -57,8 +57,8 @@ def _run(job: Job) -> None:
         except OSError as error:
             raise InputError(f"cannot write to output_dir {job.config.output_dir}: {error.strerror}") from None
         if placement:
-            from megatron_grpo.rank import run_rank
+            from megatron_grpo.training.rank import run_rank
 
             run_rank(job, placement, show_errors=True)
         else:
-            launch("megatron_grpo.rank", pickle.dumps(job), job.config.ranks, job.logs)
+            launch("megatron_grpo.training.rank", pickle.dumps(job), job.config.ranks, job.logs)

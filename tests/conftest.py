@@ -7,8 +7,8 @@ import pytest
 import stacks
 from hypothesis import settings
 
-from megatron_grpo.parallel import launch
-from megatron_grpo.parallel.environment import disable_telemetry
+from megatron_grpo.launch import ranks
+from megatron_grpo.launch.placement import disable_telemetry
 
 disable_telemetry()
 os.environ.update(VLLM_HOST_IP="127.0.0.1", OMP_NUM_THREADS="1")
@@ -52,7 +52,7 @@ def stack(request, monkeypatch):
             pytest.skip(f"vLLM is built for {stacks.ENGINE_DEVICE} alone")
 
     forked.use(chosen, monkeypatch)
-    monkeypatch.setattr(launch, "ProcessGroup", forked.Group)
+    monkeypatch.setattr(ranks, "ProcessGroup", forked.Group)
     monkeypatch.setattr(support, "need_engine", need_engine)
     return chosen
 

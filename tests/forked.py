@@ -15,10 +15,10 @@ from unittest import mock
 
 import pytest
 
-from megatron_grpo.parallel.children import ProcessGroup
+from megatron_grpo.launch.children import ProcessGroup
 
 _FORKS = multiprocessing.get_context("forkserver")
-_TRAINER = ["megatron_grpo.evaluator", "megatron_grpo.trainer", "torch.utils.tensorboard"]
+_TRAINER = ["megatron_grpo.training.evaluate", "megatron_grpo.training.loop", "torch.utils.tensorboard"]
 _ENGINE = [
     "transformers.models.auto.tokenization_auto",
     "vllm.v1.engine.llm_engine",
@@ -119,7 +119,7 @@ class Rank:
 def _run(group, folder, rank, environment, console, prepare):
     import torch
 
-    from megatron_grpo.rank import main
+    from megatron_grpo.training.rank import main
 
     os.setpgid(0, group)
     started_with = {name: value for name, value in os.environ.items() if name.startswith("NVTE_")}

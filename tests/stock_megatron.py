@@ -13,13 +13,13 @@ from megatron.core.dist_checkpointing.strategies import filesystem_async, state_
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 
+from megatron_grpo.compat import megatron_cpu
 from megatron_grpo.config import load_config
 from megatron_grpo.config.architecture import read_architecture
+from megatron_grpo.launch.placement import Placement, prepare_rank
 from megatron_grpo.model.kernels import Kernels
 from megatron_grpo.model.settings import transformer_config
-from megatron_grpo.parallel import cpu
-from megatron_grpo.parallel.environment import Placement, prepare_rank
-from megatron_grpo.parallel.meeting import join, leave
+from megatron_grpo.parallel.groups import join, leave
 
 
 def main(meeting, rank, *checkpoints):
@@ -27,7 +27,7 @@ def main(meeting, rank, *checkpoints):
     placement = Placement(int(rank), 2, int(rank), 2, f"file://{meeting}")
     prepare_rank(placement)
     join(config, placement)
-    filesystem_async.torch = state_dict_saver.torch = cpu._Torch()
+    filesystem_async.torch = state_dict_saver.torch = megatron_cpu._Torch()
     for folder in map(Path, checkpoints):
         shape = read_architecture(folder)
         layer = get_gpt_layer_local_spec(shape.experts or None, qk_layernorm=shape.qk_norm, normalization="RMSNorm")

@@ -11,8 +11,8 @@ from test_resume import assert_same_run
 
 import megatron_grpo
 from megatron_grpo import cli
-from megatron_grpo.rollout.engine import Engine
-from megatron_grpo.sources.live import LiveSource
+from megatron_grpo.rollout.engine.vllm_engine import Engine
+from megatron_grpo.rollout.sources.colocated import LiveSource
 
 
 def test_with_a_bound_of_0_it_trains_as_the_synchronous_loop(tmp_path, tiny):

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from stacks import on
 
-from megatron_grpo.model import pack as packs
-from megatron_grpo.model.attention import SharedPromptAttention
+from megatron_grpo.model.layers.attention import SharedPromptAttention
+from megatron_grpo.model.packing import pack as packs
 from megatron_grpo.rollout.records import Completion
 
 CPU = torch.device("cpu")

@@ -26,8 +26,8 @@ from support import (
 
 import megatron_grpo
 from megatron_grpo import InputError
+from megatron_grpo.launch import lock
 from megatron_grpo.metrics.rewind import rewind
-from megatron_grpo.parallel import lock
 
 
 @pytest.fixture(scope="module")

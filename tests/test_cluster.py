@@ -32,8 +32,8 @@ from support import (
 from test_resume import STATEFUL, assert_same_run
 
 import megatron_grpo
-from megatron_grpo.learner import Learner
-from megatron_grpo.parallel.environment import Placement, external_placement, prepare_rank
+from megatron_grpo.launch.placement import Placement, external_placement, prepare_rank
+from megatron_grpo.training.learner import Learner
 
 
 def signal_in_step_two(number):
@@ -192,7 +192,7 @@ def test_a_container_is_writable_and_gets_the_login_token(container, tmp_path):
 
 def test_doctor_shows_the_engines_silent_fallbacks():
     pytest.importorskip("vllm")
-    from megatron_grpo.doctor.checks import _engine_kernels
+    from megatron_grpo.cli.doctor.checks import _engine_kernels
 
     flashinfer, deep_gemm = _engine_kernels()
     assert (flashinfer.fix == "vllm download-kernels") != bool(importlib.util.find_spec("flashinfer_cubin"))

@@ -11,9 +11,9 @@ from test_resume import STATEFUL, assert_same_run, carrying_settings
 
 import megatron_grpo
 from megatron_grpo.config import load_config
-from megatron_grpo.learner import Learner
 from megatron_grpo.model import offload
-from megatron_grpo.rollout.engine import Engine
+from megatron_grpo.rollout.engine.vllm_engine import Engine
+from megatron_grpo.training.learner import Learner
 
 
 def test_offloaded_tensors_hold_no_memory_and_come_back_with_their_views(monkeypatch):

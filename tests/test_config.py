@@ -18,7 +18,7 @@ from megatron_grpo.config.functions import function_faults
 from megatron_grpo.config.load import all_keys
 from megatron_grpo.config.rules import setting_faults
 from megatron_grpo.config.unused import unused_settings
-from megatron_grpo.job import prepare_job
+from megatron_grpo.launch.job import prepare_job
 
 
 @pytest.mark.parametrize(

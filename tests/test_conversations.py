@@ -24,7 +24,7 @@ from support import (
 import megatron_grpo
 from megatron_grpo import InputError
 from megatron_grpo.data.tool_calls import ToolCall, read_reply
-from megatron_grpo.environment.pool import EnvironmentPool
+from megatron_grpo.rollout.environments.pool import EnvironmentPool
 
 GAME = {"environment": {"factory": f"{FUNCTIONS}:Game", "workers": 1}, "rewards": ["environment"]}
 CALL = '<tool_call>{"name":"double","arguments":{"x":%s}}</tool_call>'

@@ -14,7 +14,7 @@ from support import ROOT, live_settings, merged, random_groups, replay_settings,
 
 import megatron_grpo
 from megatron_grpo import cli
-from megatron_grpo.model.weights import checkpoint_place
+from megatron_grpo.model.weights.shards import checkpoint_place
 
 
 @pytest.fixture
@@ -109,7 +109,7 @@ def test_the_scripts_verify_and_find_a_difference(tmp_path, moe):
     config = json.loads((other / "config.json").read_text())
     (other / "config.json").write_text(json.dumps(config | {"norm_topk_prob": False}))
     program = (
-        "import megatron_grpo.parallel.cpu as cpu; cpu.hide_gpu_libraries();"
+        "import megatron_grpo.compat.megatron_cpu as cpu; cpu.hide_gpu_libraries();"
         "import sys, pathlib; from megatron_grpo.config.architecture import read_architecture as read;"
         "from megatron_grpo.checkpoint.verify import verify;"
         "a, b = map(pathlib.Path, sys.argv[1:]); verify(a, b, read(a))"

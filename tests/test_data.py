@@ -25,8 +25,8 @@ from megatron_grpo.data.stream import PromptStream
 from megatron_grpo.data.tokenizer import load_tokenizer
 from megatron_grpo.parallel.world import World
 from megatron_grpo.rollout.files import RolloutFile
+from megatron_grpo.rollout.sources.prompts import load_prompts
 from megatron_grpo.sampling.exhaustion import ExhaustionCheck
-from megatron_grpo.sources.prompts import load_prompts
 
 ROWS = [{"prompt": "Five squared,\u2028é?", "answer": "025"}, {"prompt": "b", "answer": "7"}]
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)

@@ -15,7 +15,7 @@ ROOM = {"input": 2, "gradient": 16}
 
 def record_casts(folder):
     """Note the scale in force and the largest value, at each cast of an output's gradient and of a plain input."""
-    from megatron_grpo.learner import Learner
+    from megatron_grpo.training.learner import Learner
 
     learn, casts, now = Learner.learn, [], {}
 

@@ -10,8 +10,8 @@ from support import END, ROOT, command, live_settings, make_model, merged, read_
 from test_live import assert_engine_follows
 
 from megatron_grpo.config import load_config
-from megatron_grpo.job import prepare_job
-from megatron_grpo.rollout.engine_options import engine_options
+from megatron_grpo.launch.job import prepare_job
+from megatron_grpo.rollout.engine.options import engine_options
 
 vllm = pytest.importorskip("vllm")
 

@@ -18,7 +18,7 @@ def device():
 @given(st.lists(st.sampled_from([0, 0, 1, 3, 8, 37]), min_size=1, max_size=5), st.sampled_from(["float32", "bfloat16"]))
 @example([0, 0], "bfloat16")
 def compare_with_one_expert_at_a_time(counts, dtype):
-    from megatron_grpo.model.experts import GroupedExperts
+    from megatron_grpo.model.layers.experts import GroupedExperts
 
     torch.manual_seed(0)
     shape = SimpleNamespace(hidden_size=16, moe_ffn_hidden_size=24, params_dtype=getattr(torch, dtype))

@@ -27,8 +27,8 @@ from support import (
 )
 
 import megatron_grpo
-from megatron_grpo.learner import Learner
-from megatron_grpo.parallel.environment import Placement, prepare_rank
+from megatron_grpo.launch.placement import Placement, prepare_rank
+from megatron_grpo.training.learner import Learner
 
 
 def children(pid):

@@ -6,12 +6,12 @@ from support import FUNCTIONS, make_config
 from megatron_grpo import InputError
 from megatron_grpo.metrics.alerts import alerts
 from megatron_grpo.rollout.records import Completion, Group
+from megatron_grpo.rollout.sources.eval_metrics import evaluation_metrics, majority, pass_at
+from megatron_grpo.rollout.sources.metrics import Tally
 from megatron_grpo.sampling.controller import Outcome
 from megatron_grpo.sampling.exhaustion import ExhaustionCheck
 from megatron_grpo.sampling.filter import judge
 from megatron_grpo.sampling.messages import Verdict
-from megatron_grpo.sources.evaluation import evaluation_metrics, majority, pass_at
-from megatron_grpo.sources.tally import Tally
 
 
 def group(*rewards):

@@ -23,9 +23,9 @@ from test_resume import assert_same_run, kill_at
 import megatron_grpo
 from megatron_grpo import InputError
 from megatron_grpo.config import load_config
-from megatron_grpo.job import prepare_job
-from megatron_grpo.model.emulation import rounded
-from megatron_grpo.model.packing import pack_alignment
+from megatron_grpo.launch.job import prepare_job
+from megatron_grpo.model.fp8.emulation import rounded
+from megatron_grpo.model.packing.planner import pack_alignment
 
 
 def test_rounding_worked_out_on_paper():
@@ -151,7 +151,7 @@ def test_delayed_scaling_resumes_bit_for_bit(tmp_path, tiny):
         checkpoint={"save_steps": 1, "background": False},
     )
     unbroken = megatron_grpo.train(merged(settings, output_dir=tmp_path / "unbroken"))
-    assert run_command(settings, prepare=functools.partial(kill_at, "learner:Learner.learn", 3)).returncode
+    assert run_command(settings, prepare=functools.partial(kill_at, "training.learner:Learner.learn", 3)).returncode
     assert_same_run(megatron_grpo.train(settings), unbroken)
 
 

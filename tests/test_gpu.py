@@ -102,7 +102,7 @@ def test_equal_weights_give_a_ratio_of_one_in_a_mixture(recipe, tmp_path, wide_m
 
 
 def check_layers_in_fp8(expected):
-    from megatron_grpo.learner import Learner
+    from megatron_grpo.training.learner import Learner
 
     learn = Learner.learn
 
@@ -127,7 +127,7 @@ def test_a_killed_run_in_delayed_fp8_with_grouped_experts_resumes(stack, tmp_pat
     settings = replay_settings(tmp_path, wide_models("qwen3_moe"), random_groups(3, 2, 2), **STATEFUL)
     settings = merged(settings, model=fp8_model("delayed"), checkpoint={"save_steps": 1, "background": False})
     unbroken = train_on_stack(merged(settings, output_dir=tmp_path / "unbroken"))
-    assert run_command(settings, prepare=functools.partial(kill_at, "learner:Learner.learn", 3)).returncode
+    assert run_command(settings, prepare=functools.partial(kill_at, "training.learner:Learner.learn", 3)).returncode
     run = train_on_stack(settings)
     if stack.cards:  # Attention's backward pass adds in any order there.
         assert training_steps(run)[2]["grad_norm"] == pytest.approx(training_steps(unbroken)[2]["grad_norm"], rel=0.1)
@@ -180,7 +180,7 @@ def test_a_live_run_in_fp8_follows_the_weights_and_resumes(recipe, stack, tmp_pa
 
 
 def check_products_are_ieee():
-    from megatron_grpo.learner import Learner
+    from megatron_grpo.training.learner import Learner
 
     torch.set_float32_matmul_precision("high")  # What torch starts with under TORCH_ALLOW_TF32_CUBLAS_OVERRIDE=1
     learn = Learner.learn

@@ -15,7 +15,7 @@ COMMITS = {"main": "a" * 40, "v1": "b" * 40}
 ASK = """
 import sys
 from megatron_grpo.config import load_config
-from megatron_grpo.job import prepare_job
+from megatron_grpo.launch.job import prepare_job
 settings = {"model": {"path": "team/model"}, "data": {"path": "team/data"}, "rewards": ["math"]}
 print(prepare_job(load_config(settings, ["--rollout.max_completion_length", "8", *sys.argv[1:]])).model_folder.name)
 """

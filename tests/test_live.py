@@ -9,7 +9,7 @@ import torch
 from support import END, FUNCTIONS, live_settings, merged, read_lines, run_command, training_steps, weights_of
 
 import megatron_grpo
-from megatron_grpo.rollout.engine import Engine
+from megatron_grpo.rollout.engine.vllm_engine import Engine
 
 SCARCE = ("easy", "hard", "hard", "mixed")
 

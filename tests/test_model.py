@@ -16,12 +16,12 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 from megatron_grpo import InputError
 from megatron_grpo.checkpoint.export import export
 from megatron_grpo.checkpoint.model_files import ModelFiles
-from megatron_grpo.checkpoint.sources import open_weights
+from megatron_grpo.checkpoint.stored_weights import open_weights
 from megatron_grpo.config.architecture import read_architecture
 from megatron_grpo.model.gpt import rotary_frequencies
-from megatron_grpo.model.logprobs import token_logprobs
-from megatron_grpo.model.mapping import entries
-from megatron_grpo.model.packing import Item, plan_microbatches, token_count
+from megatron_grpo.model.layers.logprobs import token_logprobs
+from megatron_grpo.model.packing.planner import Item, plan_microbatches, token_count
+from megatron_grpo.model.weights.mapping import entries
 
 shapes = st.lists(st.tuples(st.integers(1, 20), st.lists(st.integers(1, 20), min_size=1, max_size=5)), max_size=6)
 

@@ -12,10 +12,10 @@ from stacks import cases
 from support import ROOT, fp8_model, random_groups, replay_settings, run_command, train_on_stack
 
 from megatron_grpo import cli
+from megatron_grpo.cli.memory import Planner
 from megatron_grpo.config import load_config
-from megatron_grpo.job import prepare_job
-from megatron_grpo.learner import Learner
-from megatron_grpo.plan import Planner
+from megatron_grpo.launch.job import prepare_job
+from megatron_grpo.training.learner import Learner
 
 
 def record_sizes(folder):

@@ -152,7 +152,7 @@ def test_weights_and_biases_gets_the_metrics_and_one_id_across_a_resume(tmp_path
 
 def end_the_loggers_in_step_two():
     """SLURM's SIGTERM reaches every process of a job: the rank, W&B's own, and whatever reads the console."""
-    from megatron_grpo.learner import Learner
+    from megatron_grpo.training.learner import Learner
 
     learn = Learner.learn
     reader, writer = os.pipe()

@@ -27,7 +27,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import megatron_grpo
 from megatron_grpo.config import load_config
-from megatron_grpo.job import prepare_job
+from megatron_grpo.launch.job import prepare_job
 
 STATEFUL = {
     "loss": {"beta": 0.1},
@@ -123,6 +123,9 @@ def test_kills_in_every_part_of_a_save_change_no_bit(dtype, parallel, tmp_path, 
     assert not list(run.rglob("*.partial"))
 
 
+LEARN = "training.learner:Learner.learn"
+
+
 def carrying_settings(folder, model):
     """Each step leaves groups unfinished, others finished and unused, and others in the buffer."""
     return live_settings(
@@ -146,12 +149,15 @@ def test_a_killed_live_run_with_dynamic_sampling_and_resets_changes_no_bit(repli
     settings = merged(carrying_settings(tmp_path, tiny), parallel={"data": replicas})
     unbroken = megatron_grpo.train(merged(settings, output_dir=tmp_path / "unbroken"))
     assert all(step["sampling/groups_carried"] for step in training_steps(unbroken) if step["step"] in (2, 5))
-    assert_same_run(run_with_kills(settings, [("learner:Learner.learn", 3), ("learner:Learner.learn", 4)]), unbroken)
+    assert_same_run(
+        run_with_kills(settings, [(LEARN, 3), (LEARN, 4)]),
+        unbroken,
+    )
 
 
 def test_carried_groups_move_to_other_replicas_and_are_dropped_when_their_settings_change(tmp_path, tiny):
     settings = merged(carrying_settings(tmp_path, tiny), rollout={"deterministic": False}, data={"shuffle": False})
-    run_command(merged(settings, parallel={"data": 2}), prepare=functools.partial(kill_at, "learner:Learner.learn", 3))
+    run_command(merged(settings, parallel={"data": 2}), prepare=functools.partial(kill_at, LEARN, 3))
     run = tmp_path / "run"
     results = {}
     (tmp_path / "other.jsonl").write_text(json.dumps({"prompt": "99", "kind": "mixed"}))

@@ -13,7 +13,7 @@ def test_a_hung_engine_step_ends_the_rank_with_a_message(tmp_path):
     program = (
         "import pathlib, sys, time\n"
         "from megatron_grpo.config import load_config\n"
-        "from megatron_grpo.parallel.failure import Watchdog\n"
+        "from megatron_grpo.launch.watchdog import Watchdog\n"
         "config = load_config({'model': {'path': 'unused'}, 'parallel': {'timeout': 0.1}})\n"
         "watchdog = Watchdog(pathlib.Path(sys.argv[1]), 3, config, sys.stdout)\n"
         "watchdog.start()\n"

@@ -10,8 +10,8 @@ from test_data import user
 
 from megatron_grpo.data.tokenizer import load_tokenizer
 from megatron_grpo.data.tool_calls import ToolCall, read_reply
-from megatron_grpo.environment.conversation import Conversations
-from megatron_grpo.environment.pool import EnvironmentPool
+from megatron_grpo.rollout.environments.conversation import Conversations
+from megatron_grpo.rollout.environments.pool import EnvironmentPool
 from megatron_grpo.rollout.records import Completion, Group
 
 TOOLS = [{"function": {"name": "f", "parameters": {"properties": {"a": {"type": "integer"}, "b": {"type": "string"}}}}}]

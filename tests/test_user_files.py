@@ -10,7 +10,7 @@ import megatron_grpo
 from megatron_grpo import InputError
 from megatron_grpo.config import load_config
 from megatron_grpo.config.secrets import may_be_same, redacted
-from megatron_grpo.job import prepare_job
+from megatron_grpo.launch.job import prepare_job
 
 
 @pytest.mark.parametrize("way", ["itself", "symlink_to", "hardlink_to"])

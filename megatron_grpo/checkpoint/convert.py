@@ -9,12 +9,12 @@ from torch import Tensor
 from megatron_grpo.checkpoint import disk, folder
 from megatron_grpo.checkpoint.export import export
 from megatron_grpo.checkpoint.model_files import ModelFiles
-from megatron_grpo.checkpoint.sources import HuggingFaceWeights, MegatronWeights, open_weights
+from megatron_grpo.checkpoint.stored_weights import HuggingFaceWeights, MegatronWeights, open_weights
 from megatron_grpo.checkpoint.tensors import write_tensors
 from megatron_grpo.config.architecture import Architecture
 from megatron_grpo.config.locate import RELEASE
 from megatron_grpo.errors import GRPOError, InputError
-from megatron_grpo.model.mapping import Piece
+from megatron_grpo.model.weights.mapping import Piece
 
 
 def to_hugging_face(source: Path, files: Path, model: Architecture, target: Path, shard_bytes: int) -> None:

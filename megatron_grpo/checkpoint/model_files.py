@@ -9,7 +9,7 @@ from typing import Any
 from megatron_grpo.config.locate import CONFIG_FILES, TOKENIZER_FILES, read_json
 from megatron_grpo.config.secrets import redacted
 from megatron_grpo.data.tokenizer import is_mislabelled, load_tokenizer, sentencepiece_config
-from megatron_grpo.job import Job
+from megatron_grpo.launch.job import Job
 
 _TEMPLATE, _TOKENIZER_CONFIG = "chat_template.jinja", "tokenizer_config.json"
 

@@ -12,12 +12,12 @@ import msgspec
 
 from megatron_grpo.checkpoint import disk, folder
 from megatron_grpo.checkpoint.saver import part_file
-from megatron_grpo.checkpoint.sources import MegatronWeights
+from megatron_grpo.checkpoint.stored_weights import MegatronWeights
 from megatron_grpo.config.architecture import read_architecture
 from megatron_grpo.config.locate import TRACKER, iteration_name, read_json, tracked_checkpoint
 from megatron_grpo.config.secrets import may_be_same, public_settings
 from megatron_grpo.errors import InputError
-from megatron_grpo.job import Job
+from megatron_grpo.launch.job import Job
 from megatron_grpo.parallel.world import World
 
 _MODEL_RECORD = "model.json"

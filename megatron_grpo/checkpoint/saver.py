@@ -15,8 +15,8 @@ from megatron_grpo.checkpoint.model_files import ModelFiles
 from megatron_grpo.checkpoint.tensors import write_tensors
 from megatron_grpo.config.locate import iteration_name
 from megatron_grpo.errors import GRPOError
-from megatron_grpo.job import Job
-from megatron_grpo.model.mapping import Piece
+from megatron_grpo.launch.job import Job
+from megatron_grpo.model.weights.mapping import Piece
 from megatron_grpo.parallel.world import World
 
 

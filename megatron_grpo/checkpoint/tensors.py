@@ -24,7 +24,7 @@ from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from megatron_grpo.checkpoint.folder import DamagedError
-from megatron_grpo.model.mapping import Piece
+from megatron_grpo.model.weights.mapping import Piece
 
 INDEX = ".metadata"
 _BACKENDS = {

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 import torch
 from megatron.core import parallel_state
 
-from megatron_grpo.checkpoint.sources import MegatronWeights
-from megatron_grpo.model.mapping import Piece
+from megatron_grpo.checkpoint.stored_weights import MegatronWeights
 from megatron_grpo.model.optimizer import MOMENTS, Optimizer
 from megatron_grpo.model.sharded import ShardedModel
-from megatron_grpo.model.weights import ShardReader
+from megatron_grpo.model.weights.mapping import Piece
+from megatron_grpo.model.weights.shards import ShardReader
 
 REFERENCE = "reference."
 _MASTER = "optimizer.state.param."

@@ -7,14 +7,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from megatron_grpo.checkpoint.sources import MegatronWeights
+from megatron_grpo.checkpoint.stored_weights import MegatronWeights
 from megatron_grpo.config import load_config
 from megatron_grpo.config.architecture import Architecture
 from megatron_grpo.errors import GRPOError
-from megatron_grpo.model.pack import build_pack
+from megatron_grpo.launch.placement import Placement, prepare_rank
+from megatron_grpo.model.packing.pack import build_pack
 from megatron_grpo.model.sharded import ShardedModel
-from megatron_grpo.parallel.environment import Placement, prepare_rank
-from megatron_grpo.parallel.meeting import join, leave
+from megatron_grpo.parallel.groups import join, leave
 
 _TOKENS = 64
 _TOLERANCE = 1e-3  # Of the largest logit. Float32 rounding gives about a hundredth of this.

@@ -52,7 +52,7 @@ def run(arguments: argparse.Namespace) -> None:
         pair = checkpoint_folder(target), source
     print(f"Wrote {target}")
     if arguments.verify:
-        from megatron_grpo.parallel.cpu import hide_gpu_libraries
+        from megatron_grpo.compat.megatron_cpu import hide_gpu_libraries
 
         hide_gpu_libraries()
         with warnings.catch_warnings(action="ignore"):  # megatron's, about those libraries

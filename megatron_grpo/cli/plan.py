@@ -31,7 +31,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise InputError(
             "--gpus, --gpus-per-node and --gpu-gib must be above 0, and --gpus above rollout.engine_devices"
         )
-    from megatron_grpo.plan import GIB, Planner
+    from megatron_grpo.cli.memory import GIB, Planner
 
     planner = Planner(model, int(cluster.gpu_gib * GIB))
     config = config.changed("parallel", data=config.parallel.data or max(1, devices // config.parallel.model_ranks))

@@ -12,8 +12,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from megatron_grpo.report.page import render
-    from megatron_grpo.report.runs import read_run
+    from megatron_grpo.metrics.report.page import render
+    from megatron_grpo.metrics.report.runs import read_run
 
     names = [folder.resolve().name for folder in arguments.runs]
     names = names if len(set(names)) == len(names) else list(map(str, arguments.runs))

@@ -17,12 +17,12 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 from torch import Tensor
 
 from megatron_grpo.config.architecture import Architecture
-from megatron_grpo.model.attention import SharedPromptAttention
-from megatron_grpo.model.elementwise import RMSNorm, SwiGLU
-from megatron_grpo.model.experts import GroupedExperts, patch_dispatch
-from megatron_grpo.model.logprobs import Scores, token_logprobs
-from megatron_grpo.model.mapping import padded_vocab
-from megatron_grpo.model.pack import Pack
+from megatron_grpo.model.layers.attention import SharedPromptAttention
+from megatron_grpo.model.layers.elementwise import RMSNorm, SwiGLU
+from megatron_grpo.model.layers.experts import GroupedExperts, patch_dispatch
+from megatron_grpo.model.layers.logprobs import Scores, token_logprobs
+from megatron_grpo.model.packing.pack import Pack
+from megatron_grpo.model.weights.mapping import padded_vocab
 
 patch_dispatch()
 

@@ -10,7 +10,7 @@ from megatron.core.optimizer import OptimizerConfig, clip_grads, get_megatron_op
 
 from megatron_grpo.config import schema
 from megatron_grpo.model.sharded import ShardedModel
-from megatron_grpo.model.weights import Shard
+from megatron_grpo.model.weights.shards import Shard
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 

@@ -13,19 +13,19 @@ from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from megatron_grpo.compat.processor import matmul_types
 from megatron_grpo.config import Config
 from megatron_grpo.config.architecture import Architecture
 from megatron_grpo.config.layout import layer_stages
-from megatron_grpo.model import weights
-from megatron_grpo.model.emulation import emulate
+from megatron_grpo.model.fp8.emulation import emulate
 from megatron_grpo.model.gpt import PackedGPT
 from megatron_grpo.model.kernels import choose_kernels, groups_experts
-from megatron_grpo.model.logprobs import Scores
-from megatron_grpo.model.pack import Packed, build_pack, pack_length
-from megatron_grpo.model.packing import pack_alignment
+from megatron_grpo.model.layers.logprobs import Scores
+from megatron_grpo.model.packing.pack import Packed, build_pack, pack_length
+from megatron_grpo.model.packing.planner import pack_alignment
 from megatron_grpo.model.settings import transformer_config
-from megatron_grpo.model.streaming import stream_weights
-from megatron_grpo.parallel.processor import matmul_types
+from megatron_grpo.model.weights.gather import stream_weights
+from megatron_grpo.model.weights.shards import ShardReader, find_shards, load_shards
 
 # The groups, or parts of groups, in one pack.
 Microbatch = Sequence[Packed]
@@ -59,9 +59,7 @@ class _Communicator(P2PCommunicator):
 
 
 class ShardedModel:
-    def __init__(
-        self, config: Config, architecture: Architecture, read: weights.ShardReader, device: torch.device
-    ) -> None:
+    def __init__(self, config: Config, architecture: Architecture, read: ShardReader, device: torch.device) -> None:
         self._config, self._architecture, self._device = config, architecture, device
         self.kernels = choose_kernels(config)
         self.megatron_config = transformer_config(config, architecture, self.kernels)
@@ -70,8 +68,8 @@ class ShardedModel:
             PackedGPT(self.megatron_config, architecture, chunk, grouped).to(device)
             for chunk in range(config.parallel.virtual_pipeline)
         ]
-        self.shards = weights.find_shards(self.chunks, architecture)
-        weights.load(self.shards, read)
+        self.shards = find_shards(self.chunks, architecture)
+        load_shards(self.shards, read)
         if config.model.fp8 and config.model.fp8_emulate:
             for _, linear in self.linears():
                 emulate(linear, config.model.fp8)

@@ -1,1 +1,1 @@
-"""Launching ranks, their process groups, and what megatron-core needs on a CPU."""
+"""Process groups and collectives."""

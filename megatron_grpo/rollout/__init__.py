@@ -1,1 +1,1 @@
-"""Rollout records, their files, and the vLLM engine."""
+"""Rollouts: their records and files, the engine and environments that make them, and the sources of batches."""

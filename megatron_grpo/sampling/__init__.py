@@ -1,1 +1,1 @@
-"""The sampling controller: pure decisions and, apart from them, their transport."""
+"""The dynamic-sampling controller's pure decisions: no clock, rank or engine."""

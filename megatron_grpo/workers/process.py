@@ -12,8 +12,8 @@ from typing import Any
 from megatron_grpo.config import Config
 from megatron_grpo.config.secrets import scrubbed
 from megatron_grpo.errors import InputError
-from megatron_grpo.parallel.children import ProcessGroup
-from megatron_grpo.parallel.environment import child_environment
+from megatron_grpo.launch.children import ProcessGroup
+from megatron_grpo.launch.placement import child_environment
 from megatron_grpo.workers.output import output_pipe
 
 _POLL_SECONDS, _EXIT_SECONDS = 0.1, 2.0

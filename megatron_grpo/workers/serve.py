@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from megatron_grpo.errors import InputError
-from megatron_grpo.parallel.environment import die_with_parent
-from megatron_grpo.parallel.stopping import noting_signals
+from megatron_grpo.launch.placement import die_with_parent
+from megatron_grpo.launch.signals import noting_signals
 from megatron_grpo.text import encodable, shortened
 from megatron_grpo.workers.standby import dismiss, fork_standby
 

@@ -19,7 +19,7 @@ from pathlib import Path
 
 _CACHE = Path(__file__).resolve().parents[3] / "build" / "rehearsal"
 # These see a GPU. The engine, the process groups and the memory metrics know that there is none.
-_REWRITTEN = ("transformer_engine.", "megatron.", "megatron_grpo.model.", "megatron_grpo.parallel.cpu")
+_REWRITTEN = ("transformer_engine.", "megatron.", "megatron_grpo.model.", "megatron_grpo.compat.megatron")
 # These import Triton or ONNX, for kernels that the product does not call.
 _EMPTIED = ("transformer_engine.pytorch.triton", "transformer_engine.pytorch.onnx_extensions")
 _COMPILED = {"transformer_engine_torch": "stand_in.extension", "fused_weight_gradient_mlp_cuda": "stand_in.gemm"}
@@ -114,7 +114,7 @@ def _replacements(module):
         return {"load_framework_extension": lambda _framework: None}
     if module == "megatron_grpo.model.kernels":  # The stand-in has no TF32, so it can meet float32's tolerances.
         return {"TRANSFORMER_ENGINE_DTYPES": ("bfloat16", "float32")}
-    if module == "megatron_grpo.parallel.cpu" and on_cpu():
+    if module == "megatron_grpo.compat.megatron_cpu" and on_cpu():
         return {"patch_megatron": _cuda}
     if module in ("transformer_engine.pytorch.distributed", "megatron.core.tensor_parallel.random") and on_cpu():
         return {"_get_cuda_rng_state": _cuda().get_rng_state, "_set_cuda_rng_state": _cuda().set_rng_state}

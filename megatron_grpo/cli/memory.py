@@ -1,0 +1,216 @@
+"""Estimate each device's memory from a model's config.json alone, and find the layouts that fit a cluster."""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from megatron_grpo.config import Config
+from megatron_grpo.config.architecture import Architecture
+from megatron_grpo.config.layout import layer_stages, layout_faults, with_sequence_for_experts
+from megatron_grpo.model.weights.mapping import entries
+
+GIB = 2**30
+# CUDA's context, NCCL's buffers, workspaces and fragmentation. An allowance, not a measurement.
+_RESERVE = 4 * GIB
+# The same for a rank's Python and libraries in host memory.
+_HOST_RESERVE = 4 * GIB
+_LOGIT_BLOCK = 3 * 4 * 2**26
+# A layout is tight above this share of a device. Estimates err, and a card of "80 GB" has 79.6 GiB.
+_COMFORTABLE = 0.9
+# For each completion token of a step: the loss's inputs and scores on the device, and the rollouts on the host.
+_DEVICE_TOKEN_BYTES, _HOST_TOKEN_BYTES = 45, 77
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Bytes for one rank of a pipeline stage, but for `parameters`."""
+
+    parameters: int
+    weights: int
+    gradients: int
+    optimizer: int
+    reference: int
+    activations: int
+    """What the micro-batches in flight keep for their backward passes."""
+    fp8_weights: int
+    """The copies of the weights that they keep."""
+    workspace: int
+    """The packs, the loss's inputs, the logits' blocks, and one layer's backward pass."""
+    host: int
+
+    @property
+    def state(self) -> int:
+        """What leaves the device while the engine generates."""
+        return self.gradients + self.optimizer + self.reference
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: Config
+    stages: list[Stage]
+    engine_weights: int
+    engine_cache: int
+    cache_tokens: int
+    sequence_tokens: int
+    device: int
+    checkpoint: int
+    """Its size on disk."""
+
+    def phases(self, stage: Stage) -> dict[str, int]:
+        rollout = self.config.rollout
+        engine, base = self.engine_weights + self.engine_cache, stage.weights + _RESERVE
+        training = base + stage.state + stage.activations + stage.fp8_weights + stage.workspace
+        if not self.config.generates:
+            return {"train": training}
+        buckets = int(3 * rollout.transfer_bucket_mib * 2**20)
+        if rollout.engine_devices:
+            return {"train": training, "sync": base + stage.state + buckets, "generate": _RESERVE + engine}
+        if self.config.offloads(on_gpu=True):
+            return {"train": training, "sync": base + self.engine_weights + buckets, "generate": base + engine}
+        base += stage.state + engine
+        return {"train": training + engine, "sync": base + buckets, "generate": base}
+
+    @property
+    def peak(self) -> int:
+        return max(size for stage in self.stages for size in self.phases(stage).values())
+
+    @property
+    def tight(self) -> bool:
+        return self.peak > _COMFORTABLE * self.device
+
+    @property
+    def obstacle(self) -> str | None:
+        if self.config.generates and self.cache_tokens < self.sequence_tokens:
+            return "the engine's share of a device has no room for its weights and one sequence"
+        return f"it needs {self.peak / GIB:.1f} GiB" if self.peak > self.device else None
+
+
+class Planner:
+    def __init__(self, model: Architecture, device_bytes: int) -> None:
+        self._model, self._device = model, device_bytes
+        self._sizes: dict[int, Counter[tuple[int, bool]]] = {}
+
+    def plan(self, config: Config) -> Plan:
+        model, rollout = self._model, config.rollout
+        config = with_sequence_for_experts(config, model)
+        width = 2 if config.model.dtype == "bfloat16" else 4
+        sequence = min(model.context, rollout.max_completion_length + (config.data.max_prompt_length or 1024))
+        if config.environment.active:
+            sequence = min(model.context, config.environment.max_length)
+        ranks, sizes = rollout.vllm_tensor_parallel_size, self._parameters(1)
+        in_layers = sum(size for (layer, _), size in sizes.items() if 0 <= layer < model.layers)
+        engine = (sizes.total() * width - (in_layers * (width - 1) if rollout.fp8 else 0)) // ranks
+        cache = (rollout.vllm_kv_cache_gib or 0) * GIB or max(0, rollout.engine_memory_share * self._device - engine)
+        per_token = 2 * model.layers * math.ceil(model.kv_heads / ranks) * model.head_dim * width
+        stages = [self._stage(config, stage, width, sequence) for stage in range(config.parallel.pipeline)]
+        checkpoint = sizes.total() * _saved_bytes(config, width)
+        return Plan(config, stages, engine, int(cache), int(cache // per_token), sequence, self._device, checkpoint)
+
+    def layouts(self, config: Config, devices: int, per_node: int) -> list[Plan]:
+        """Those that fit: the ones with room to spare first, and then by least recomputation and model parallelism."""
+        fitting = [plan for plan in map(self.plan, self._candidates(config, devices, per_node)) if not plan.obstacle]
+
+        def cost(plan: Plan) -> tuple[int, ...]:
+            parallel, engine = plan.config.parallel, plan.config.rollout.vllm_tensor_parallel_size
+            recomputes = plan.config.model.recompute == "full"
+            splits = parallel.model_ranks, parallel.context, parallel.pipeline, parallel.expert, engine
+            return plan.tight, recomputes, *splits
+
+        best: dict[tuple[int, ...], Plan] = {}
+        for plan in sorted(fitting, key=cost):
+            parallel = plan.config.parallel
+            best.setdefault((parallel.tensor, parallel.pipeline, parallel.context), plan)
+        return list(best.values())
+
+    def _candidates(self, config: Config, devices: int, per_node: int) -> Iterator[Config]:
+        divisors = [n for n in range(1, devices + 1) if devices % n == 0]
+        local = [n for n in divisors if per_node % n == 0]  # Tensor parallelism needs a node's fast links.
+        experts = [n for n in divisors if self._model.experts % n == 0] if self._model.experts else [1]
+        for tensor, pipeline, context in itertools.product(local, divisors, [n for n in divisors if n <= 8]):
+            data, spare = divmod(devices, tensor * pipeline * context)
+            shape = {"tensor": tensor, "sequence": tensor > 1, "pipeline": pipeline, "context": context, "data": data}
+            for expert, engine, recompute in itertools.product(experts, local, ["none", "full"]) if not spare else ():
+                candidate = config.changed(
+                    "parallel", **shape, expert=expert, virtual_pipeline=1, layers_per_stage=None
+                )
+                candidate = candidate.changed("rollout", vllm_tensor_parallel_size=engine)
+                if not any(layout_faults(candidate, self._model)):
+                    yield candidate.changed("model", recompute=recompute)
+
+    def _parameters(self, tensor: int) -> Counter[tuple[int, bool]]:
+        """On one tensor rank, by layer and by whether they are experts'."""
+        if tensor not in self._sizes:
+            self._sizes[tensor] = Counter()
+            for entry in entries(self._model, tensor):
+                self._sizes[tensor][entry.layer, entry.expert is not None] += math.prod(entry.shard_shape(tensor))
+        return self._sizes[tensor]
+
+    def _stage(self, config: Config, stage: int, width: int, sequence: int) -> Stage:
+        model, parallel, sizes = self._model, config.parallel, self._parameters(config.parallel.tensor)
+        layers = [layer for layer, holder in enumerate(layer_stages(parallel, model.layers)) if holder == stage]
+        first, last = stage == 0, stage == parallel.pipeline - 1
+        dense = sum(sizes[layer, False] for layer in layers) + last * sizes[model.layers, False]
+        dense += sizes[-1, False] if first or (last and model.tied) else 0
+        experts = sum(sizes[layer, True] for layer in layers) // parallel.expert
+        copies = parallel.context * (parallel.data or 1)
+        owned = dense / copies + experts * parallel.expert / (copies * parallel.tensor)
+
+        total, optimizer = dense + experts, round(owned * (12 if width == 2 else 8))
+        reference = total * width * bool(config.loss.beta)
+
+        tokens = max(parallel.max_tokens_per_microbatch, sequence * (1 + (config.loss.loss_type == "dpo")))
+        tokens //= parallel.context
+        kept, boundary = (size * tokens for size in _layer_activations(config, model, width))
+        # Interleaving keeps more micro-batches in flight, by this share.
+        in_flight = (parallel.pipeline - stage) * (1 + (parallel.virtual_pipeline > 1) / parallel.virtual_pipeline)
+        recomputes = config.model.recompute == "full"
+        activations = in_flight * len(layers) * (boundary if recomputes else kept)
+
+        layer = sizes[0, False] + sizes[0, True] // parallel.expert
+        in_fp8 = range(config.model.bf16_first_layers, model.layers - config.model.bf16_last_layers)
+        copies_kept = sum(each in in_fp8 for each in layers) * in_flight if _uses_fp8_kernels(config) else 0
+        fp8_weights = 2 * layer * (min(1, copies_kept) if recomputes else copies_kept)  # By rows and by columns
+
+        rollout = config.rollout
+        step_tokens = rollout.prompts_per_step * rollout.num_generations * rollout.max_completion_length
+        step_tokens //= parallel.data or 1
+        workspace = (1 + recomputes) * kept + layer * width + _DEVICE_TOKEN_BYTES * step_tokens
+        workspace += in_flight * tokens * (48 + 4 * model.head_dim)  # A pack's indices and rotary angles
+        if first or last:  # The embedding's or the output layer's gradient, before it is added to the total
+            workspace += sizes[-1, False] * width
+        if last:  # The logits' blocks, and the hidden states with their float32 gradient
+            workspace += _LOGIT_BLOCK + tokens * model.hidden * (4 + 2 * width)
+
+        host = _HOST_RESERVE + _HOST_TOKEN_BYTES * step_tokens + config.offloads(on_gpu=True) * (optimizer + reference)
+        if config.checkpoint.save and config.checkpoint.background:
+            host += int(owned * _saved_bytes(config, width))
+        estimates = map(int, (activations, fp8_weights, workspace, host))
+        return Stage(total, total * width, total * 4, optimizer, reference, *estimates)
+
+
+def _uses_fp8_kernels(config: Config) -> bool:
+    return bool(config.model.fp8) and not config.model.fp8_emulate
+
+
+def _saved_bytes(config: Config, width: int) -> int:
+    """For each parameter in a checkpoint: its weight, any master weight, Adam's moments, and a reference that moves."""
+    moves = bool(config.loss.beta and (config.reference.sync_ref_model or config.guards.resets))
+    return width * (1 + moves) + 4 * (width == 2) + 8
+
+
+def _layer_activations(config: Config, model: Architecture, width: int) -> tuple[float, float]:
+    """Bytes for each of a context rank's tokens that a layer keeps for its backward pass, and that its input has."""
+    parallel, fp8 = config.parallel, _uses_fp8_kernels(config)
+    hidden = model.hidden / (parallel.tensor if parallel.sequence else 1)
+    queries, keys = (heads * model.head_dim / parallel.tensor for heads in (model.heads, model.kv_heads))
+    units = model.intermediate / parallel.tensor
+    operand = 1 if fp8 else width  # A linear layer keeps its input as the product read it.
+    norms = 2 * hidden * (width + operand) + model.qk_norm * (queries + keys) * width
+    # Its inputs, with all context ranks' keys and values, its output, and a log-sum-exp for each head
+    attention = (2 * queries + 2 * keys * parallel.context) * width + fp8 * queries + 4 * queries / model.head_dim
+    mlp = units * (2 * width + operand)
+    if model.experts:  # With evenly spread tokens. Without Transformer Engine, the unweighted gate is kept too.
+        mlp = model.experts_per_token * (mlp + hidden * operand + (not fp8) * units * width)
+    return norms + attention + mlp, hidden * width

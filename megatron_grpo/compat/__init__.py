@@ -1,0 +1,1 @@
+"""Every patch to, and private name of, megatron-core, Transformer Engine and vLLM, each with its reason."""

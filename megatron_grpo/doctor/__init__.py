@@ -1,1 +1,0 @@
-"""Find what is wrong with an installation or a cluster."""

@@ -1,0 +1,47 @@
+"""Start processes so that neither they nor what they start outlive this one."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from megatron_grpo.launch.signals import signals_blocked
+
+# Its input ends when this process does, even by SIGKILL. SLURM sends the ignored signals to every process of a job.
+_KEEPER = "trap '' HUP INT TERM USR1; read -r _; kill -s KILL 0"
+
+
+class ProcessGroup:
+    """Led by an idle shell, so its id holds until `kill`, whichever members have ended. Ctrl-C does not reach it."""
+
+    def __init__(self) -> None:
+        quiet = subprocess.DEVNULL
+        with signals_blocked():
+            self._keeper = subprocess.Popen(
+                _KEEPER, shell=True, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, process_group=0
+            )
+        self.id = self._keeper.pid
+        self.members: list[subprocess.Popen[bytes]] = []
+
+    def start(
+        self, module: str, arguments: Sequence[object], environment: dict[str, str], **options: Any
+    ) -> subprocess.Popen[bytes]:
+        """Run `python -m module ARGUMENTS... PARENT_PID` in the group. `options` go to `Popen`."""
+        command = [sys.executable, "-P", "-m", module, *map(str, arguments), str(os.getpid())]
+        with signals_blocked():
+            process = subprocess.Popen(
+                command, env=environment, stdin=subprocess.DEVNULL, process_group=self.id, **options
+            )
+        self.members.append(process)
+        return process
+
+    def kill(self) -> None:
+        """Returns once the members have ended."""
+        with self._keeper, contextlib.suppress(ProcessLookupError):  # If SIGCHLD is ignored, and all were killed.
+            os.killpg(self.id, signal.SIGKILL)
+        for process in self.members:
+            process.kill()  # It may have left the group.
+            process.wait()

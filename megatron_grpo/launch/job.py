@@ -1,0 +1,123 @@
+"""A checked job. All of this happens before torch is imported, so that mistakes cost a second."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import msgspec
+
+from megatron_grpo.config import Config
+from megatron_grpo.config.architecture import Architecture, read_architecture
+from megatron_grpo.config.files import overwrite_faults
+from megatron_grpo.config.functions import function_faults
+from megatron_grpo.config.layout import layout_faults, with_sequence_for_experts
+from megatron_grpo.config.locate import model_folder, tokenizer_source
+from megatron_grpo.config.rules import setting_faults
+from megatron_grpo.config.schema import ParallelConfig, RewardConfig
+from megatron_grpo.config.secrets import secret_faults
+from megatron_grpo.data.checking import check_first_rows
+from megatron_grpo.errors import InputError
+from megatron_grpo.launch.placement import disable_telemetry, external_placement
+from megatron_grpo.launch.signals import find_deadline
+
+
+@dataclass(frozen=True)
+class Job:
+    config: Config
+    architecture: Architecture
+    model_folder: Path
+    tokenizer: Path
+    reward_functions: dict[str, bytes]
+    """Functions given from Python, pickled, by the reward's name."""
+    training: bool
+    """False where the job only evaluates."""
+    deadline: float
+    """When its time runs out, in seconds since the epoch."""
+    config_file: Path | None = None
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.config.output_dir / "checkpoints"
+
+    @property
+    def logs(self) -> Path:
+        logs = self.config.output_dir / "logs"
+        return logs if self.training else logs / "eval"
+
+
+def prepare_job(
+    config: Config, rewards: Sequence[Callable[..., Any]] = (), training: bool = True, config_file: Path | None = None
+) -> Job:
+    disable_telemetry()
+    deadline = find_deadline(config.checkpoint.time_limit_minutes)
+    if not training and (engines := config.rollout.engine_devices):  # Every rank is an engine's.
+        parallel = ParallelConfig(data=None if external_placement() else engines, timeout=config.parallel.timeout)
+        config = config.changed("rollout", engine_devices=0).model_copy(update={"parallel": parallel})
+    config, functions = _with_rewards(_with_data_ranks(config), rewards)
+    config = _with_saved_correction(config)
+    _refuse([*setting_faults(config, functions, training), *function_faults(config), *secret_faults(config)])
+    _refuse(overwrite_faults(config, config_file, training))
+    architecture = read_architecture(model_folder(config.model.path, weights=False, revision=config.model.revision))
+    _refuse(layout_faults(config, architecture))
+    config = with_sequence_for_experts(config, architecture)
+    if not external_placement():  # Else hundreds of ranks might read the same file.
+        check_first_rows(config, training)
+    folder = model_folder(config.model.path, revision=config.model.revision)
+    tokenizer = tokenizer_source(config.model.tokenizer, folder)
+    return Job(config, architecture, folder, tokenizer, functions, training, deadline, config_file)
+
+
+def _refuse(faults: Iterable[str]) -> None:
+    if message := "\n".join(faults):
+        raise InputError(message)
+
+
+def _with_saved_correction(config: Config) -> Config:
+    """A resumed run keeps its importance-sampling mode, whatever the default is now. FP8 always had this default."""
+    key = "vllm_importance_sampling_mode"
+    if key not in config.loss.model_fields_set and not config.uses_fp8:
+        for file in sorted(config.output_dir.glob("checkpoints/iter_*[0-9]/state/origin.msgpack"), reverse=True):
+            with contextlib.suppress(OSError, KeyError, TypeError, msgspec.DecodeError):  # Resuming names the damage.
+                return config.changed(
+                    "loss", **{key: msgspec.msgpack.decode(file.read_bytes())["settings"]["loss"][key]}
+                )
+    return config
+
+
+def _with_data_ranks(config: Config) -> Config:
+    parallel, placement = config.parallel, external_placement()
+    size, engines = placement.size if placement else config.ranks, config.rollout.engine_devices
+    data = parallel.data or max(1, (size - engines) // parallel.model_ranks)
+    if data * parallel.model_ranks + engines != size:
+        raise InputError(
+            f"the launcher started {size} ranks, but parallel.tensor x pipeline x context x data is "
+            f"{parallel.tensor} x {parallel.pipeline} x {parallel.context} x {data}"
+            + (f", and rollout.engine_devices is {engines}" if engines else "")
+        )
+    return config.changed("parallel", data=data)
+
+
+def _with_rewards(config: Config, rewards: Sequence[Callable[..., Any]]) -> tuple[Config, dict[str, bytes]]:
+    entries = {entry.name: entry for entry in config.rewards}
+    names = [getattr(function, "__name__", type(function).__name__).strip("<>") for function in rewards]
+    vacant = [entry.name for entry in config.rewards if not entry.function and entry.name not in names]
+    functions: dict[str, bytes] = {}
+    for name, function in zip(names, rewards, strict=True):
+        if not callable(function):
+            raise InputError(f"rewards should be functions, but one is {function!r}")
+        if vacant and name not in entries:
+            name = vacant.pop(0)
+        elif name in functions:
+            name = f"{name}_{len(functions) + 1}"
+        try:
+            functions[name] = cloudpickle.dumps(function)
+        except Exception as error:
+            raise InputError(f"the reward {name} cannot be sent to a worker process: {error}") from error
+    kept = [
+        entry.model_copy(update={"function": None}) if entry.name in functions else entry for entry in config.rewards
+    ]
+    added = [RewardConfig(name=name) for name in functions if name not in entries]
+    return config.model_copy(update={"rewards": kept + added}), functions

@@ -1,0 +1,1 @@
+"""FP8 training: delayed scaling, and the emulation of its rounding."""

@@ -1,0 +1,148 @@
+"""Log-probs and entropy from hidden states, a block of the vocabulary at a time.
+
+Blocks run along the vocabulary, so each part of the weight's gradient is written once, and other
+ranks' shards are only more blocks. The backward pass computes a block's logits again.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from megatron_grpo.model.layers.elementwise import fused
+
+# Logits in a block: what keeps a GPU busy, and what stays near a CPU's cache.
+_GPU_BLOCK, _CPU_BLOCK = 2**26, 2**20
+_MIN_BLOCK_WIDTH = 256
+
+
+class Scores(NamedTuple):
+    """[targets] each. The last two have no gradient."""
+
+    logprobs: Tensor
+    entropy: Tensor
+    is_likeliest: Tensor
+    mean_logit: Tensor
+
+
+def token_logprobs(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    temperature: float,
+    vocab: int,
+    group: dist.ProcessGroup | None,
+    total: Tensor | None = None,
+) -> Scores:
+    """From hidden [n, h], this rank's rows of the output layer [v, h], and targets [n].
+
+    Rows past `vocab` are padding and take no part. The gradient of `hidden` is this rank's share. That of
+    `weight` is added to `total`, if given, which spares a tensor of its size.
+    """
+    first = group.rank() * len(weight) if group else 0
+    real_rows = max(0, min(len(weight), vocab - first))
+    *scores, logit_sum = _LogProbs.apply(hidden, weight, targets - first, temperature, real_rows, group, total)
+    return Scores._make([*scores, logit_sum / vocab])
+
+
+def _blocks(hidden: Tensor, weight: Tensor, targets: Tensor, real_rows: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Each block's rows, its logits [n, width] before temperature, and each target's column [n], if it is inside."""
+    elements = _GPU_BLOCK if hidden.is_cuda else _CPU_BLOCK
+    width = max(_MIN_BLOCK_WIDTH, elements // max(1, len(hidden)) // 128 * 128)
+    for start in range(0, real_rows, width):
+        rows = slice(start, min(start + width, real_rows))
+        yield rows, hidden @ weight[rows].T, targets - start
+
+
+def _tempered(logits: Tensor, temperature: float) -> Tensor:
+    return logits.float() if temperature == 1 else logits.float().div_(temperature)
+
+
+@fused
+def _block_figures(logits: Tensor, columns: Tensor, temperature: float) -> Tensor:
+    """[5, n] as `_merge` takes them. This may overwrite the logits."""
+    logits, column = _tempered(logits, temperature), columns.clamp(0, logits.shape[1] - 1)
+    chosen = logits.gather(1, column.unsqueeze(1)).squeeze(1) * (column == columns)
+    peak, logit_sum = logits.amax(1), logits.sum(1)
+    odds = logits.sub_(peak.unsqueeze(1)).exp()
+    mass = odds.sum(1)
+    expected = odds.mul_(logits).sum(1) / mass
+    return torch.stack([peak.double() + mass.log(), peak.double() + expected, chosen, peak, logit_sum])
+
+
+@fused
+def _block_gradient(
+    logits: Tensor,
+    columns: Tensor,
+    temperature: float,
+    normalizer: Tensor,
+    expected: Tensor,
+    by_logprob: Tensor,
+    by_entropy: Tensor | None,
+) -> Tensor:
+    """d logprob / d logit = onehot - p, and d entropy / d logit = p (expected logit - logit)."""
+    dtype, logits, column = logits.dtype, _tempered(logits, temperature), columns.clamp(0, logits.shape[1] - 1)
+    factor = by_logprob.unsqueeze(1) / -temperature
+    if by_entropy is not None:
+        factor = factor + (expected.unsqueeze(1) - logits) * (by_entropy.unsqueeze(1) / temperature)
+    grad = logits.sub_(normalizer.unsqueeze(1)).exp_().mul_(factor)
+    at_target = by_logprob / temperature * (column == columns)
+    return grad.scatter_add_(1, column.unsqueeze(1), at_target.unsqueeze(1)).to(dtype)
+
+
+def _merge(parts: Tensor) -> Tensor:
+    """Join [parts, 5, n] figures into [5, n]: log-sum-exp, the expected, target's and largest logit, and their sum."""
+    normalizer = parts[:, 0].logsumexp(0)
+    expected = ((parts[:, 0] - normalizer).exp() * parts[:, 1]).sum(0)
+    return torch.stack([normalizer, expected, parts[:, 2].sum(0), parts[:, 3].amax(0), parts[:, 4].sum(0)])
+
+
+class _LogProbs(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        targets: Tensor,
+        temperature: float,
+        real_rows: int,
+        group: dist.ProcessGroup | None,
+        total: Tensor | None,
+    ) -> tuple[Tensor, ...]:
+        # Float64 keeps the rounding of hundreds of merges out of the entropy.
+        figures = hidden.new_zeros(5, len(hidden), dtype=torch.float64)
+        figures[0] = figures[3] = torch.finfo(torch.float32).min
+        for _, logits, columns in _blocks(hidden, weight, targets, real_rows):
+            figures = _merge(torch.stack([figures, _block_figures(logits, columns, temperature)]))
+        if group and group.size() > 1 and len(hidden):
+            shards = [torch.empty_like(figures) for _ in range(group.size())]
+            dist.all_gather(shards, figures, group=group)
+            figures = _merge(torch.stack(shards))
+        normalizer, expected, chosen, peak, logit_sum = figures
+        ctx.save_for_backward(hidden, weight, targets, normalizer.float(), expected.float())
+        ctx.temperature, ctx.real_rows, ctx.total = temperature, real_rows, total
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*(notes := ((chosen >= peak).float(), logit_sum.float())))
+        return (chosen - normalizer).float(), (normalizer - expected).float(), *notes
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        hidden, weight, targets, normalizer, expected = ctx.saved_tensors
+        by_logprob, by_entropy, *_ = grads
+        by_logprob = torch.zeros_like(normalizer) if by_logprob is None else by_logprob
+        grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
+        grad_weight = torch.zeros_like(weight) if ctx.total is None else ctx.total
+        for rows, logits, columns in _blocks(hidden, weight, targets, ctx.real_rows):
+            grad = _block_gradient(logits, columns, ctx.temperature, normalizer, expected, by_logprob, by_entropy)
+            _add_product(grad_hidden, grad, weight[rows])
+            _add_product(grad_weight[rows], grad.T, hidden)
+        return grad_hidden.to(hidden.dtype), grad_weight if ctx.total is None else None, *[None] * 5
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    if left.dtype == torch.float32:
+        total.addmm_(left, right)
+    else:
+        total += left @ right

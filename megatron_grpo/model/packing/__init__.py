@@ -1,0 +1,1 @@
+"""Sequence packing: which completions share a micro-batch, and the tensors of each."""

@@ -1,0 +1,86 @@
+"""Meet the other ranks and set up the process groups: NCCL on GPUs, gloo without."""
+
+import os
+import socket
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state, tensor_parallel
+
+from megatron_grpo.compat import megatron_cpu
+from megatron_grpo.compat.processor import keep_freed_memory, limit_kernel_cache
+from megatron_grpo.config import Config
+from megatron_grpo.errors import InputError
+from megatron_grpo.launch.placement import Placement
+from megatron_grpo.parallel.bridge import Bridge
+from megatron_grpo.parallel.world import World
+
+
+def join(config: Config, placement: Placement) -> tuple[World, Bridge | None]:
+    """In an asynchronous run, the world is this rank's side alone, and the bridge leads to the other."""
+    parallel, timeout = config.parallel, timedelta(seconds=config.parallel.timeout)
+    device, store = _device(placement), _store(placement, timeout)
+    trainers = placement.size - config.rollout.engine_devices
+    trains = placement.rank < trainers
+    rank, size = (placement.rank, trainers) if trains else (placement.rank - trainers, placement.size - trainers)
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(size))  # vLLM reads its place from these.
+    side = dist.PrefixStore("trainer" if trains else "engine", store)
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=side, rank=rank, world_size=size, timeout=timeout)
+    if trains:
+        parallel_state.initialize_model_parallel(
+            tensor_model_parallel_size=parallel.tensor,
+            pipeline_model_parallel_size=parallel.pipeline,
+            virtual_pipeline_model_parallel_size=parallel.interleaving,
+            context_parallel_size=parallel.context,
+            expert_model_parallel_size=parallel.expert,
+            expert_tensor_parallel_size=1,
+            distributed_timeout_minutes=parallel.timeout / 60,
+        )
+        torch.manual_seed(config.seed)
+        tensor_parallel.model_parallel_cuda_manual_seed(config.seed)
+    world = World(rank, size, device, dist.new_group(backend="gloo", timeout=timeout), timeout)
+    if trainers == placement.size:
+        return world, None
+    return world, Bridge(store, placement.rank, placement.size, trainers, device, timeout)
+
+
+def leave() -> None:
+    parallel_state.destroy_model_parallel()
+    # vLLM destroys the default group when it shuts down.
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def _device(placement: Placement) -> torch.device:
+    torch.set_float32_matmul_precision("highest")  # NGC's images set a variable that makes TF32 the default.
+    if not torch.cuda.is_available():
+        megatron_cpu.patch_megatron()
+        keep_freed_memory()
+        limit_kernel_cache()
+        return torch.device("cpu")
+    if placement.local_rank >= torch.cuda.device_count():
+        raise InputError(
+            f"local rank {placement.local_rank} has no GPU: it sees {torch.cuda.device_count()}. "
+            "Use a smaller layout, and let each rank see all of its node's GPUs"
+        )
+    torch.cuda.set_device(placement.local_rank)
+    return torch.device("cuda", placement.local_rank)
+
+
+def _store(placement: Placement, timeout: timedelta) -> dist.Store:
+    hosts = placement.rendezvous == "env://" and placement.rank == 0
+    hosts = hosts and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    address, port = os.environ.get("MASTER_ADDR", ""), os.environ.get("MASTER_PORT", "")
+    try:
+        if hosts and (placement.local_size == placement.size or address in ("127.0.0.1", "localhost")):
+            # torch would listen on every interface.
+            family, *_, where = socket.getaddrinfo(address, port, type=socket.SOCK_STREAM)[0]
+            listener = socket.create_server(where, family=family).detach()
+            return dist.TCPStore(address, int(port), placement.size, True, timeout, master_listen_fd=listener)
+        store, *_ = next(dist.rendezvous(placement.rendezvous, placement.rank, placement.size, timeout=timeout))
+        return store
+    except (OSError, dist.DistNetworkError) as error:
+        cause = str(error).splitlines()[0]
+        raise InputError(f"the ranks cannot meet at MASTER_ADDR {address} and MASTER_PORT {port}: {cause}") from None

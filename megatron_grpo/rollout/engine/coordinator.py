@@ -1,0 +1,117 @@
+"""Carry statuses between the replicas, while their engines go on."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import msgspec
+import torch
+import torch.distributed as dist
+
+from megatron_grpo.parallel.world import World, as_tensor
+from megatron_grpo.rollout.engine.replica import Replica
+from megatron_grpo.sampling.controller import Controller
+from megatron_grpo.sampling.messages import Cue, Status
+
+# A status travels in a frame of fixed size. Reports that do not fit wait for the next one.
+_MAX_REPORTS, _FRAME_BYTES, _LENGTH_BYTES = 32, 1024, 2
+_News = tuple[list[Status] | None, list[Cue]]
+
+
+@dataclass
+class Times:
+    """Seconds of generating one batch: all, those in the engine, and those in the controller."""
+
+    whole: float = 0.0
+    working: float = 0.0
+    deciding: float = 0.0
+
+
+class Link:
+    """Shares the replicas' statuses in the background, while the engines go on.
+
+    A replica is a run of consecutive ranks, as in vLLM. Its first rank leads: it takes part in the
+    exchange, and tells the others before each engine step whether news came, so all act at the same step.
+    In `lockstep`, every engine step waits for the rewards and the exchange, so timing decides nothing.
+    """
+
+    def __init__(self, world: World, replica_size: int, lockstep: bool) -> None:
+        self._lockstep = lockstep
+        self.replica, self.replicas = world.rank // replica_size, world.size // replica_size
+        self._leader = self.replica * replica_size
+        self.leads = world.rank == self._leader
+        self._leaders = dist.new_group(list(range(0, world.size, replica_size)), world.timeout, "gloo")
+        self._members = None
+        if replica_size > 1:
+            self._members, _ = dist.new_subgroups(replica_size, timeout=world.timeout, backend="gloo")
+        self._frames = [torch.empty(_FRAME_BYTES, dtype=torch.uint8) for _ in range(self.replicas)]
+        self._exchange: dist.Work | None = None
+
+    def generate(
+        self,
+        controller: Controller,
+        replica: Replica,
+        times: Times,
+        called: Callable[[], bool] = bool,
+        alone: bool = False,
+    ) -> None:
+        """Run until the controller has its batch, or the first rank is `called`.
+
+        `alone`, each replica has a controller of its own, which knows no other replica.
+        """
+        entered = time.perf_counter()
+        while True:
+            statuses, cues = self._relay(
+                (self._poll(replica, called, alone), replica.cues(self._lockstep)) if self.leads else (None, [])
+            )
+            start = time.perf_counter()
+            orders = [] if statuses is None else controller.advance(statuses)
+            decided = time.perf_counter()
+            for cue in cues:
+                replica.take(cue)
+            for order in orders:
+                if alone or order.replica == self.replica:
+                    replica.follow(order)
+            if controller.done:
+                replica.pause()
+            elif replica.busy:
+                replica.step()
+                times.working += time.perf_counter() - decided
+            times.deciding += decided - start
+            if controller.done or (statuses and statuses[0].called):
+                times.whole += time.perf_counter() - entered
+                return
+
+    def _poll(self, replica: Replica, called: Callable[[], bool], alone: bool) -> list[Status] | None:
+        """All replicas' statuses if an exchange has ended. Only a replica with nothing to generate waits for it."""
+        if self._exchange is None:
+            status = replica.status(_MAX_REPORTS, self._lockstep)
+            status.called = called()
+            if alone or self.replicas == 1:
+                return [status]
+            message = msgspec.msgpack.encode(status)
+            frame = as_tensor((len(message).to_bytes(_LENGTH_BYTES) + message).ljust(_FRAME_BYTES))
+            self._exchange = dist.all_gather(self._frames, frame, self._leaders, async_op=True)
+        assert self._exchange is not None
+        if replica.busy and not self._lockstep and not self._exchange.is_completed():
+            return None
+        self._exchange.wait()
+        self._exchange = None
+        return [_unframe(frame.numpy().data) for frame in self._frames]
+
+    def _relay(self, news: _News) -> _News:
+        if self._members is None:
+            return news
+        message = msgspec.msgpack.encode(news) if any(news) else b""
+        size = torch.tensor(len(message))
+        dist.broadcast(size, self._leader, self._members)
+        if not size:
+            return news
+        content = as_tensor(message.ljust(int(size)))
+        dist.broadcast(content, self._leader, self._members)
+        return msgspec.msgpack.decode(content.numpy().data, type=_News)
+
+
+def _unframe(frame: memoryview) -> Status:
+    length = int.from_bytes(frame[:_LENGTH_BYTES])
+    return msgspec.msgpack.decode(frame[_LENGTH_BYTES : _LENGTH_BYTES + length], type=Status)

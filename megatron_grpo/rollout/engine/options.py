@@ -1,0 +1,86 @@
+"""From a job's settings to vLLM's `EngineArgs`, on a GPU and on a CPU."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from megatron_grpo.compat.processor import lacks_bfloat16
+from megatron_grpo.launch.job import Job
+
+_CPU_BLOCK_TOKENS = 32  # Smaller than vLLM's default, so that a group shares short prompts too.
+_CPU_STEP_TOKENS = 4096
+_CPU_CACHE_LIMIT = 2 * 2**30
+_QUANTIZATION: dict[str | None, str] = {"blockwise": "fp8_per_block", "mxfp8": "mxfp8"}
+_PER_TENSOR = "fp8_per_tensor"
+_EXPERT_ALIGNMENT = 128
+
+
+def engine_options(job: Job, max_length: int, on_gpu: bool) -> dict[str, Any]:
+    rollout = job.config.rollout
+    options = {
+        "model": str(job.model_folder),
+        "dtype": _dtype(job),
+        # The engine starts on random weights, so a faulty transfer shows in the first step's mismatch.
+        "load_format": "dummy",
+        "distributed_executor_backend": "external_launcher",
+        "tensor_parallel_size": rollout.vllm_tensor_parallel_size,
+        "gpu_memory_utilization": rollout.engine_memory_share,
+        "max_num_seqs": rollout.vllm_max_num_seqs,
+        "max_model_len": max_length,
+        "enable_prefix_caching": True,
+        "async_scheduling": False,  # No step may be under way when requests are aborted or weights change.
+        "logprobs_mode": "processed_logprobs",  # After temperature, as the trainer's are.
+        "generation_config": "vllm",  # The model's own may add top-p, top-k or a repetition penalty.
+        "skip_tokenizer_init": True,
+        "disable_log_stats": True,
+        "seed": job.config.seed,
+    }
+    options.update(_gpu_options(job) if on_gpu else _cpu_options(job, max_length))
+    if rollout.vllm_kv_cache_gib:
+        options["kv_cache_memory_bytes"] = int(rollout.vllm_kv_cache_gib * 2**30)
+    return options
+
+
+def _gpu_options(job: Job) -> Iterator[tuple[str, Any]]:
+    from vllm.device_allocator.alloc_conf import expandable_segments_enabled_from_env
+
+    config, model = job.config, job.architecture
+    yield "enable_sleep_mode", job.training and config.offloads(on_gpu=True)
+    if expandable_segments_enabled_from_env():  # That all-reduce cannot share such memory, and calls exit().
+        yield "disable_custom_all_reduce", True
+    # Some kernels pad the experts to whole blocks. vLLM then never sees a layer as complete, and holds every layer's
+    # new experts, unsharded, until the weight sync ends. Such experts get kernels that do not pad.
+    widths = model.hidden, model.intermediate // config.rollout.vllm_tensor_parallel_size
+    would_pad = bool(model.experts) and any(width % _EXPERT_ALIGNMENT for width in widths)
+    if config.rollout.fp8 and not config.model.fp8_emulate:
+        scheme = _QUANTIZATION.get(config.model.fp8, _PER_TENSOR)
+        experts = _PER_TENSOR if would_pad and config.model.fp8 == "blockwise" else scheme
+        yield "quantization", scheme
+        # A rounded router would choose other experts than the trainer's, which stays out of FP8.
+        yield "quantization_config", {"moe": experts, "ignore": ["*.mlp.gate"]}
+    elif would_pad:
+        yield "moe_backend", "triton"
+
+
+def _cpu_options(job: Job, max_length: int) -> Iterator[tuple[str, Any]]:
+    yield "enforce_eager", True
+    yield "block_size", _CPU_BLOCK_TOKENS
+    yield "kv_cache_memory_bytes", _cpu_cache_bytes(job, max_length)
+    # A seeded prompt that is split over two steps rewinds its generator, which a CPU's cannot do.
+    yield "enable_chunked_prefill", False
+    yield "max_num_batched_tokens", max(_CPU_STEP_TOKENS, max_length)
+
+
+def _dtype(job: Job) -> Any:
+    return "float32" if lacks_bfloat16() else job.config.model.dtype
+
+
+def _cpu_cache_bytes(job: Job, max_length: int) -> int:
+    """Room for all running sequences, within a limit. vLLM's default would take most of the machine's memory."""
+    model, rollout = job.architecture, job.config.rollout
+    heads = math.ceil(model.kv_heads / rollout.vllm_tensor_parallel_size)
+    token = 2 * model.layers * heads * model.head_dim * getattr(torch, _dtype(job)).itemsize
+    sequence = token * _CPU_BLOCK_TOKENS * (math.ceil(max_length / _CPU_BLOCK_TOKENS) + 1)
+    return max(sequence, min(sequence * rollout.vllm_max_num_seqs, _CPU_CACHE_LIMIT))

@@ -1,0 +1,101 @@
+"""Run environments and tools beside generation. A conversation stays with one worker."""
+
+import contextlib
+import zlib
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+
+from megatron_grpo.config import Config
+from megatron_grpo.data.rows import Row
+from megatron_grpo.data.tool_calls import ToolCall
+from megatron_grpo.errors import InputError
+from megatron_grpo.rollout.environments.service import EnvironmentService
+from megatron_grpo.workers.process import CallError, Worker
+
+_GRACE_SECONDS = 2  # for the worker's own timeout to act
+
+
+@dataclass
+class Answer:
+    text: str | None = None
+    """From `reset` or `step`."""
+    history: list[dict[str, Any]] | None = None
+    """From `step`: messages that replace all so far."""
+    results: list[tuple[str, bool]] = field(default_factory=list)
+    """Each tool's, and whether it failed."""
+    reward: float | None = None
+    failed: bool = False
+    """The environment did, so the conversation has no reward."""
+
+
+class EnvironmentPool:
+    def __init__(self, config: Config) -> None:
+        self._settings = settings = config.environment
+        self._lanes = [
+            (ThreadPoolExecutor(1), Worker(config, "the environment and its tools", EnvironmentService, settings))
+            for _ in range(settings.workers)
+        ]
+        self.first_failure: str | None = None
+        thread, worker = self._lanes[0]
+        described = thread.submit(worker.call, "describe", timeout=config.parallel.timeout, setting="parallel.timeout")
+        self.schemas, gives_reward = described.result()
+        if gives_reward != any(reward.function == "environment" for reward in config.rewards):
+            raise InputError(
+                "the environment has get_reward: add `environment` to rewards, with weight 0 if it is not to count"
+                if gives_reward
+                else "rewards has `environment`, but the environment has no method get_reward"
+            )
+
+    def reset(self, key: str, row: Row) -> Future[Answer]:
+        return self._submit(key, lambda call: Answer(text=call("reset", row)))
+
+    def use_tools(self, key: str, calls: list[ToolCall]) -> Future[Answer]:
+        def use(call: Callable[..., Any], tool: ToolCall) -> tuple[str, bool]:
+            try:
+                return (str({"error": tool.fault}), True) if tool.fault else call("use_tool", tool.name, tool.arguments)
+            except CallError as error:
+                return str({"error": str(error).strip().splitlines()[-1]}), True
+
+        return self._submit(key, lambda call: Answer(results=[use(call, tool) for tool in calls]))
+
+    def step(self, key: str, text: str) -> Future[Answer]:
+        def step(call: Callable[..., Any]) -> Answer:
+            result = call("step", text)
+            return Answer(history=result) if isinstance(result, list) else Answer(text=result)
+
+        return self._submit(key, step)
+
+    def finish(self, key: str) -> Future[Answer]:
+        return self._submit(key, lambda call: Answer(reward=call("finish")))
+
+    def discard(self, key: str) -> None:
+        self._submit(key, lambda call: call("discard"))
+
+    def give_up(self, key: str, cause: str) -> None:
+        self.first_failure = self.first_failure or f"the environment failed: {cause}"
+        self.discard(key)
+
+    def close(self) -> None:
+        for thread, worker in self._lanes:
+            thread.shutdown(cancel_futures=True)
+            worker.stop()
+
+    def _submit(self, key: str, action: Callable[[Callable[..., Any]], Answer]) -> Future[Answer]:
+        thread, worker = self._lanes[zlib.crc32(key.encode()) % len(self._lanes)]
+
+        def call(method: str, *arguments: Any) -> Any:
+            timeout = self._settings.timeout + _GRACE_SECONDS
+            return worker.call(method, key, *arguments, timeout=timeout, setting="environment.timeout")
+
+        def run() -> Answer:
+            try:
+                return action(call)
+            except CallError as error:
+                self.first_failure = self.first_failure or f"the environment failed: {error}"
+                with contextlib.suppress(CallError):
+                    call("discard")
+                return Answer(failed=True)
+
+        return thread.submit(run)

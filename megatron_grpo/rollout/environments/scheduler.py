@@ -1,0 +1,53 @@
+"""The conversations under way on a replica's first rank."""
+
+from concurrent.futures import Future
+from typing import Any
+
+from megatron_grpo.data.rows import Row
+from megatron_grpo.rollout.environments.conversation import Conversations, Script
+from megatron_grpo.rollout.environments.pool import Answer
+from megatron_grpo.rollout.records import Group, Turn
+from megatron_grpo.sampling.messages import Cue
+
+Place = tuple[int, int]  # position and member
+
+
+class Dialogues:
+    def __init__(self, conversations: Conversations, name: str, max_tokens: int) -> None:
+        self._conversations, self._name, self._max_tokens = conversations, name, max_tokens
+        self._scripts: dict[Place, Script] = {}
+        self._cues: list[Cue] = []
+        self.awaited: dict[Place, Future[Answer]] = {}
+
+    def begin(self, place: Place, row: Row, group: Group) -> None:
+        completion = group.completions[place[1]]
+        self._scripts[place] = self._conversations.script(self._key(place), row, group, completion, self._max_tokens)
+        self.go_on(place, None)
+
+    def go_on(self, place: Place, result: Any) -> None:
+        try:
+            wish = self._scripts[place].send(result)
+        except StopIteration as end:
+            del self._scripts[place]
+            self._cues.append(Cue(*place, None, end.value))
+            return
+        if isinstance(wish, Turn):
+            self._cues.append(Cue(*place, wish))
+        else:
+            self.awaited[place] = wish
+
+    def cues(self, await_all: bool) -> list[Cue]:
+        while ready := sorted(place for place, future in self.awaited.items() if await_all or future.done()):
+            for place in ready:
+                self.go_on(place, self.awaited.pop(place).result())
+        cues, self._cues = self._cues, []
+        return cues
+
+    def drop(self, place: Place) -> None:
+        self._cues = [cue for cue in self._cues if (cue.position, cue.member) != place]
+        self.awaited.pop(place, None)
+        if self._scripts.pop(place, None):
+            self._conversations.pool.discard(self._key(place))
+
+    def _key(self, place: Place) -> str:
+        return f"{self._name}/{place}"

@@ -1,0 +1,1 @@
+"""Where a run's batches come from: colocated or remote engines, completions in the data, or a rollout file."""

@@ -1,0 +1,161 @@
+"""Asynchronous runs: the trainer's calls to engines on other devices, and the engines' loop that answers them.
+
+The engines run the same `LiveSource` as in a colocated run, but go on to later steps' batches while they have no
+call to answer. A batch waits with the state that a checkpoint of its step needs.
+"""
+
+from collections import deque
+from collections.abc import Iterable
+from typing import Any, Literal
+
+import msgspec
+from torch import Tensor
+
+from megatron_grpo.checkpoint.resume import Saved
+from megatron_grpo.launch.job import Job
+from megatron_grpo.launch.watchdog import Watchdog
+from megatron_grpo.metrics.reporter import Listener
+from megatron_grpo.model.weights.mapping import entries
+from megatron_grpo.parallel.bridge import Bridge
+from megatron_grpo.parallel.world import World
+from megatron_grpo.rollout.records import Batch, Group, Outline, Sample
+from megatron_grpo.rollout.sources.base import Source
+from megatron_grpo.rollout.sources.colocated import LiveSource
+
+_Method = Literal["start", "load_weights", "collect", "evaluate", "parts", "close"]
+_Call = tuple[_Method, int]
+# Engines that are always ahead give the mismatch check no token. After this many such batches, they sample a probe.
+_PROBE_INTERVAL = 8
+
+
+class _Reply(msgspec.Struct):
+    """From one engine rank to one trainer rank."""
+
+    outlines: list[Outline] = []
+    held: dict[int, Group] = {}
+    metrics: dict[str, int | float] = {}
+    parts: dict[str, bytes] = {}
+    news: list[str | Sample] = []
+    probes: list[Group] = []
+
+
+class RemoteSource(Source):
+    def __init__(self, bridge: Bridge, report: Listener, saved: Saved | None) -> None:
+        self._bridge, self._report = bridge, report
+        self._call("start", saved.step if saved else 0)
+
+    def load_weights(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
+        self._call("load_weights")
+        self._bridge.send(tensor for _, tensor in tensors)
+
+    def collect(self, step: int) -> tuple[Batch, dict[str, float]]:
+        replies = self._ask("collect", step)
+        held = {index: group for reply in replies for index, group in reply.held.items()}
+        return Batch(replies[0].outlines, held, replies[0].probes), replies[0].metrics
+
+    def evaluate(self, steps_done: int) -> dict[str, float]:
+        return self._ask("evaluate", steps_done)[0].metrics
+
+    def parts(self) -> dict[str, Any]:
+        return {name: msgspec.Raw(part) for reply in self._ask("parts") for name, part in reply.parts.items()}
+
+    def close(self) -> None:
+        self._call("close")
+
+    def _call(self, method: _Method, step: int = 0) -> None:
+        self._bridge.ring().wait()
+        self._bridge.everyone.share((method, step), _Call | None)
+
+    def _ask(self, method: _Method, step: int = 0) -> list[_Reply]:
+        self._call(method, step)
+        everyone = self._bridge.everyone
+        replies = everyone.exchange([None] * everyone.size, _Reply | None)[self._bridge.trainers :]
+        for item in replies[0].news:
+            self._report.notice(item) if isinstance(item, str) else self._report.sample(item)
+        return replies
+
+
+class EngineServer:
+    def __init__(self, job: Job, world: World, bridge: Bridge, watchdog: Watchdog) -> None:
+        self._job, self._world, self._bridge = job, world, bridge
+        self._news: list[str | Sample] = []
+        self._ready: deque[_Reply] = deque()
+        self._parts: dict[str, bytes] = {}
+        """As they were after the last batch that the trainer took."""
+        self._taken = 0
+        """Batches that the trainer took since it last sent weights, but for empty ones."""
+        self._unchecked = 0
+        """Batches that it took since one gave the mismatch check something to compare."""
+        bridge.ring().wait()
+        _, self._finished = self._hear()
+        self._source = LiveSource(job, world, watchdog, self, Saved(job, self._finished) if self._finished else None)
+
+    def notice(self, text: str) -> None:
+        self._news.append(text)
+
+    def sample(self, sample: Sample) -> None:
+        self._news.append(sample)
+
+    def serve(self) -> None:
+        source, config, may_work = self._source, self._job.config, False
+        bound = config.sampling.max_staleness
+        while True:
+            bell = self._bridge.ring()
+            # Back-pressure: a batch starts only if its tokens will be within the bound when it is trained on.
+            while may_work and bound and source.controller.lag <= bound and len(self._ready) <= bound:
+                if self._finished == config.max_steps or not source.generate(self._finished + 1, bell.is_completed):
+                    break
+                self._finish_batch()
+                if self._world.share(bell.is_completed(), bool)[0]:
+                    break
+            bell.wait()
+            method, step = self._hear()
+            may_work = method != "load_weights"  # Another call follows those at once, and would wait for a long step.
+            if method == "close":
+                return source.close()
+            if method == "load_weights":
+                table = entries(self._job.architecture, 1)
+                shapes = {name: shape for entry in table for name, shape in entry.sources.items()}
+                source.load_weights(zip(shapes, self._bridge.receive(shapes.values(), config.model.dtype), strict=True))
+                source.controller.lag, self._taken = source.controller.lag - self._taken, 0
+            elif method == "collect":
+                self._hand_over(step)
+            else:
+                self._answer(_Reply(parts=self._parts) if method == "parts" else _Reply(metrics=source.evaluate(step)))
+
+    def _finish_batch(self) -> None:
+        self._finished += 1
+        batch, metrics = self._source.collect(self._finished)
+        self._source.controller.lag += bool(batch.outlines)
+        state = self._source.parts() if self._job.config.checkpoint.save else {}
+        parts = {name: msgspec.msgpack.encode(part) for name, part in state.items()}
+        self._ready.append(_Reply(batch.outlines, batch.held, metrics, parts, self._news))
+        self._news = []
+
+    def _hand_over(self, step: int) -> None:
+        if not self._ready:
+            self._finish_batch()
+        reply = self._ready.popleft()
+        self._parts, reply.parts = reply.parts, {}
+        if reply.outlines:
+            self._taken += 1
+            self._unchecked += 1
+            if any(not each.staleness for outline in reply.outlines for each in outline.completions):
+                self._unchecked = 0
+            elif self._unchecked == _PROBE_INTERVAL:
+                reply.probes, self._unchecked = self._source.probe(step), 0
+        self._answer(reply)
+
+    def _hear(self) -> _Call:
+        return self._bridge.everyone.share(None, _Call | None)[0]
+
+    def _answer(self, reply: _Reply) -> None:
+        """The first rank speaks for all. Groups and parts are spread over the trainer's ranks."""
+        trainers, first = self._bridge.trainers, self._world.rank == 0
+        common: dict[str, Any] = {"outlines": reply.outlines, "metrics": reply.metrics, "probes": reply.probes}
+        replies = [_Reply(**common) if first else _Reply() for _ in range(trainers)]
+        replies[0].news, self._news = reply.news + self._news if first else [], []
+        replies[self._world.rank % trainers].parts = reply.parts
+        for index, group in reply.held.items():
+            replies[index % trainers].held[index] = group
+        self._bridge.everyone.exchange([*replies, *[None] * self._world.size], _Reply | None)

@@ -1,0 +1,62 @@
+"""Set up a rank for generating: its prompts, its workers and its engine."""
+
+import functools
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+from megatron_grpo.data.prompts import Prompts
+from megatron_grpo.data.template import tool_probe
+from megatron_grpo.data.tokenizer import Tokenizer, load_tokenizer
+from megatron_grpo.errors import InputError
+from megatron_grpo.launch.job import Job
+from megatron_grpo.launch.watchdog import Watchdog
+from megatron_grpo.parallel.world import World
+from megatron_grpo.rewards.pool import RewardPool
+from megatron_grpo.rollout.engine.coordinator import Link
+from megatron_grpo.rollout.engine.replica import Equipment
+from megatron_grpo.rollout.engine.vllm_engine import Engine
+from megatron_grpo.rollout.environments.conversation import Conversations
+from megatron_grpo.rollout.environments.pool import EnvironmentPool
+from megatron_grpo.rollout.sources.prompts import load_prompts
+
+
+def equip(
+    job: Job, world: World, link: Link, watchdog: Watchdog, notify: Callable[[str], None]
+) -> tuple[Equipment, Prompts, Prompts]:
+    """Also returns the training and the held-out prompts. The engine is last, so that mistakes show first."""
+    config, multi_turn = job.config, job.config.environment.active
+    rewards = RewardPool(config, job.reward_functions) if link.leads else None
+    environments = EnvironmentPool(config) if link.leads and multi_turn else None
+    tools = world.share(environments.schemas if environments else [], list[dict[str, Any]])[0]
+    tokenizer = _tokenizer(job, tools)
+
+    room = max(config.rollout.max_completion_length, config.eval.max_completion_length or 0)
+    context = min(job.architecture.context, config.environment.max_length) if multi_turn else job.architecture.context
+    limit = min(config.data.max_prompt_length or context, context - (1 if multi_turn else room))
+    load = functools.partial(load_prompts, job=job, limit=limit, tokenizer=tokenizer, world=world, notify=notify)
+    prompts = load(config.data.all_sources if job.training else [], "train")
+    held_out = load(config.eval.all_sources, "test", max_rows=config.eval.max_prompts)
+
+    max_length = context if multi_turn else max(prompts.longest, held_out.longest) + room
+    stop_ids = {i for i in (*job.architecture.stop_ids, tokenizer.end_id) if i is not None}
+    engine = Engine(job, max_length, stop_ids, watchdog, f"{world.share(uuid.uuid4().hex, str)[0]}-{link.replica}-")
+    conversations = Conversations(config, environments, tokenizer, stop_ids, max_length) if environments else None
+    return Equipment(engine, tokenizer, max_length, multi_turn, rewards, conversations), prompts, held_out
+
+
+def _tokenizer(job: Job, tools: list[dict[str, Any]]) -> Tokenizer:
+    variables = job.config.data.template_options | ({"tools": tools} if tools else {})
+    tokenizer = load_tokenizer(job.tokenizer, variables, job.architecture.stop_ids)
+    if tools:
+        try:
+            text = tokenizer.template.render(tool_probe())
+        except Exception as error:
+            raise InputError(
+                f"the chat template cannot show a tool's result ({error}): set data.chat_template"
+            ) from None
+        if any(tool["function"]["name"] not in text for tool in tools):
+            raise InputError(
+                "the chat template does not show the model its tools and their results: set data.chat_template"
+            )
+    return tokenizer

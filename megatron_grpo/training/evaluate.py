@@ -1,0 +1,26 @@
+"""Evaluation as a job of its own, with no trainer."""
+
+import json
+from typing import TextIO
+
+from megatron_grpo.checkpoint.stored_weights import open_weights
+from megatron_grpo.launch.job import Job
+from megatron_grpo.launch.watchdog import Watchdog
+from megatron_grpo.metrics.reporter import Reporter
+from megatron_grpo.model.kernels import choose_kernels
+from megatron_grpo.parallel.world import World
+from megatron_grpo.rollout.sources.colocated import LiveSource
+
+
+def evaluate(job: Job, world: World, watchdog: Watchdog, console: TextIO) -> None:
+    """Score `model.path` with the engine alone."""
+    choose_kernels(job.config.changed("model", fp8=None))  # It refuses FP8 rollouts that cannot run here.
+    report = Reporter(job.config, console, active=world.rank == 0)
+    source = LiveSource(job, world, watchdog, report)
+    source.load_weights(open_weights(job.model_folder, job.architecture, world.rank, world.size).stream())
+    line = json.dumps({"model": job.config.model.path, **source.evaluate(0)})
+    if world.rank == 0:
+        with (job.config.output_dir / "eval.jsonl").open("a") as file:
+            print(line, file=file)
+        print(line, file=console)
+    source.close()

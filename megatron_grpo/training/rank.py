@@ -1,0 +1,90 @@
+"""The life of one rank: join the others, do the job, leave. The launcher runs this module."""
+
+import contextlib
+import faulthandler
+import gc
+import os
+import pickle
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TextIO
+
+from megatron_grpo.errors import StoppedError
+from megatron_grpo.launch.job import Job
+from megatron_grpo.launch.placement import Placement, die_with_parent, order_kernel_launches, prepare_rank
+from megatron_grpo.launch.signals import noting_signals
+from megatron_grpo.launch.watchdog import Watchdog, rank_log
+
+
+def run_rank(job: Job, placement: Placement, show_errors: bool) -> None:
+    with _output_to(rank_log(job.logs, placement.rank)) as (console, errors):
+        watchdog = Watchdog(job.logs, placement.rank, job.config, errors if show_errors else None)
+        try:
+            prepare_rank(placement)
+            order_kernel_launches(job.config.parallel)
+            # Only now, so that what the libraries print on import goes to the log.
+            gc.disable()  # While they make their million objects, collecting takes a quarter of the time.
+            from megatron_grpo.compat.megatron_cpu import hide_gpu_libraries
+
+            hide_gpu_libraries()
+            from megatron_grpo.parallel.groups import join, leave
+            from megatron_grpo.rollout.sources.remote import EngineServer
+            from megatron_grpo.training.evaluate import evaluate
+            from megatron_grpo.training.loop import train
+
+            gc.freeze()
+            gc.enable()
+            world, bridge = join(job.config, placement)
+            watchdog.start()
+            stopped = None
+            if not job.training:
+                evaluate(job, world, watchdog, console)
+            elif bridge and placement.rank >= bridge.trainers:
+                EngineServer(job, world, bridge, watchdog).serve()
+            else:
+                stopped = train(job, world, bridge, watchdog, console)
+            leave()
+        except BaseException as error:
+            watchdog.fail(error)
+        watchdog.stop()
+    if stopped:
+        raise StoppedError(stopped)
+
+
+@contextlib.contextmanager
+def _output_to(log: Path) -> Iterator[tuple[TextIO, TextIO]]:
+    """Send all output, that of C libraries included, to `log`. Yields the real standard output and error."""
+    with (
+        open(os.dup(1), "w", buffering=1, errors="replace") as console,
+        open(os.dup(2), "w", buffering=1, errors="replace") as errors,
+        log.open("ab") as file,
+    ):
+
+        def point(output: int, error: int) -> None:
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os.dup2(output, 1)
+            os.dup2(error, 2)
+
+        point(file.fileno(), file.fileno())
+        faulthandler.enable(2)
+        try:
+            yield console, errors
+        finally:
+            point(console.fileno(), errors.fileno())
+
+
+def main(folder: str, rank: str, launcher: str) -> None:
+    die_with_parent(int(launcher))
+    job: Job = pickle.loads(Path(folder, "job").read_bytes())
+    size = job.config.ranks
+    try:
+        with noting_signals(job.training and job.config.checkpoint.save):
+            run_rank(job, Placement(int(rank), size, int(rank), size, f"file://{folder}/rendezvous"), show_errors=False)
+    except StoppedError as stop:
+        sys.exit(stop.exit_status)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
