@@ -51,11 +51,11 @@ def measure(words: str) -> str:
         from safetensors.torch import load_file
 
         from megatron_grpo.metrics.reporter import Reporter
-        from megatron_grpo.parallel.groups import join
-        from megatron_grpo.rollout.sources.colocated import LiveSource
+        from megatron_grpo.parallel.groups import init_distributed
+        from megatron_grpo.rollout.sources.colocated import ColocatedSource
 
         watchdog, report = Watchdog(job.logs, 0, job.config, sys.stderr), Reporter(job.config, sys.stderr, active=False)
-        source = LiveSource(job, join(job.config, placement)[0], watchdog, report)
+        source = ColocatedSource(job, init_distributed(job.config, placement)[0], watchdog, report)
         weights = load_file(job.model_folder / "model.safetensors")
         tokens = useful = seconds = 0.0
         for step in range(1, job.config.max_steps + 1):

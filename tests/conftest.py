@@ -52,7 +52,7 @@ def stack(request, monkeypatch):
             pytest.skip(f"vLLM is built for {stacks.ENGINE_DEVICE} alone")
 
     forked.use(chosen, monkeypatch)
-    monkeypatch.setattr(ranks, "ProcessGroup", forked.Group)
+    monkeypatch.setattr(ranks, "ChildProcesses", forked.Group)
     monkeypatch.setattr(support, "need_engine", need_engine)
     return chosen
 

@@ -15,7 +15,7 @@ from unittest import mock
 
 import pytest
 
-from megatron_grpo.launch.children import ProcessGroup
+from megatron_grpo.launch.children import ChildProcesses
 
 _FORKS = multiprocessing.get_context("forkserver")
 _TRAINER = ["megatron_grpo.training.evaluate", "megatron_grpo.training.loop", "torch.utils.tensorboard"]
@@ -83,7 +83,7 @@ def _answer(module, function, connection):
         connection.send((traceback.format_exc(), None))
 
 
-class Group(ProcessGroup):
+class Group(ChildProcesses):
     def start(self, module, arguments, environment):
         if 0 < stack.cards <= arguments[1]:
             pytest.skip(f"this layout needs more GPUs than {stack.cards}")

@@ -19,14 +19,14 @@ from megatron_grpo.config.architecture import read_architecture
 from megatron_grpo.launch.placement import Placement, prepare_rank
 from megatron_grpo.model.kernels import Kernels
 from megatron_grpo.model.settings import transformer_config
-from megatron_grpo.parallel.groups import join, leave
+from megatron_grpo.parallel.groups import destroy_distributed, init_distributed
 
 
 def main(meeting, rank, *checkpoints):
     config = load_config({"model": {"path": ".", "dtype": "float32"}, "parallel": {"tensor": 2, "timeout": 120}})
     placement = Placement(int(rank), 2, int(rank), 2, f"file://{meeting}")
     prepare_rank(placement)
-    join(config, placement)
+    init_distributed(config, placement)
     filesystem_async.torch = state_dict_saver.torch = megatron_cpu._Torch()
     for folder in map(Path, checkpoints):
         shape = read_architecture(folder)
@@ -40,7 +40,7 @@ def main(meeting, rank, *checkpoints):
         assert not model.load_state_dict(loaded, strict=False).missing_keys
         folder.with_name("theirs").mkdir(exist_ok=True)
         dist_checkpointing.save(model.sharded_state_dict(), folder.with_name("theirs"))
-    leave()
+    destroy_distributed()
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from test_resume import assert_same_run
 import megatron_grpo
 from megatron_grpo import cli
 from megatron_grpo.rollout.engine.vllm_engine import Engine
-from megatron_grpo.rollout.sources.colocated import LiveSource
+from megatron_grpo.rollout.sources.colocated import ColocatedSource
 
 
 def test_with_a_bound_of_0_it_trains_as_the_synchronous_loop(tmp_path, tiny):
@@ -78,13 +78,13 @@ def test_each_token_is_from_the_version_it_names_and_within_the_bound(
 
 def finish_a_batch_only_under_the_newest_weights():
     """The trainer is then always the faster side, and its weights find requests in flight."""
-    generate, step = LiveSource.generate, Engine.step
+    generate, step = ColocatedSource.generate, Engine.step
 
     def slowed(self, *arguments):
         Engine.step = lambda engine: time.sleep(0.2 * self.controller.lag) or step(engine)
         return generate(self, *arguments)
 
-    LiveSource.generate = slowed
+    ColocatedSource.generate = slowed
 
 
 def test_requests_in_flight_go_on_under_new_weights(tmp_path, tiny):
@@ -100,8 +100,8 @@ def test_requests_in_flight_go_on_under_new_weights(tmp_path, tiny):
 
 def keep_the_engines_ahead(dropping_weights):
     """From the second step on, no batch has a token of the current weights."""
-    generate, load = LiveSource.generate, Engine.load_weights
-    LiveSource.generate = lambda self, step, *_: generate(self, step)  # A call waits for the batch under way.
+    generate, load = ColocatedSource.generate, Engine.load_weights
+    ColocatedSource.generate = lambda self, step, *_: generate(self, step)  # A call waits for the batch under way.
 
     def first_only(engine, tensors):
         Engine.load_weights = lambda _, later: list(later)

@@ -18,7 +18,7 @@ from megatron_grpo.training.learner import Learner
 
 def test_offloaded_tensors_hold_no_memory_and_come_back_with_their_views(monkeypatch):
     monkeypatch.setattr(offload, "_BLOCK_BYTES", 16)
-    kept, other, dropped, offloader = torch.arange(6.0), torch.arange(3), torch.ones(4), offload.Offloader()
+    kept, other, dropped, offloader = torch.arange(6.0), torch.arange(3), torch.ones(4), offload.OffloadedState()
     view, blocks = kept[2:], []
     for turn in range(2):
         offloader.offload([view, other, kept], [dropped])

@@ -14,9 +14,9 @@ from megatron_grpo import InputError
 from megatron_grpo.config import load_config
 from megatron_grpo.config.advice import advice
 from megatron_grpo.config.architecture import read_architecture
-from megatron_grpo.config.functions import function_faults
+from megatron_grpo.config.functions import function_errors
 from megatron_grpo.config.load import all_keys
-from megatron_grpo.config.rules import setting_faults
+from megatron_grpo.config.rules import setting_errors
 from megatron_grpo.config.unused import unused_settings
 from megatron_grpo.launch.job import prepare_job
 
@@ -228,7 +228,7 @@ def test_the_examples_load(path):
         )
         config = config.changed("parallel", data=nodes * tasks // config.parallel.model_ranks)
         assert config.ranks == nodes * tasks
-    assert [*setting_faults(config), *function_faults(config), *unused_settings(config)] == []
+    assert [*setting_errors(config), *function_errors(config), *unused_settings(config)] == []
 
 
 @pytest.mark.parametrize(

@@ -94,7 +94,7 @@ class Cluster:
             prompt, version = self.held[position]
             assert self.useful(prompt) and outcome.version - version <= settings.max_staleness
             assert self.running[position][1] <= 0 and self.running[position][2] == self.config.rollout.num_generations
-            assert (self.uses[position] > 0) == (position in outcome.replayed)
+            assert (self.uses[position] > 0) == (position in outcome.reused)
             self.uses[position] += 1
             assert self.uses[position] <= 1 + settings.buffer_max_reuse
         batch = [self.held[position][0] for position in outcome.batch]

@@ -19,7 +19,7 @@ from support import VOCAB, make_config, random_groups, write_lines
 
 from megatron_grpo import InputError
 from megatron_grpo.cli import main
-from megatron_grpo.config.schema import DataConfig, Source
+from megatron_grpo.config.schema import DataConfig, DatasetConfig
 from megatron_grpo.data.spool import read_rows
 from megatron_grpo.data.stream import PromptStream
 from megatron_grpo.data.tokenizer import load_tokenizer
@@ -33,7 +33,7 @@ LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 
 
 def rows_of(path, **settings):
-    return list(read_rows(Source(path=str(path)), DataConfig(**settings), "train"))
+    return list(read_rows(DatasetConfig(path=str(path)), DataConfig(**settings), "train"))
 
 
 def user(text):
@@ -87,9 +87,9 @@ def test_data_set_folders_are_read_by_split(tmp_path):
     write_lines(tmp_path / "files" / "test.jsonl", ROWS[:1])
     datasets.Dataset.from_list(ROWS).save_to_disk(tmp_path / "saved")
     assert rows_of(tmp_path / "files") == rows_of(tmp_path / "saved") == ROWS
-    assert list(read_rows(Source(path=str(tmp_path / "files")), DataConfig(), "test")) == ROWS[:1]
+    assert list(read_rows(DatasetConfig(path=str(tmp_path / "files")), DataConfig(), "test")) == ROWS[:1]
     with pytest.raises(InputError, match="cannot load the split 'other'"):
-        read_rows(Source(path=str(tmp_path / "files"), split="other"), DataConfig(), "train")
+        read_rows(DatasetConfig(path=str(tmp_path / "files"), split="other"), DataConfig(), "train")
 
 
 def test_verls_parquet_layout(tmp_path):
@@ -157,7 +157,7 @@ def test_broken_prompt_files_are_named(name, content, message, tmp_path):
 def test_long_prompts_are_left_out_and_reported_and_sources_share_columns(tmp_path, tiny):
     first = write_lines(tmp_path / "a.jsonl", [{"prompt": "20 21 22 23"}, {"prompt": "20 21 22", "x": 1}])
     second = write_lines(tmp_path / "b.jsonl", [{"prompt": "20", "data_source": "named"}])
-    sources, notices = [Source(path=str(first)), Source(path=str(second))], []
+    sources, notices = [DatasetConfig(path=str(first)), DatasetConfig(path=str(second))], []
     prompts = load(tmp_path, tiny, sources, 3, notices)
     assert [(row["prompt"], row["x"]) for row in prompts] == [("20 21 22", 1), ("20", None)]
     assert ([prompts.label(0), prompts.label(1)], prompts.sizes, prompts.longest) == (["a", "named"], [1, 1], 3)
@@ -177,7 +177,7 @@ def load(folder, model, sources, limit, notices, calls=None):
 def test_a_large_source_is_tokenised_as_it_is_drawn(tmp_path, tiny):
     rows = [{"prompt": "20 " * (9 if i % 7 == 3 else 2), "answer": i or "0"} for i in range(30_000)]
     rows[1]["prompt"] = "20 " * 5  # Longer than any in the sample that fits.
-    notices, calls, source = [], [], Source(path=str(write_lines(tmp_path / "a.jsonl", rows)))
+    notices, calls, source = [], [], DatasetConfig(path=str(write_lines(tmp_path / "a.jsonl", rows)))
     prompts = load(tmp_path, tiny, [source], 8, notices, calls)
     assert len(calls) == 1000 and "143 of 1000 sampled prompts" in notices[0]
     stream = PromptStream(prompts.sizes, [1], False, 0)
@@ -194,7 +194,7 @@ def test_a_large_sources_rejected_rows_are_skipped_and_counted_up_to_a_limit(tmp
 
     def prompts_with(bad):
         rows = [{"prompt": [{"role": "system" if i in bad else "user", "content": "20"}]} for i in range(21_000)]
-        return load(tmp_path, model, [Source(path=str(write_lines(tmp_path / "a.jsonl", rows)))], 8, notices)
+        return load(tmp_path, model, [DatasetConfig(path=str(write_lines(tmp_path / "a.jsonl", rows)))], 8, notices)
 
     notices, check = [], ExhaustionCheck(make_config(), None)
     prompts = prompts_with({1, *range(43, 60)})  # The sample has none of these.

@@ -21,7 +21,7 @@ from megatron_grpo.config.architecture import read_architecture
 from megatron_grpo.model.gpt import rotary_frequencies
 from megatron_grpo.model.layers.logprobs import token_logprobs
 from megatron_grpo.model.packing.planner import Item, plan_microbatches, token_count
-from megatron_grpo.model.weights.mapping import entries
+from megatron_grpo.model.weights.mapping import param_mappings
 
 shapes = st.lists(st.tuples(st.integers(1, 20), st.lists(st.integers(1, 20), min_size=1, max_size=5)), max_size=6)
 
@@ -86,27 +86,27 @@ def test_logprobs_and_entropy_in_blocks_ignore_padding_and_hold_no_full_logits()
 @pytest.mark.parametrize("ranks", [1, 2, 4])
 def test_every_tensor_goes_to_shards_and_back(ranks, untied):
     stored, joined = weights_of(untied), {}
-    for entry in entries(read_architecture(untied), ranks):
-        shards = [entry.to_shard([stored[name] for name in entry.sources], rank, ranks) for rank in range(ranks)]
-        assert all(list(shard.shape) == entry.shard_shape(ranks) for shard in shards)
-        joined.update(entry.to_sources(shards))
+    for mapping in param_mappings(read_architecture(untied), ranks):
+        shards = [mapping.to_shard([stored[name] for name in mapping.hf_shapes], rank, ranks) for rank in range(ranks)]
+        assert all(list(shard.shape) == mapping.shard_shape(ranks) for shard in shards)
+        joined.update(mapping.to_hf(shards))
     torch.testing.assert_close(joined, stored, atol=0, rtol=0)
 
 
 @given(st.sampled_from([1, 2, 4]), st.lists(st.floats(0, 1), max_size=3))
 def test_pieces_of_any_ranges_make_up_megatrons_whole_tensor(untied, ranks, cuts):
     model = read_architecture(untied)
-    for entry, unsplit in zip(entries(model, ranks), entries(model, 1), strict=True):
-        if entry.layer not in (-1, 1):
+    for mapping, unsplit in zip(param_mappings(model, ranks), param_mappings(model, 1), strict=True):
+        if mapping.layer not in (-1, 1):
             continue
-        sources = [torch.rand(shape) + 1 for shape in entry.sources.values()]
-        whole = torch.zeros(entry.stack + entry.shape)
-        for rank in range(1 if entry.axis is None else ranks):
-            flat = entry.to_shard(sources, rank, ranks).flatten()
+        sources = [torch.rand(shape) + 1 for shape in mapping.hf_shapes.values()]
+        whole = torch.zeros(mapping.stack + mapping.shape)
+        for rank in range(1 if mapping.axis is None else ranks):
+            flat = mapping.to_shard(sources, rank, ranks).flatten()
             for start, stop in itertools.pairwise([0, *sorted(int(cut * len(flat)) for cut in cuts), len(flat)]):
-                for _, _, offset, part in entry.pieces(flat[start:stop], rank, ranks, start):
+                for _, _, offset, part in mapping.pieces(flat[start:stop], rank, ranks, start):
                     whole[tuple(slice(o, o + n) for o, n in zip(offset, part.shape, strict=True))] += part
-        assert torch.equal(whole[entry.index], unsplit.to_shard(sources, 0, 1)[: entry.shape[0]])
+        assert torch.equal(whole[mapping.index], unsplit.to_shard(sources, 0, 1)[: mapping.shape[0]])
 
 
 @pytest.mark.parametrize(

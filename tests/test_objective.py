@@ -16,12 +16,12 @@ from megatron_grpo.objective.guards import Guards
 from megatron_grpo.objective.loss import Update, engine_correction, microbatch_loss, old_policy_sums
 from megatron_grpo.objective.schedule import learning_rate
 from megatron_grpo.objective.tokens import build_tokens
-from megatron_grpo.rollout.records import Completion, Group, Outline, Summary
+from megatron_grpo.rollout.records import Completion, CompletionSummary, Group, GroupSummary
 
 
 def advantages(groups, **settings):
-    outlines = [Outline(1, [Summary(2, False, {"r": reward}) for reward in group]) for group in groups]
-    return np.concatenate(completion_advantages(outlines, make_config(advantage=settings))).tolist()
+    summaries = [GroupSummary(1, [CompletionSummary(2, False, {"r": reward}) for reward in group]) for group in groups]
+    return np.concatenate(completion_advantages(summaries, make_config(advantage=settings))).tolist()
 
 
 @pytest.mark.parametrize(
@@ -48,7 +48,9 @@ def test_normalize_then_sum_makes_the_rewards_scales_irrelevant():
     config = make_config(
         rewards=[{"name": "a"}, {"name": "b"}], advantage={"multi_objective_aggregation": "normalize_then_sum"}
     )
-    (result,) = completion_advantages([Outline(1, [Summary(1, False, each) for each in rewards])], config)
+    (result,) = completion_advantages(
+        [GroupSummary(1, [CompletionSummary(1, False, each) for each in rewards])], config
+    )
     assert result == pytest.approx(np.array([-1, -1, 2]) / 3**0.5, abs=1e-3)
 
 
@@ -66,9 +68,9 @@ def test_gae_follows_the_recursion_of_the_paper(gamma, lam, length):
 def test_length_shaping_follows_dapo_and_reaches_the_advantages():
     shaping = {"overlong_buffer_length": 4096, "truncation_penalty": 0.25, "scale_rewards": "none"}
     config = make_config(rollout={"max_completion_length": 20480}, advantage=shaping)
-    completions = [Summary(length, length == 20480, {"r": 1}) for length in (100, 16384, 18432, 20480)]
+    completions = [CompletionSummary(length, length == 20480, {"r": 1}) for length in (100, 16384, 18432, 20480)]
     assert [length_penalty(each, config) for each in completions] == [0, 0, 0.5, 1.25]
-    assert completion_advantages([Outline(1, completions[1:3])], config)[0].tolist() == [0.25, -0.25]
+    assert completion_advantages([GroupSummary(1, completions[1:3])], config)[0].tolist() == [0.25, -0.25]
 
 
 def make_tokens(config, lengths, advantages, versions=None):

@@ -13,7 +13,7 @@ from support import read_lines, write_lines
 from test_data import load, rows_of, user
 
 from megatron_grpo import InputError
-from megatron_grpo.config.schema import Source
+from megatron_grpo.config.schema import DatasetConfig
 from megatron_grpo.data.pairs import encode_pair, pair_row
 from megatron_grpo.data.tokenizer import load_tokenizer
 
@@ -117,7 +117,7 @@ def test_a_message_that_the_template_drops_is_refused_by_row(tmp_path):
     published.save_tokenizer(tmp_path, "qwen2_5")
     path = write_lines(tmp_path / "p.jsonl", [{"prompt": [*user("a"), {"role": "ipython", "content": "lost"}]}])
     with pytest.raises(InputError, match=r"row 1: .*leaves out message 2, of the role ipython"):
-        load(tmp_path, tmp_path, [Source(path=str(path))], 500, [])
+        load(tmp_path, tmp_path, [DatasetConfig(path=str(path))], 500, [])
 
 
 def test_reported_prompts(shared, tmp_path):
@@ -147,4 +147,4 @@ def test_a_tokenizer_that_loses_text_is_refused(tmp_path):
     theirs.save_pretrained(tmp_path)
     path = write_lines(tmp_path / "p.jsonl", [{"prompt": "What is 2 + 2?"}])
     with pytest.raises(InputError, match=r"row 1: 'What is 2 \+ 2\?' comes back as 'Whatis2\+2\?'"):
-        load(tmp_path, tmp_path, [Source(path=str(path))], 500, [])
+        load(tmp_path, tmp_path, [DatasetConfig(path=str(path))], 500, [])

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from support import FUNCTIONS, make_config, read_lines
 
 from megatron_grpo import GRPOError, InputError
-from megatron_grpo.config.schema import DataConfig, Source
+from megatron_grpo.config.schema import DataConfig, DatasetConfig
 from megatron_grpo.data.spool import read_rows
 from megatron_grpo.rewards import exact_match, format_reward, math_reward, regex_reward
 from megatron_grpo.rewards.answers import vote
@@ -155,7 +155,7 @@ def test_trls_verls_and_built_in_functions_get_their_arguments():
 
 def test_verls_batch_form_and_the_keys_that_verl_adds(shared):
     folder = shared / "inputs" / "verl-reward-forms"
-    (row,) = read_rows(Source(path=str(folder / "prompts.jsonl")), DataConfig(), "train")
+    (row,) = read_rows(DatasetConfig(path=str(folder / "prompts.jsonl")), DataConfig(), "train")
     config = make_config(rewards=[f"{folder}/rewards.py:{name}" for name in ("in_batches", "with_turns")])
     request = Request(row, ["4", "5", "4"], [[1]] * 3, 0, 1)
     with contextlib.closing(RewardPool(config, {})) as pool:

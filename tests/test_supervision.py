@@ -6,7 +6,7 @@ import subprocess
 import sys
 import termios
 
-from megatron_grpo.metrics.progress import Progress
+from megatron_grpo.metrics.progress import ProgressBar
 
 
 def test_a_hung_engine_step_ends_the_rank_with_a_message(tmp_path):
@@ -29,7 +29,7 @@ def test_a_terminal_gets_a_bar_with_reward_and_time_left():
     screen, terminal = pty.openpty()
     termios.tcsetwinsize(terminal, (24, 100))
     with open(terminal, "w") as console:
-        progress = Progress(console, steps=4)
+        progress = ProgressBar(console, steps=4)
         progress.step(1, {"reward": 0.25, "time/step": 20.1})
         progress.say("a \x1b[2Jnotice")
         progress.close()

@@ -9,7 +9,7 @@ from support import live_settings, merged, read_lines, run_command, training_ste
 
 import megatron_grpo
 from megatron_grpo import InputError
-from megatron_grpo.config.locate import tokenizer_source
+from megatron_grpo.config.locate import tokenizer_path
 from megatron_grpo.data.tokenizer import load_tokenizer
 
 TEXT = "what is twelve and thirty"
@@ -41,7 +41,7 @@ def test_a_run_with_a_bare_sentencepiece_model_exports_it(pieces, tmp_path, tiny
 
     shutil.copy(pieces, tmp_path / "tokenizer.model")
     for folder in (tmp_path, run / "hf"):  # The end token, and ids past the tokenizer's last, leave no text.
-        assert load_tokenizer(tokenizer_source(None, folder), {}).decode([*ids, 150, 2]) == TEXT
+        assert load_tokenizer(tokenizer_path(None, folder), {}).decode([*ids, 150, 2]) == TEXT
 
 
 def test_a_tokenizer_that_is_too_large_for_the_model_is_refused(tmp_path, tiny):
@@ -58,7 +58,7 @@ def test_a_missing_or_broken_tokenizer_is_named(tmp_path, tiny):
     with pytest.raises(InputError, match=r"cannot load a tokenizer from .*config\.json"):
         load_tokenizer(tmp_path / "config.json", {})
     with pytest.raises(InputError, match="does not exist"):
-        tokenizer_source(str(tmp_path / "absent.model"), tiny)
+        tokenizer_path(str(tmp_path / "absent.model"), tiny)
 
 
 def test_a_response_template_decides_how_tool_calls_are_read(tmp_path, tiny):

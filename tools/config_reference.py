@@ -5,7 +5,7 @@ import typing
 
 from pydantic import BaseModel
 
-from megatron_grpo.config.schema import Config, RewardConfig, Source
+from megatron_grpo.config.schema import Config, DatasetConfig, RewardConfig
 
 INTRODUCTION = """# Settings
 
@@ -36,7 +36,7 @@ def main() -> None:
             tables.append(table("rewards (a list)", RewardConfig))
         elif isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
             tables.append(table(name, field.annotation))
-    print(INTRODUCTION, *tables, table("data.sources and eval.sources (lists)", Source), sep="\n\n")
+    print(INTRODUCTION, *tables, table("data.sources and eval.sources (lists)", DatasetConfig), sep="\n\n")
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from megatron_grpo.checkpoint.tensors import write_tensors
 from megatron_grpo.config.architecture import Architecture
 from megatron_grpo.config.locate import RELEASE
 from megatron_grpo.errors import GRPOError, InputError
-from megatron_grpo.model.weights.mapping import Piece
+from megatron_grpo.model.weights.mapping import CheckpointChunk
 
 
 def to_hugging_face(source: Path, files: Path, model: Architecture, target: Path, shard_bytes: int) -> None:
@@ -30,14 +30,14 @@ def to_megatron(source: Path, model: Architecture, target: Path) -> None:
     weights = open_weights(source, model)
     if not isinstance(weights, HuggingFaceWeights):
         raise InputError(f"{source} is already in Megatron's format")
-    dtypes = {key: weights.dtype(key) for key in {entry.key for entry in weights.table}}
-    pieces: list[Piece] = []
-    for entry in weights.table:
-        pieces += entry.pieces(torch.empty(entry.shape, dtype=dtypes[entry.key], device="meta").view(-1), 0, 1)
+    dtypes = {key: weights.dtype(key) for key in {mapping.key for mapping in weights.table}}
+    pieces: list[CheckpointChunk] = []
+    for mapping in weights.table:
+        pieces += mapping.pieces(torch.empty(mapping.shape, dtype=dtypes[mapping.key], device="meta").view(-1), 0, 1)
 
     def fetch(number: int) -> Tensor:
-        entry, like = weights.table[number], pieces[number].tensor
-        return weights.read(entry)[: entry.shape[0]].to(like.dtype).view(like.shape)
+        mapping, like = weights.table[number], pieces[number].tensor
+        return weights.read(mapping)[: mapping.shape[0]].to(like.dtype).view(like.shape)
 
     partial = disk.partial_name(target / RELEASE)
     shutil.rmtree(partial, ignore_errors=True)

@@ -30,7 +30,7 @@ class Origin(msgspec.Struct):
     settings: dict[str, Any]
 
 
-class Saved:
+class SavedRun:
     """A checkpoint whose files have been checked."""
 
     def __init__(self, job: Job, step: int) -> None:
@@ -54,10 +54,10 @@ class Saved:
         return msgspec.msgpack.decode(part_file(self.folder, name).read_bytes(), type=kind)
 
 
-def open_run(job: Job, world: World, fingerprint: str, notify: Callable[[str], None]) -> Saved | None:
+def open_run(job: Job, world: World, fingerprint: str, notify: Callable[[str], None]) -> SavedRun | None:
     """The checkpoint to go on from, if there is one. Nothing in the folder changes unless it is accepted."""
     step = _newest_sound(job.checkpoints, world, notify)
-    saved = Saved(job, step) if step else None
+    saved = SavedRun(job, step) if step else None
     if saved:
         _check_checkpoint(job, saved, fingerprint)
         notify(f"Resuming after step {step}, from {saved.folder}")
@@ -82,7 +82,7 @@ def _newest_sound(root: Path, world: World, notify: Callable[[str], None]) -> in
         older = [step for step in steps if step < int(tracked)]
         steps = [int(tracked), *older, *(step for step in steps if step > int(tracked))]
     faults = []
-    for step in world.share(steps, list[int])[0]:
+    for step in world.all_gather_object(steps, list[int])[0]:
         check = functools.partial(_check_share, root / iteration_name(step), world)
         if not (fault := world.first_failure(check, folder.DamagedError)):
             return step
@@ -97,7 +97,7 @@ def _check_share(checkpoint: Path, world: World) -> None:
     folder.check_files(checkpoint, folder.read_manifest(checkpoint), world.rank, world.size)
 
 
-def _check_checkpoint(job: Job, saved: Saved, fingerprint: str) -> None:
+def _check_checkpoint(job: Job, saved: SavedRun, fingerprint: str) -> None:
     theirs, ours = dataclasses.asdict(read_architecture(saved.folder)), dataclasses.asdict(job.architecture)
     # Neither of these changes what the weights compute.
     differing = [name for name in ours if ours[name] != theirs[name] and name not in ("stop_ids", "context")]

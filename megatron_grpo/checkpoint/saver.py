@@ -16,7 +16,7 @@ from megatron_grpo.checkpoint.tensors import write_tensors
 from megatron_grpo.config.locate import iteration_name
 from megatron_grpo.errors import GRPOError
 from megatron_grpo.launch.job import Job
-from megatron_grpo.model.weights.mapping import Piece
+from megatron_grpo.model.weights.mapping import CheckpointChunk
 from megatron_grpo.parallel.world import World
 
 
@@ -46,9 +46,9 @@ class Saver:
         late = time.monotonic() - self._last_start >= 60 * (settings.save_minutes or math.inf)
         best = settings.keep_best and score is not None and score > self._best
         regular = settings.save_steps is not None and step % settings.save_steps == 0
-        return any(self._world.share(late or best or regular, bool))
+        return any(self._world.all_gather_object(late or best or regular, bool))
 
-    def save(self, step: int, score: float | None, pieces: Iterable[Piece], parts: Mapping[str, Any]) -> None:
+    def save(self, step: int, score: float | None, pieces: Iterable[CheckpointChunk], parts: Mapping[str, Any]) -> None:
         """`parts` is the state apart from tensors that this rank writes, by name."""
         self.wait()
         self._last_start = time.monotonic()
@@ -65,7 +65,7 @@ class Saver:
         if writing:
             writing.result()
 
-    def _write(self, step: int, score: float | None, pieces: list[Piece], parts: dict[str, bytes]) -> None:
+    def _write(self, step: int, score: float | None, pieces: list[CheckpointChunk], parts: dict[str, bytes]) -> None:
         target, first = self._root / iteration_name(step), self._world.rank == 0
         partial = disk.partial_name(target)
         files: list[Path] = []
@@ -85,7 +85,7 @@ class Saver:
             entries.update(folder.seal_files(partial, files))
 
         def commit() -> None:
-            shares = self._writers.share(entries, dict[str, tuple[int, int]])
+            shares = self._writers.all_gather_object(entries, dict[str, tuple[int, int]])
             if first:
                 everything = {name: entry for share in shares for name, entry in share.items()}
                 folder.commit(

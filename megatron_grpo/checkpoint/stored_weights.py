@@ -17,30 +17,30 @@ from megatron_grpo.checkpoint.tensors import INDEX, TensorReader
 from megatron_grpo.config.architecture import Architecture
 from megatron_grpo.config.locate import read_json
 from megatron_grpo.errors import InputError
-from megatron_grpo.model.weights.mapping import EMBEDDING, OUTPUT, Entry, entries
+from megatron_grpo.model.weights.mapping import EMBEDDING, OUTPUT, ParamMapping, param_mappings
 
 _DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 
 
 class Weights(abc.ABC):
     def __init__(self, folder: Path, model: Architecture) -> None:
-        self.folder, self.table = folder, entries(model, 1)
+        self.folder, self.table = folder, param_mappings(model, 1)
 
     @abc.abstractmethod
-    def read(self, entry: Entry, rank: int = 0, ranks: int = 1) -> Tensor:
+    def read(self, mapping: ParamMapping, rank: int = 0, ranks: int = 1) -> Tensor:
         """One tensor rank's shard, with padding."""
 
     def stream(self) -> Iterator[tuple[str, Tensor]]:
         """Whole tensors under Hugging Face's names."""
-        for entry in self.table:
-            yield from entry.to_sources([self.read(entry)])
+        for mapping in self.table:
+            yield from mapping.to_hf([self.read(mapping)])
 
     def fingerprint(self) -> str:
         """Tells models of one shape apart, whatever their path, format or files. Runs store it: it must not change."""
         digest = hashlib.sha256()
-        for entry in self.table:
-            if entry.index == (0,) or entry.key.startswith("decoder.final"):
-                digest.update(self.read(entry).float().numpy().data)
+        for mapping in self.table:
+            if mapping.index == (0,) or mapping.key.startswith("decoder.final"):
+                digest.update(self.read(mapping).float().numpy().data)
         return digest.hexdigest()
 
 
@@ -64,15 +64,15 @@ class HuggingFaceWeights(Weights):
                     self._files[name], self._dtypes[name], shapes[name] = path, stored.get_dtype(), stored.get_shape()
         self._check(shapes)
 
-    def read(self, entry: Entry, rank: int = 0, ranks: int = 1) -> Tensor:
+    def read(self, mapping: ParamMapping, rank: int = 0, ranks: int = 1) -> Tensor:
         # Opened for each parameter: the pages of a file that stays open count as this process's memory.
         with contextlib.ExitStack() as stack:
-            slices = [stack.enter_context(self._open(self._files[name])).get_slice(name) for name in entry.sources]
-            return entry.to_shard(slices, rank, ranks)
+            slices = [stack.enter_context(self._open(self._files[name])).get_slice(name) for name in mapping.hf_shapes]
+            return mapping.to_shard(slices, rank, ranks)
 
     def dtype(self, key: str) -> torch.dtype:
         """A type that holds all the tensors that a checkpoint stacks under `key`."""
-        names = {self._dtypes[name] for entry in self.table if entry.key == key for name in entry.sources}
+        names = {self._dtypes[name] for mapping in self.table if mapping.key == key for name in mapping.hf_shapes}
         return functools.reduce(torch.promote_types, (_DTYPES[name] for name in names))
 
     def _paths(self) -> list[Path]:
@@ -90,7 +90,7 @@ class HuggingFaceWeights(Weights):
             raise InputError(f"cannot read the weights in {path}: {error}") from None
 
     def _check(self, shapes: dict[str, list[int]]) -> None:
-        expected = {name: shape for entry in self.table for name, shape in entry.sources.items()}
+        expected = {name: shape for mapping in self.table for name, shape in mapping.hf_shapes.items()}
         for name, shape in expected.items():
             _check_shape(self.folder, name, shapes.get(name), shape)
             if self._dtypes[name] not in _DTYPES:
@@ -113,7 +113,7 @@ class MegatronWeights(Weights):
     def __init__(self, folder: Path, model: Architecture) -> None:
         super().__init__(folder, model)
         self._reader = TensorReader(folder)
-        expected = {entry.key: entry.stack + entry.shape for entry in self.table}
+        expected = {mapping.key: mapping.stack + mapping.shape for mapping in self.table}
         for key, shape in expected.items():
             found = list(self._reader.stored[key].size) if key in self._reader.stored else None
             if found and key in (EMBEDDING, OUTPUT):  # Megatron-LM stores the padding too.
@@ -126,18 +126,18 @@ class MegatronWeights(Weights):
     def has(self, prefix: str) -> bool:
         return prefix + EMBEDDING in self._reader.stored
 
-    def read(self, entry: Entry, rank: int = 0, ranks: int = 1, prefix: str = "") -> Tensor:
+    def read(self, mapping: ParamMapping, rank: int = 0, ranks: int = 1, prefix: str = "") -> Tensor:
         """`prefix` names another set of tensors with the weights' shapes."""
-        if (stored := self._reader.stored.get(prefix + entry.key)) is None:
-            raise DamagedError(f"{self.folder} lacks {prefix + entry.key}")
-        shard = torch.zeros(entry.shard_shape(ranks), dtype=stored.properties.dtype)
-        self.fill(entry, shard.view(-1), rank, ranks, 0, prefix)
+        if (stored := self._reader.stored.get(prefix + mapping.key)) is None:
+            raise DamagedError(f"{self.folder} lacks {prefix + mapping.key}")
+        shard = torch.zeros(mapping.shard_shape(ranks), dtype=stored.properties.dtype)
+        self.fill(mapping, shard.view(-1), rank, ranks, 0, prefix)
         return shard
 
-    def fill(self, entry: Entry, flat: Tensor, rank: int, ranks: int, start: int, prefix: str) -> None:
+    def fill(self, mapping: ParamMapping, flat: Tensor, rank: int, ranks: int, start: int, prefix: str) -> None:
         """Read a range of a flattened shard."""
-        for piece in entry.pieces(flat, rank, ranks, start, prefix):
-            self._reader.fill(piece, len(entry.stack))
+        for piece in mapping.pieces(flat, rank, ranks, start, prefix):
+            self._reader.fill(piece, len(mapping.stack))
 
 
 def _check_shape(folder: Path, name: str, found: list[int] | None, shape: tuple[int, ...]) -> None:

@@ -24,7 +24,7 @@ from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from megatron_grpo.checkpoint.folder import DamagedError
-from megatron_grpo.model.weights.mapping import Piece
+from megatron_grpo.model.weights.mapping import CheckpointChunk
 
 INDEX = ".metadata"
 _BACKENDS = {
@@ -50,7 +50,7 @@ _RECORDS = {
 def write_tensors(
     folder: Path,
     step: int,
-    pieces: Sequence[Piece],
+    pieces: Sequence[CheckpointChunk],
     group: ProcessGroup | None = None,
     fetch: Callable[[int], Tensor] | None = None,
 ) -> list[Path]:
@@ -93,7 +93,7 @@ class _Writer(dcp.FileSystemWriter):
 
 
 class _SavePlanner(dcp.DefaultSavePlanner):
-    def __init__(self, pieces: Sequence[Piece], fetch: Callable[[int], Tensor]) -> None:
+    def __init__(self, pieces: Sequence[CheckpointChunk], fetch: Callable[[int], Tensor]) -> None:
         super().__init__(flatten_state_dict=False)
         self._pieces, self._fetch = pieces, fetch
         self._numbers = {MetadataIndex(piece.key, piece.offset): number for number, piece in enumerate(pieces)}
@@ -147,7 +147,7 @@ class TensorReader:
             raise DamagedError(f"cannot read {folder / INDEX}: {error}") from None
         self._chunks: dict[str, dict[tuple[int, ...], list[dcp.ChunkStorageMetadata]]] = {}
 
-    def fill(self, piece: Piece, stacked_axes: int) -> None:
+    def fill(self, piece: CheckpointChunk, stacked_axes: int) -> None:
         """A piece lies at one place along its first `stacked_axes`, and so does each stored one."""
         if piece.key not in self.stored:
             raise DamagedError(f"{self._folder} lacks {piece.key}")
@@ -166,7 +166,7 @@ class TensorReader:
             raise DamagedError(f"cannot read {piece.key} in {self._folder}: {error}") from None
 
 
-def _box(piece: Piece) -> dcp.ChunkStorageMetadata:
+def _box(piece: CheckpointChunk) -> dcp.ChunkStorageMetadata:
     return dcp.ChunkStorageMetadata(torch.Size(piece.offset), piece.tensor.shape)
 
 

@@ -9,30 +9,30 @@ from megatron.core import parallel_state
 from megatron_grpo.checkpoint.stored_weights import MegatronWeights
 from megatron_grpo.model.optimizer import MOMENTS, Optimizer
 from megatron_grpo.model.sharded import ShardedModel
-from megatron_grpo.model.weights.mapping import Piece
+from megatron_grpo.model.weights.mapping import CheckpointChunk
 from megatron_grpo.model.weights.shards import ShardReader
 
 REFERENCE = "reference."
 _MASTER = "optimizer.state.param."
 
 
-def training_pieces(optimizer: Optimizer, reference: ShardedModel | None) -> Iterator[Piece]:
+def training_pieces(optimizer: Optimizer, reference: ShardedModel | None) -> Iterator[CheckpointChunk]:
     """The optimizer's ranges also decide who writes which weights, so all ranks write about as much."""
     group = parallel_state.get_tensor_model_parallel_group()
-    anchors = {shard.entry.place: shard.values for shard in reference.shards} if reference else {}
+    anchors = {shard.mapping.place: shard.values for shard in reference.shards} if reference else {}
     for shard, start, master, state in optimizer.ranges():
         if shard.is_copy:
             continue
-        entry, span = shard.entry, slice(start, start + master.numel())
+        mapping, span = shard.mapping, slice(start, start + master.numel())
         ranges = {"": shard.values.view(-1)[span]}
         if shard.parameter.dtype != master.dtype:
             ranges[_MASTER] = master
         if optimizer.updates:
             ranges |= {f"optimizer.state.{name}.": state[name] for name in MOMENTS}
         if reference:
-            ranges[REFERENCE] = anchors[entry.place].view(-1)[span]
+            ranges[REFERENCE] = anchors[mapping.place].view(-1)[span]
         for prefix, flat in ranges.items():
-            yield from entry.pieces(flat, group.rank(), group.size(), start, prefix)
+            yield from mapping.pieces(flat, group.rank(), group.size(), start, prefix)
 
 
 def policy_reader(saved: MegatronWeights) -> ShardReader:
@@ -49,4 +49,4 @@ def restore_optimizer(optimizer: Optimizer, saved: MegatronWeights, updates: int
         if shard.parameter.dtype != master.dtype:
             ranges[_MASTER if saved.has(_MASTER) else ""] = master
         for prefix, flat in ranges.items():
-            saved.fill(shard.entry, flat, group.rank(), group.size(), start, prefix)
+            saved.fill(shard.mapping, flat, group.rank(), group.size(), start, prefix)

@@ -14,7 +14,7 @@ from megatron_grpo.errors import GRPOError
 from megatron_grpo.launch.placement import Placement, prepare_rank
 from megatron_grpo.model.packing.pack import build_pack
 from megatron_grpo.model.sharded import ShardedModel
-from megatron_grpo.parallel.groups import join, leave
+from megatron_grpo.parallel.groups import destroy_distributed, init_distributed
 
 _TOKENS = 64
 _TOLERANCE = 1e-3  # Of the largest logit. Float32 rounding gives about a hundredth of this.
@@ -38,11 +38,11 @@ def _megatron_logits(folder: Path, model: Architecture, ids: Tensor) -> Tensor:
     with tempfile.TemporaryDirectory() as meeting:
         placement = Placement(0, 1, 0, 1, f"file://{meeting}/rendezvous")
         prepare_rank(placement)
-        device = join(config, placement)[0].device
+        device = init_distributed(config, placement)[0].device
         (chunk,) = ShardedModel(config, model, MegatronWeights(folder, model).read, device).chunks
         hidden = chunk.hidden_states(build_pack([(ids.tolist(), [])], 1, device)).squeeze(1)
         logits = hidden @ chunk.output_weight()[: model.vocab].T
-        leave()
+        destroy_distributed()
     return logits
 
 

@@ -14,5 +14,5 @@ def run(arguments: argparse.Namespace) -> None:
     from megatron_grpo.data.spool import read_rows
 
     data = load_config({"model": {"path": "."}, "data": {"path": arguments.file}}, arguments.settings).data
-    for row in read_rows(data.all_sources[0], data, "train"):
+    for row in read_rows(data.datasets[0], data, "train"):
         print(json.dumps(row))

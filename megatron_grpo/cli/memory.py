@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from megatron_grpo.config import Config
 from megatron_grpo.config.architecture import Architecture
-from megatron_grpo.config.layout import layer_stages, layout_faults, with_sequence_for_experts
-from megatron_grpo.model.weights.mapping import entries
+from megatron_grpo.config.layout import layer_stages, layout_errors, with_sequence_for_experts
+from megatron_grpo.model.weights.mapping import param_mappings
 
 GIB = 2**30
 # CUDA's context, NCCL's buffers, workspaces and fragmentation. An allowance, not a measurement.
@@ -136,15 +136,15 @@ class Planner:
                     "parallel", **shape, expert=expert, virtual_pipeline=1, layers_per_stage=None
                 )
                 candidate = candidate.changed("rollout", vllm_tensor_parallel_size=engine)
-                if not any(layout_faults(candidate, self._model)):
+                if not any(layout_errors(candidate, self._model)):
                     yield candidate.changed("model", recompute=recompute)
 
     def _parameters(self, tensor: int) -> Counter[tuple[int, bool]]:
         """On one tensor rank, by layer and by whether they are experts'."""
         if tensor not in self._sizes:
             self._sizes[tensor] = Counter()
-            for entry in entries(self._model, tensor):
-                self._sizes[tensor][entry.layer, entry.expert is not None] += math.prod(entry.shard_shape(tensor))
+            for mapping in param_mappings(self._model, tensor):
+                self._sizes[tensor][mapping.layer, mapping.expert is not None] += math.prod(mapping.shard_shape(tensor))
         return self._sizes[tensor]
 
     def _stage(self, config: Config, stage: int, width: int, sequence: int) -> Stage:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from megatron_grpo.config import load_config
 from megatron_grpo.config.architecture import read_architecture
-from megatron_grpo.config.layout import AXES, layout_faults
+from megatron_grpo.config.layout import AXES, layout_errors
 from megatron_grpo.config.locate import model_folder
 from megatron_grpo.errors import InputError
 
@@ -35,7 +35,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     planner = Planner(model, int(cluster.gpu_gib * GIB))
     config = config.changed("parallel", data=config.parallel.data or max(1, devices // config.parallel.model_ranks))
-    faults = list(layout_faults(config, model))
+    faults = list(layout_errors(config, model))
     if config.parallel.ranks != devices:
         faults.append(f"it has {config.parallel.ranks} ranks, and there are {devices} GPUs")
     if faults:

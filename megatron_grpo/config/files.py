@@ -13,11 +13,11 @@ LOG_FILES = ("metrics.jsonl", "rollouts.jsonl", "samples.jsonl")
 _REPLACED = ("hf", "hf.partial", "checkpoints")
 
 
-def overwrite_faults(config: Config, config_file: Path | None, training: bool) -> Iterator[str]:
+def overwrite_errors(config: Config, config_file: Path | None, training: bool) -> Iterator[str]:
     """Each input that is, or lies in, something that the job writes."""
     inputs: list[tuple[str, object]] = [("the config", config_file), ("rollout.replay", config.rollout.replay)]
     inputs += [("model.path", config.model.path), ("model.tokenizer", config.model.tokenizer)]
-    inputs += [(f"{name}.path", each.path) for name in ("data", "eval") for each in getattr(config, name).all_sources]
+    inputs += [(f"{name}.path", each.path) for name in ("data", "eval") for each in getattr(config, name).datasets]
     inputs += [(key, spec.rpartition(":")[0]) for key, spec in named_functions(config).items()]
     outputs = [config.output_dir / name for name in ((*LOG_FILES, *_REPLACED) if training else ("eval.jsonl",))]
     for (key, name), output in itertools.product(inputs, filter(Path.exists, outputs)):

@@ -42,7 +42,7 @@ def named_functions(config: Config) -> dict[str, str]:
     return {key: spec for key, spec in named.items() if spec is not None}
 
 
-def function_faults(config: Config) -> Iterator[str]:
+def function_errors(config: Config) -> Iterator[str]:
     """Check each name's form and file, without running the user's code, which may import torch."""
     for key, spec in named_functions(config).items():
         where, _, name = spec.rpartition(":")

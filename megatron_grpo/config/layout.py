@@ -8,14 +8,14 @@ from megatron_grpo.config.schema import Config, ParallelConfig
 AXES = ("tensor", "pipeline", "context", "expert", "data")
 
 
-def layout_faults(config: Config, model: Architecture) -> Iterator[str]:
+def layout_errors(config: Config, model: Architecture) -> Iterator[str]:
     parallel, rollout = config.parallel, config.rollout
     sizes = {"attention heads": model.heads, "key-value heads": model.kv_heads, "MLP units": model.intermediate}
     for what, size in sizes.items():
         if size % parallel.tensor and not (what == "MLP units" and model.experts):  # An expert is never split.
             yield f"parallel.tensor is {parallel.tensor}, which does not divide the model's {size} {what}"
-    yield from _expert_faults(config, model)
-    yield from _fp8_faults(config, model)
+    yield from _expert_errors(config, model)
+    yield from _fp8_errors(config, model)
     chunks, layers = parallel.pipeline * parallel.virtual_pipeline, parallel.layers_per_stage
     if layers is None and chunks > model.layers:
         yield f"parallel.pipeline x virtual_pipeline is {chunks}, but the model has only {model.layers} layers"
@@ -40,7 +40,7 @@ def layout_faults(config: Config, model: Architecture) -> Iterator[str]:
             )
 
 
-def _expert_faults(config: Config, model: Architecture) -> Iterator[str]:
+def _expert_errors(config: Config, model: Architecture) -> Iterator[str]:
     expert, stage = config.parallel.expert, config.parallel.ranks // config.parallel.pipeline
     if not model.experts:
         if expert > 1:
@@ -53,7 +53,7 @@ def _expert_faults(config: Config, model: Architecture) -> Iterator[str]:
         yield f"parallel.expert is {expert}, which does not divide tensor x context x data, {stage}: it adds no ranks"
 
 
-def _fp8_faults(config: Config, model: Architecture) -> Iterator[str]:
+def _fp8_errors(config: Config, model: Architecture) -> Iterator[str]:
     settings, tensor = config.model, config.parallel.tensor
     if settings.bf16_first_layers + settings.bf16_last_layers >= model.layers:
         yield f"model.bf16_first_layers and bf16_last_layers leave none of the {model.layers} layers in FP8"

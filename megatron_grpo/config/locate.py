@@ -50,7 +50,7 @@ def model_folder(path: str, weights: bool = True, key: str = "model.path", revis
     return folder
 
 
-def tokenizer_source(path: str | None, model: Path) -> Path:
+def tokenizer_path(path: str | None, model: Path) -> Path:
     """A folder of Hugging Face's tokenizer files, or a bare SentencePiece model."""
     if path is None:
         source = model

@@ -8,36 +8,36 @@ from megatron_grpo.config.functions import BUILT_IN_REWARDS
 from megatron_grpo.config.schema import Config
 
 
-def setting_faults(config: Config, supplied: Collection[str] = (), training: bool = True) -> Iterator[str]:
+def setting_errors(config: Config, supplied: Collection[str] = (), training: bool = True) -> Iterator[str]:
     """`supplied` names the rewards whose function came from Python."""
-    yield from _input_faults(config, training)
-    yield from _reward_faults(config, supplied)
-    yield from _parallel_faults(config)
-    yield from _precision_faults(config)
-    yield from _generation_faults(config)
+    yield from _input_errors(config, training)
+    yield from _reward_errors(config, supplied)
+    yield from _parallel_errors(config)
+    yield from _precision_errors(config)
+    yield from _generation_errors(config)
     if training:
         if config.wandb.project and not importlib.util.find_spec("wandb"):
             yield "wandb.project is set, but Weights & Biases is not installed: pip install wandb"
-        yield from _objective_faults(config)
-        yield from _guard_faults(config)
+        yield from _objective_errors(config)
+        yield from _guard_errors(config)
         if config.loss.loss_type == "dpo":
-            yield from _dpo_faults(config)
+            yield from _dpo_errors(config)
         if config.sampling.dynamic:
-            yield from _sampling_faults(config)
+            yield from _sampling_errors(config)
 
 
-def _input_faults(config: Config, training: bool) -> Iterator[str]:
+def _input_errors(config: Config, training: bool) -> Iterator[str]:
     replay = config.rollout.replay
     for name, files in (("data", config.data), ("eval", config.eval)):
         if files.path and files.sources:
             yield f"{name}.path and {name}.sources are both set: keep one"
         needed = not replay and (training or name == "eval")
-        for source in files.all_sources:
-            if needed and Path(source.path).is_absolute() and not Path(source.path).exists():
-                yield f"{name}.path: {source.path} does not exist"
-    if training and not replay and not config.data.all_sources:
+        for dataset in files.datasets:
+            if needed and Path(dataset.path).is_absolute() and not Path(dataset.path).exists():
+                yield f"{name}.path: {dataset.path} does not exist"
+    if training and not replay and not config.data.datasets:
         yield "data.path is required, unless rollout.replay is set"
-    if not training and not (config.generates and config.eval.all_sources):
+    if not training and not (config.generates and config.eval.datasets):
         yield "evaluation needs rewards, eval.path or eval.sources, and no rollout.replay"
     if replay and not replay.is_file():
         yield f"rollout.replay: {replay} is not a file"
@@ -45,7 +45,7 @@ def _input_faults(config: Config, training: bool) -> Iterator[str]:
         yield "data.system_prompt needs chat messages, but data.chat is false"
 
 
-def _reward_faults(config: Config, supplied: Collection[str]) -> Iterator[str]:
+def _reward_errors(config: Config, supplied: Collection[str]) -> Iterator[str]:
     names = [reward.name for reward in config.rewards]
     if not names and (config.rollout.replay or not config.reads_pairs):
         yield "rewards is empty: list at least one, with a name and a function"
@@ -60,7 +60,7 @@ def _reward_faults(config: Config, supplied: Collection[str]) -> Iterator[str]:
             yield f"{key} is {chosen!r}, but the rewards are {', '.join(names)}"
 
 
-def _parallel_faults(config: Config) -> Iterator[str]:
+def _parallel_errors(config: Config) -> Iterator[str]:
     parallel = config.parallel
     if parallel.sequence and parallel.tensor == 1:
         yield "parallel.sequence splits tokens over the tensor ranks, so it needs parallel.tensor above 1"
@@ -68,7 +68,7 @@ def _parallel_faults(config: Config) -> Iterator[str]:
         yield "parallel.virtual_pipeline interleaves pipeline stages, so it needs parallel.pipeline above 1"
 
 
-def _generation_faults(config: Config) -> Iterator[str]:
+def _generation_errors(config: Config) -> Iterator[str]:
     rollout, environment = config.rollout, config.environment
     if rollout.engine_devices:
         if not config.generates:
@@ -83,7 +83,7 @@ def _generation_faults(config: Config) -> Iterator[str]:
         yield "the reward `environment` needs environment.factory"
 
 
-def _dpo_faults(config: Config) -> Iterator[str]:
+def _dpo_errors(config: Config) -> Iterator[str]:
     if not config.loss.beta:
         yield "DPO needs loss.beta above 0. Its paper has 0.1"
     used = ("loss_type", "beta", "mask_truncated_completions", "router_aux_loss_coef", "use_bias_correction_kl")
@@ -93,13 +93,13 @@ def _dpo_faults(config: Config) -> Iterator[str]:
     if config.advantage.estimator in ("gae", "vineppo"):
         yield f"DPO compares whole completions, so it cannot use advantage.estimator: {config.advantage.estimator}"
     if config.reads_pairs:
-        needs_engine = {"sampling.dynamic": config.sampling.dynamic, "eval": config.eval.all_sources}
+        needs_engine = {"sampling.dynamic": config.sampling.dynamic, "eval": config.eval.datasets}
         needs_engine |= {"environment": config.environment.active}
         for key in filter(needs_engine.get, needs_engine):
             yield f"{key} needs rewards. Without them, DPO reads its pairs from data.path, and nothing is generated"
 
 
-def _precision_faults(config: Config) -> Iterator[str]:
+def _precision_errors(config: Config) -> Iterator[str]:
     model, loss = config.model, config.loss
     if config.uses_fp8 and model.dtype != "bfloat16" and not model.fp8_emulate:
         yield "FP8 needs model.dtype bfloat16 around it. To rehearse its rounding in float32, set model.fp8_emulate"
@@ -115,7 +115,7 @@ def _precision_faults(config: Config) -> Iterator[str]:
         )
 
 
-def _objective_faults(config: Config) -> Iterator[str]:
+def _objective_errors(config: Config) -> Iterator[str]:
     rollout, advantage, loss = config.rollout, config.advantage, config.loss
     if rollout.num_generations < 2 and not (advantage.function or advantage.continuations or config.reads_pairs):
         yield "rollout.num_generations is 1, so every advantage would be 0: use at least 2"
@@ -143,7 +143,7 @@ def _objective_faults(config: Config) -> Iterator[str]:
         yield f"loss.vllm_importance_sampling_clip_min is {low}, which is not below clip_max, {high}"
 
 
-def _guard_faults(config: Config) -> Iterator[str]:
+def _guard_errors(config: Config) -> Iterator[str]:
     guards = config.guards
     if config.loss.beta == 0:
         needs_reference = {
@@ -156,13 +156,13 @@ def _guard_faults(config: Config) -> Iterator[str]:
                 needs_reference[f"guards.{name}"] = getattr(guards, name)
         for key in filter(needs_reference.get, needs_reference):
             yield f"{key} acts on the reference model, and there is none while loss.beta is 0"
-    if guards.eval_patience and not (config.eval.all_sources and config.eval.steps):
+    if guards.eval_patience and not (config.eval.datasets and config.eval.steps):
         yield "guards.eval_patience needs evaluation during training: set eval.path and eval.steps"
-    if config.checkpoint.keep_best and (config.rollout.replay or not config.eval.all_sources):
+    if config.checkpoint.keep_best and (config.rollout.replay or not config.eval.datasets):
         yield "checkpoint.keep_best needs evaluation: set eval.path and eval.steps, and no rollout.replay"
 
 
-def _sampling_faults(config: Config) -> Iterator[str]:
+def _sampling_errors(config: Config) -> Iterator[str]:
     sampling, rollout = config.sampling, config.rollout
     if (bound := sampling.max_groups_per_step) and bound < rollout.prompts_per_step:
         yield f"sampling.max_groups_per_step is {bound}, under rollout.prompts_per_step, {rollout.prompts_per_step}"

@@ -33,7 +33,7 @@ class ModelConfig(Section):
     """Use grouped experts, fused gradient accumulation, and on GPUs in bfloat16 Transformer Engine's layers."""
 
 
-class Source(Section):
+class DatasetConfig(Section):
     """One set of prompts."""
 
     path: str
@@ -57,12 +57,12 @@ class PromptFiles(Section):
     """A data set's configuration, such as `main`."""
     split: str | None = None
     """A data set's split. Default: `train`, and `test` for evaluation."""
-    sources: list[Source] = []
+    sources: list[DatasetConfig] = []
     """Several sources, in place of `path`."""
 
     @property
-    def all_sources(self) -> list[Source]:
-        return [Source(path=self.path, subset=self.subset, split=self.split)] if self.path else self.sources
+    def datasets(self) -> list[DatasetConfig]:
+        return [DatasetConfig(path=self.path, subset=self.subset, split=self.split)] if self.path else self.sources
 
 
 class DataConfig(PromptFiles):

@@ -57,7 +57,7 @@ def scrubbed(text: str, config: Config) -> str:
     return _without_keys(text)
 
 
-def secret_faults(config: Config) -> Iterator[str]:
+def secret_errors(config: Config) -> Iterator[str]:
     """A replay calls no reward function and reads no prompts, so it can do without theirs."""
     sections = config.model_dump(mode="json", exclude={"rewards", "data", "eval"} if config.rollout.replay else None)
     sections |= {f"rewards.{index}": reward for index, reward in enumerate(sections.pop("rewards", []))}

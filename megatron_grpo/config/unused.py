@@ -61,4 +61,4 @@ def _needs(config: Config) -> Iterator[tuple[str, str, object]]:
     yield "wandb.*", "wandb.project", config.wandb.project
     # Room for an evaluation's completions is left in the engine, whether or not there is one.
     evaluation = "eval.subset eval.split eval.steps eval.on_start eval.max_prompts eval.num_* eval.t* eval.reward"
-    yield evaluation, "eval.path or eval.sources", config.eval.all_sources
+    yield evaluation, "eval.path or eval.sources", config.eval.datasets

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from megatron_grpo.config.schema import Config, Source
+from megatron_grpo.config.schema import Config, DatasetConfig
 from megatron_grpo.data.messages import text_of
 from megatron_grpo.data.pairs import render_pair
 from megatron_grpo.data.rows import Row
@@ -24,7 +24,7 @@ _SAMPLE, _ROUND_TRIPS = 1_000, 100
 
 @dataclass
 class _Part:
-    source: Source
+    dataset: DatasetConfig
     spool: Spool
     kept: Sequence[int]
     checked: bool
@@ -32,7 +32,7 @@ class _Part:
 
 
 class Prompts(Sequence[Row]):
-    """Source after source. Every row has every column, with None where its source gave nothing."""
+    """DatasetConfig after dataset. Every row has every column, with None where its source gave nothing."""
 
     def __init__(self, tokenizer: Tokenizer, vocab: int, config: Config, notify: Callable[[str], None]) -> None:
         self._tokenizer, self._vocab, self._config, self._notify = tokenizer, vocab, config, notify
@@ -54,17 +54,17 @@ class Prompts(Sequence[Row]):
         return self._blank | part.spool.row(row)
 
     def label(self, index: int) -> str:
-        source = self._find(index)[0].source
-        return str(self[index].get("data_source") or source.name or Path(source.path).stem)
+        dataset = self._find(index)[0].dataset
+        return str(self[index].get("data_source") or dataset.name or Path(dataset.path).stem)
 
     def stream(self, shuffle: bool, seed: int) -> PromptStream:
-        return PromptStream(self.sizes, [part.source.weight for part in self._parts], shuffle, seed)
+        return PromptStream(self.sizes, [part.dataset.weight for part in self._parts], shuffle, seed)
 
     def next_usable(self, draw: Callable[[], int]) -> int:
         while True:
             part, row = self._find(index := draw())
             self._drawn += 1
-            length = 0 if part.checked else self._length(part.source, part.spool, row)
+            length = 0 if part.checked else self._length(part.dataset, part.spool, row)
             if isinstance(length, str):
                 self._rejected += 1
                 if self._rejected == 1:
@@ -92,12 +92,12 @@ class Prompts(Sequence[Row]):
         for part in self._parts:
             part.spool.path.unlink(missing_ok=True)
 
-    def add(self, source: Source, spool: Spool, limit: int, check_all: bool, world: World) -> None:
+    def add(self, dataset: DatasetConfig, spool: Spool, limit: int, check_all: bool, world: World) -> None:
         """Prompts of over `limit` tokens are left out. The ranks share the tokenising."""
         count = spool.contents.rows
         sample = range(count) if check_all else range(0, count, count // _SAMPLE)
-        own = [self._length(source, spool, row) for row in sample[world.rank :: world.size]]
-        parts = world.share(own, list[int | str])
+        own = [self._length(dataset, spool, row) for row in sample[world.rank :: world.size]]
+        parts = world.all_gather_object(own, list[int | str])
         results = [parts[number % world.size][number // world.size] for number in range(len(sample))]
         lengths = {row: length for row, length in zip(sample, results, strict=True) if isinstance(length, int)}
         if faults := [fault for fault in results if isinstance(fault, str)]:
@@ -108,11 +108,11 @@ class Prompts(Sequence[Row]):
                     f"{len(faults)} of {len(sample)} sampled prompts are rejected, which is above "
                     f"data.max_rejected_rate. First, {faults[0]}"
                 )
-        self._check_round_trips(source, spool, list(lengths)[:_ROUND_TRIPS])
+        self._check_round_trips(dataset, spool, list(lengths)[:_ROUND_TRIPS])
         fitting = [row for row, length in lengths.items() if length <= limit]
         share = f"{len(lengths) - len(fitting)} of {len(sample)}{'' if check_all else ' sampled'}"
         notice = (
-            f"{share} prompts in {source.path} are too long and are left out: "
+            f"{share} prompts in {dataset.path} are too long and are left out: "
             f"the limit is {limit} tokens (data.max_prompt_length), and the longest has {max(lengths.values())}"
         )
         if not fitting:
@@ -121,19 +121,19 @@ class Prompts(Sequence[Row]):
         if not check_all:  # A prompt has no more tokens than bytes, beyond those of the template.
             longest = min(limit, longest + int(np.diff(spool.offsets).max()))
         self.longest = max(self.longest, longest)
-        self._parts.append(_Part(source, spool, fitting if check_all else range(count), check_all))
+        self._parts.append(_Part(dataset, spool, fitting if check_all else range(count), check_all))
         self._blank |= dict.fromkeys(spool.contents.columns)
         if len(fitting) < len(lengths):
             self._notify(notice)
 
-    def _check_round_trips(self, source: Source, spool: Spool, rows: list[int]) -> None:
+    def _check_round_trips(self, dataset: DatasetConfig, spool: Spool, rows: list[int]) -> None:
         """A tokenizer that loses text in most prompts is the wrong one. One that lacks a few characters is not."""
         tokenizer = self._tokenizer
         lost = {row: text for row in rows for text in _texts(spool.row(row)) if not tokenizer.round_trips(text)}
         if lost:
             row, text = next(iter(lost.items()))
             message = (
-                f"the tokenizer loses text in {len(lost)} of the first {len(rows)} prompts checked. {source.path}, row "
+                f"the tokenizer loses text in {len(lost)} of the first {len(rows)} prompts checked. {dataset.path}, row "
                 f"{row + 1}: {text!r:.80} comes back as {tokenizer.decode(tokenizer.encode_rendered(text))!r:.80}"
             )
             unexplained = sum(tokenizer.unknown_id not in tokenizer.encode_rendered(text) for text in lost.values())
@@ -148,7 +148,7 @@ class Prompts(Sequence[Row]):
             index -= len(part.kept)
         raise IndexError(index)
 
-    def _length(self, source: Source, spool: Spool, number: int) -> int | str:
+    def _length(self, dataset: DatasetConfig, spool: Spool, number: int) -> int | str:
         """The prompt's tokens, or why the row cannot be used."""
         row = spool.row(number)
         try:
@@ -161,7 +161,7 @@ class Prompts(Sequence[Row]):
                 )
             return len(ids)
         except Exception as error:
-            return f"{source.path}, row {number + 1}: cannot tokenise the prompt: {error!s:.500}"
+            return f"{dataset.path}, row {number + 1}: cannot tokenise the prompt: {error!s:.500}"
 
 
 def _texts(row: Row) -> Iterator[str]:

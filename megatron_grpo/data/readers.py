@@ -15,7 +15,7 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from megatron_grpo.config.schema import Source
+from megatron_grpo.config.schema import DatasetConfig
 from megatron_grpo.errors import InputError
 
 Records = Iterator[tuple[str, Any]]
@@ -42,11 +42,11 @@ def fold(name: str) -> str:
     return name.strip().lower().replace(" ", "_")
 
 
-def read_records(source: Source, split: str, prompt_columns: Collection[str]) -> Records:
+def read_records(dataset: DatasetConfig, split: str, prompt_columns: Collection[str]) -> Records:
     """`prompt_columns` are the folded names by which a CSV file's header is recognised."""
-    path = Path(source.path)
+    path = Path(dataset.path)
     if _is_dataset(path):
-        return _read_dataset(source, source.split or split)
+        return _read_dataset(dataset, dataset.split or split)
     if (suffix := _suffix(path)) == ".parquet":
         return _read_parquet(path)
     lines = _read_lines(path)
@@ -56,9 +56,9 @@ def read_records(source: Source, split: str, prompt_columns: Collection[str]) ->
     return _read_array(path) if first.startswith("[") else _read_json_lines(path, lines)
 
 
-def is_arrow(source: Source) -> bool:
+def is_arrow(dataset: DatasetConfig) -> bool:
     """Whether its rows come out of Arrow tables, in which objects have null for each key that only others have."""
-    path = Path(source.path)
+    path = Path(dataset.path)
     return _is_dataset(path) or _suffix(path) == ".parquet"
 
 
@@ -203,15 +203,15 @@ def _read_parquet(path: Path) -> Records:
         raise InputError(f"cannot read {path} as Parquet: {error}") from None
 
 
-def _read_dataset(source: Source, split: str) -> Records:
+def _read_dataset(dataset: DatasetConfig, split: str) -> Records:
     import datasets
 
     try:
-        if any(Path(source.path, name).exists() for name in ("state.json", "dataset_dict.json")):
-            table = datasets.load_from_disk(source.path)
+        if any(Path(dataset.path, name).exists() for name in ("state.json", "dataset_dict.json")):
+            table = datasets.load_from_disk(dataset.path)
             table = table[split] if isinstance(table, datasets.DatasetDict) else table
         else:
-            table = datasets.load_dataset(source.path, source.subset, split=split)
+            table = datasets.load_dataset(dataset.path, dataset.subset, split=split)
     except Exception as error:
-        raise InputError(f"cannot load the split {split!r} of the data set {source.path}: {error}") from None
-    return _numbered(source.path, table)
+        raise InputError(f"cannot load the split {split!r} of the data set {dataset.path}: {error}") from None
+    return _numbered(dataset.path, table)

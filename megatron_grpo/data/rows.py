@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
-from megatron_grpo.config.schema import DataConfig, Source
+from megatron_grpo.config.schema import DataConfig, DatasetConfig
 from megatron_grpo.data.messages import Message, read_messages
 from megatron_grpo.data.readers import fold, is_arrow, read_records
 from megatron_grpo.errors import InputError
@@ -23,13 +23,13 @@ class _Columns(NamedTuple):
     answer: str | None
 
 
-def stream_rows(source: Source, settings: DataConfig, split: str) -> Iterator[tuple[str, Row]]:
+def stream_rows(dataset: DatasetConfig, settings: DataConfig, split: str) -> Iterator[tuple[str, Row]]:
     """Each row with its place."""
     names = (fold(settings.prompt_column),) if settings.prompt_column else ("prompt", "question", "problem")
     # Most files have one set of columns for all their rows.
     sort_columns = functools.lru_cache(functools.partial(_sort_columns, prompt_names=names, settings=settings))
-    empty, padded = True, is_arrow(source)
-    for place, record in read_records(source, split, names):
+    empty, padded = True, is_arrow(dataset)
+    for place, record in read_records(dataset, split, names):
         try:
             if not isinstance(record, dict):
                 raise InputError(f"a row should be an object with a prompt, not {record!r:.80}")
@@ -38,7 +38,7 @@ def stream_rows(source: Source, settings: DataConfig, split: str) -> Iterator[tu
             raise InputError(f"{place}: {error}") from None
         yield place, row
     if empty:
-        raise InputError(f"{source.path} has no rows")
+        raise InputError(f"{dataset.path} has no rows")
 
 
 def find_column(columns: Collection[str], names: tuple[str, ...]) -> str | None:

@@ -1,4 +1,4 @@
-"""A source's rows in one file that all ranks map, so that none holds them and only one reads the source."""
+"""A source's rows in one file that all ranks map, so that none holds them and only one reads the dataset."""
 
 import json
 import mmap
@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from megatron_grpo.config.schema import DataConfig, Source
+from megatron_grpo.config.schema import DataConfig, DatasetConfig
 from megatron_grpo.data.rows import Row, stream_rows
 from megatron_grpo.errors import InputError
 
@@ -68,9 +68,9 @@ class Spool:
         return row
 
 
-def read_rows(source: Source, settings: DataConfig, split: str) -> Iterator[Row]:
+def read_rows(dataset: DatasetConfig, settings: DataConfig, split: str) -> Iterator[Row]:
     """The rows as a run gets them, which is through a spool."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "spool")
-        spool = Spool(path, write_spool(path, stream_rows(source, settings, split)))
+        spool = Spool(path, write_spool(path, stream_rows(dataset, settings, split)))
     return map(spool.row, range(spool.contents.rows))

@@ -14,7 +14,7 @@ from megatron_grpo.launch.signals import signals_blocked
 _KEEPER = "trap '' HUP INT TERM USR1; read -r _; kill -s KILL 0"
 
 
-class ProcessGroup:
+class ChildProcesses:
     """Led by an idle shell, so its id holds until `kill`, whichever members have ended. Ctrl-C does not reach it."""
 
     def __init__(self) -> None:

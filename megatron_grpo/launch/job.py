@@ -11,13 +11,13 @@ import msgspec
 
 from megatron_grpo.config import Config
 from megatron_grpo.config.architecture import Architecture, read_architecture
-from megatron_grpo.config.files import overwrite_faults
-from megatron_grpo.config.functions import function_faults
-from megatron_grpo.config.layout import layout_faults, with_sequence_for_experts
-from megatron_grpo.config.locate import model_folder, tokenizer_source
-from megatron_grpo.config.rules import setting_faults
+from megatron_grpo.config.files import overwrite_errors
+from megatron_grpo.config.functions import function_errors
+from megatron_grpo.config.layout import layout_errors, with_sequence_for_experts
+from megatron_grpo.config.locate import model_folder, tokenizer_path
+from megatron_grpo.config.rules import setting_errors
 from megatron_grpo.config.schema import ParallelConfig, RewardConfig
-from megatron_grpo.config.secrets import secret_faults
+from megatron_grpo.config.secrets import secret_errors
 from megatron_grpo.data.checking import check_first_rows
 from megatron_grpo.errors import InputError
 from megatron_grpo.launch.placement import disable_telemetry, external_placement
@@ -58,15 +58,15 @@ def prepare_job(
         config = config.changed("rollout", engine_devices=0).model_copy(update={"parallel": parallel})
     config, functions = _with_rewards(_with_data_ranks(config), rewards)
     config = _with_saved_correction(config)
-    _refuse([*setting_faults(config, functions, training), *function_faults(config), *secret_faults(config)])
-    _refuse(overwrite_faults(config, config_file, training))
+    _refuse([*setting_errors(config, functions, training), *function_errors(config), *secret_errors(config)])
+    _refuse(overwrite_errors(config, config_file, training))
     architecture = read_architecture(model_folder(config.model.path, weights=False, revision=config.model.revision))
-    _refuse(layout_faults(config, architecture))
+    _refuse(layout_errors(config, architecture))
     config = with_sequence_for_experts(config, architecture)
     if not external_placement():  # Else hundreds of ranks might read the same file.
         check_first_rows(config, training)
     folder = model_folder(config.model.path, revision=config.model.revision)
-    tokenizer = tokenizer_source(config.model.tokenizer, folder)
+    tokenizer = tokenizer_path(config.model.tokenizer, folder)
     return Job(config, architecture, folder, tokenizer, functions, training, deadline, config_file)
 
 

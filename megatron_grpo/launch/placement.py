@@ -116,6 +116,6 @@ def die_with_parent(parent: int) -> None:
         os._exit(1)
 
 
-def child_environment() -> dict[str, str]:
+def child_variables() -> dict[str, str]:
     """An environment in which a child imports what this process can, such as a user's modules."""
     return {**os.environ, "PYTHONPATH": os.pathsep.join(path or os.getcwd() for path in sys.path)}

@@ -7,8 +7,8 @@ import time
 from pathlib import Path
 
 from megatron_grpo.errors import GRPOError, InputError, StoppedError
-from megatron_grpo.launch.children import ProcessGroup
-from megatron_grpo.launch.placement import child_environment
+from megatron_grpo.launch.children import ChildProcesses
+from megatron_grpo.launch.placement import child_variables
 from megatron_grpo.launch.signals import received_signal
 from megatron_grpo.launch.watchdog import DISK_FULL, disk_full, error_file, rank_log
 
@@ -21,11 +21,11 @@ def launch(module: str, payload: bytes, ranks: int, logs: Path) -> None:
 
     The ranks meet through a file in that private folder, so no port is needed.
     """
-    environment = child_environment()
+    environment = child_variables()
     environment.setdefault("OMP_NUM_THREADS", str(max(1, len(os.sched_getaffinity(0)) // ranks)))
     with tempfile.TemporaryDirectory(prefix="megatron-grpo-") as folder:
         Path(folder, "job").write_bytes(payload)
-        group = ProcessGroup()
+        group = ChildProcesses()
         try:
             processes = [group.start(module, (folder, rank), environment) for rank in range(ranks)]
             passed_on = False

@@ -11,7 +11,7 @@ from megatron_grpo.text import printable
 _SHOWN = {"reward": "reward", "loss": "loss", "kl": "kl", "completions/mean_length": "length"}
 
 
-class Progress:
+class ProgressBar:
     def __init__(self, console: TextIO, steps: int) -> None:
         self._console, self._steps = console, steps
         self._bar: tqdm | None = None

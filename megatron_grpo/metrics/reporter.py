@@ -16,7 +16,7 @@ from megatron_grpo.config.secrets import public_settings, scrubbed
 from megatron_grpo.config.unused import unused_settings
 from megatron_grpo.config.yaml_text import dump_yaml
 from megatron_grpo.metrics.alerts import alerts
-from megatron_grpo.metrics.progress import Progress
+from megatron_grpo.metrics.progress import ProgressBar
 from megatron_grpo.metrics.rewind import rewind
 from megatron_grpo.metrics.weights_and_biases import start_wandb
 from megatron_grpo.rollout.files import append_groups
@@ -39,7 +39,7 @@ class Reporter:
 
     def __init__(self, config: Config, console: TextIO, active: bool) -> None:
         self._config, self._active = config, active
-        self._console, self._progress = console, Progress(console, config.max_steps)
+        self._console, self._progress = console, ProgressBar(console, config.max_steps)
         self._loggers: dict[str, Any] = {}
         self.logs = [config.output_dir / name for name in LOG_FILES]
         self._alerted: set[str] = set()

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 
-class Stopwatch:
+class PhaseTimer:
     _host_peak = 0.0
 
     def __init__(self) -> None:
@@ -28,11 +28,11 @@ class Stopwatch:
 
     def metrics(self) -> dict[str, float]:
         self._reset_peaks()
-        total = {"time/step": time.perf_counter() - self._start, "memory/peak_host_gib": Stopwatch._host_peak}
+        total = {"time/step": time.perf_counter() - self._start, "memory/peak_host_gib": PhaseTimer._host_peak}
         return self._seconds | self._peaks | total
 
     def _reset_peaks(self) -> None:
-        Stopwatch._host_peak = max(Stopwatch._host_peak, _host_peak())
+        PhaseTimer._host_peak = max(PhaseTimer._host_peak, _host_peak())
         with contextlib.suppress(OSError):  # Without it, a phase's peak is the highest so far.
             Path("/proc/self/clear_refs").write_text("5")
         if torch.cuda.is_available():

@@ -9,7 +9,7 @@ from torch import Tensor, UntypedStorage
 _BLOCK_BYTES = 2**26
 
 
-class Offloader:
+class OffloadedState:
     """Its host memory is pinned on a GPU's machine, and is kept from one turn to the next, as pinning is slow."""
 
     def __init__(self) -> None:

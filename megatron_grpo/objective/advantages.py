@@ -10,13 +10,13 @@ from megatron_grpo.config import Config
 from megatron_grpo.config.functions import import_function
 from megatron_grpo.config.schema import AdvantageConfig
 from megatron_grpo.errors import InputError
-from megatron_grpo.rollout.records import Outline, Summary
+from megatron_grpo.rollout.records import CompletionSummary, GroupSummary
 
 Array = NDArray[np.float64]
 _EPSILON = 1e-4
 
 
-def length_penalty(completion: Summary, config: Config) -> float:
+def length_penalty(completion: CompletionSummary, config: Config) -> float:
     """What length shaping takes from a completion's reward."""
     settings = config.advantage
     penalty = settings.truncation_penalty * completion.truncated
@@ -26,10 +26,10 @@ def length_penalty(completion: Summary, config: Config) -> float:
     return penalty
 
 
-def completion_advantages(outlines: Sequence[Outline], config: Config) -> list[Array]:
+def completion_advantages(summaries: Sequence[GroupSummary], config: Config) -> list[Array]:
     """One array for each group, with a value for each completion. Where steps have values, it is the reward."""
     settings = config.advantage
-    tables = [_reward_table(outline, config) for outline in outlines]
+    tables = [_reward_table(summary, config) for summary in summaries]
     weights = np.array([*config.reward_weights.values(), 1.0])
     if settings.multi_objective_aggregation == "normalize_then_sum":
         tables = [
@@ -41,7 +41,7 @@ def completion_advantages(outlines: Sequence[Outline], config: Config) -> list[A
     if settings.continuations:
         advantages = rewards
     elif settings.function:
-        advantages = [_custom(settings.function, *pair) for pair in zip(rewards, outlines, strict=True)]
+        advantages = [_custom(settings.function, *pair) for pair in zip(rewards, summaries, strict=True)]
     elif settings.multi_objective_aggregation == "normalize_then_sum":
         whitened = _centre(batch, AdvantageConfig()) / (_deviation(batch) + _EPSILON)
         advantages = np.split(whitened, list(itertools.accumulate(map(len, rewards)))[:-1])
@@ -64,11 +64,11 @@ def token_advantages(advantage: float, length: int, settings: AdvantageConfig) -
     return advantage * (settings.gamma * settings.gae_lambda) ** np.arange(length - 1, -1, -1, dtype=np.float64)
 
 
-def _reward_table(outline: Outline, config: Config) -> Array:
+def _reward_table(summary: GroupSummary, config: Config) -> Array:
     """[completions, rewards + 1] The last column is length shaping."""
     names = list(config.reward_weights)
-    table = np.array([[each.rewards[name] for name in names] for each in outline.completions], dtype=np.float64)
-    shaping = np.array([-length_penalty(each, config) for each in outline.completions])
+    table = np.array([[each.rewards[name] for name in names] for each in summary.completions], dtype=np.float64)
+    shaping = np.array([-length_penalty(each, config) for each in summary.completions])
     return np.column_stack([table, np.where(np.isnan(table).all(1), np.nan, shaping)])
 
 
@@ -89,11 +89,11 @@ def _centre(values: Array, settings: AdvantageConfig) -> Array:
     return values - known.mean()
 
 
-def _custom(spec: str, rewards: Array, outline: Outline) -> Array:
+def _custom(spec: str, rewards: Array, summary: GroupSummary) -> Array:
     scored = ~np.isnan(rewards)
     advantages = np.zeros_like(rewards)
     if scored.any():
-        lengths = np.array([completion.length for completion in outline.completions])
+        lengths = np.array([completion.length for completion in summary.completions])
         result = import_function(spec)(rewards=rewards[scored], lengths=lengths[scored])
         advantages[scored] = checked_numbers(result, int(scored.sum()), f"advantage.function {spec}")
     return advantages

@@ -27,7 +27,7 @@ def dpo_loss(
     rewards = update.beta * tokens.totals(logprobs - tokens.reference_logprobs).view(-1, 2)
     margins = rewards[:, 0] - rewards[:, 1]
     loss = -F.logsigmoid(margins).sum() / pairs
-    figures = {
+    metrics = {
         "loss": loss,
         "entropy": entropy / max(1, update.tokens),
         "kl": kl_estimate(tokens.reference_logprobs, logprobs) / max(1, update.tokens),
@@ -38,5 +38,5 @@ def dpo_loss(
         "logits/rejected": mean_logit[~chosen] / max(1, update.tokens - update.chosen_tokens),
     }
     for column, side in enumerate(("chosen", "rejected")):
-        figures |= {f"rewards/{side}": rewards[:, column] / pairs, f"logps/{side}": sums[:, column] / pairs}
-    return loss, {name: torch.sum(values.detach()) for name, values in figures.items()}
+        metrics |= {f"rewards/{side}": rewards[:, column] / pairs, f"logps/{side}": sums[:, column] / pairs}
+    return loss, {name: torch.sum(values.detach()) for name, values in metrics.items()}

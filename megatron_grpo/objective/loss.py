@@ -40,7 +40,7 @@ def microbatch_loss(
     by_sequence = settings.importance_sampling_level == "sequence"
     ratio = _exp(tokens.sequence_mean(log_ratio) if by_sequence else log_ratio)
     correction = engine_correction(settings, tokens, old_logprobs)
-    term, term_figures = policy_term(Inputs(settings, tokens, logprobs, old_logprobs, ratio, correction))
+    term, term_metrics = policy_term(Inputs(settings, tokens, logprobs, old_logprobs, ratio, correction))
 
     uncertain = entropy.detach() >= update.entropy_threshold
     kept = uncertain
@@ -50,15 +50,15 @@ def microbatch_loss(
     term = torch.where(kept, term * tokens.weights, 0.0)
 
     per_token, per_sequence = 1 / max(1, update.tokens), tokens.share / update.sequences
-    figures = {"entropy": entropy * per_token, "rollout/correction_mean": correction * per_token}
+    metrics = {"entropy": entropy * per_token, "rollout/correction_mean": correction * per_token}
     term_weight = per_sequence if by_sequence or settings.loss_type == "vespo" else per_token
-    figures.update({name: values * term_weight for name, values in term_figures.items()})
+    metrics.update({name: values * term_weight for name, values in term_metrics.items()})
     if tokens.reference_logprobs is not None:
         kl = kl_estimate(tokens.reference_logprobs, logprobs)
         if settings.use_bias_correction_kl:
             kl = kl * _exp(log_ratio)
         term = term + update.beta * kl
-        figures["kl"] = kl * per_token
+        metrics["kl"] = kl * per_token
 
     weight: Tensor | float = per_token
     if settings.loss_type in ("grpo", "sapo"):
@@ -69,11 +69,11 @@ def microbatch_loss(
         weight = 1 / update.sequences
     loss = (term * weight).sum()
     if settings.entropy_coef:
-        figures["policy_loss"] = loss
+        metrics["policy_loss"] = loss
         loss = loss - settings.entropy_coef * (entropy * uncertain).sum() / (
             update.entropy_tokens or update.tokens or 1
         )
-    return loss, {name: values.detach().sum() for name, values in {"loss": loss, **figures}.items()}
+    return loss, {name: values.detach().sum() for name, values in {"loss": loss, **metrics}.items()}
 
 
 def kl_estimate(reference_logprobs: Tensor, logprobs: Tensor) -> Tensor:

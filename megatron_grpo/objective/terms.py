@@ -42,8 +42,8 @@ def _clipped(x: Inputs) -> Term:
     if x.settings.dual_clip:
         loss = torch.where(advantages < 0, torch.minimum(loss, -x.settings.dual_clip * advantages), loss)
     below, above = (ratio < low) & (advantages < 0), (ratio > high) & (advantages > 0)
-    figures = {"clip_ratio/low_mean": below, "clip_ratio/high_mean": above, "clip_ratio/region_mean": below | above}
-    return loss * x.correction, figures
+    metrics = {"clip_ratio/low_mean": below, "clip_ratio/high_mean": above, "clip_ratio/region_mean": below | above}
+    return loss * x.correction, metrics
 
 
 def _cispo(x: Inputs) -> Term:

@@ -17,7 +17,7 @@ from megatron_grpo.parallel.bridge import Bridge
 from megatron_grpo.parallel.world import World
 
 
-def join(config: Config, placement: Placement) -> tuple[World, Bridge | None]:
+def init_distributed(config: Config, placement: Placement) -> tuple[World, Bridge | None]:
     """In an asynchronous run, the world is this rank's side alone, and the bridge leads to the other."""
     parallel, timeout = config.parallel, timedelta(seconds=config.parallel.timeout)
     device, store = _device(placement), _store(placement, timeout)
@@ -46,7 +46,7 @@ def join(config: Config, placement: Placement) -> tuple[World, Bridge | None]:
     return world, Bridge(store, placement.rank, placement.size, trainers, device, timeout)
 
 
-def leave() -> None:
+def destroy_distributed() -> None:
     parallel_state.destroy_model_parallel()
     # vLLM destroys the default group when it shuts down.
     if dist.is_initialized():

@@ -26,7 +26,7 @@ class World:
         """A copy whose messages cannot mix with this one's. All ranks must call this together."""
         return replace(self, host_group=dist.new_group(backend="gloo", timeout=self.timeout))
 
-    def exchange(self, outgoing: Sequence[Any], kind: Any) -> list[Any]:
+    def all_to_all_object(self, outgoing: Sequence[Any], kind: Any) -> list[Any]:
         """Send `outgoing[r]` to rank r, and return what each rank sent here, decoded as `kind`."""
         if self.size == 1:
             return list(outgoing)
@@ -43,14 +43,14 @@ class World:
         bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
         return [msgspec.msgpack.decode(inbox[start:end].numpy().data, type=kind) for start, end in bounds]
 
-    def share(self, item: Any, kind: Any) -> list[Any]:
+    def all_gather_object(self, item: Any, kind: Any) -> list[Any]:
         """Every rank's item, on every rank."""
         if self.size == 1:
             return [item]
-        return self.exchange([msgspec.Raw(msgspec.msgpack.encode(item))] * self.size, kind)
+        return self.all_to_all_object([msgspec.Raw(msgspec.msgpack.encode(item))] * self.size, kind)
 
     def barrier(self) -> None:
-        self.share(None, None)
+        self.all_gather_object(None, None)
 
     def first_failure(self, action: Callable[[], object], kind: type[Exception]) -> str | None:
         """Run `action` on every rank. If any rank's raises `kind`, all get the first such message."""
@@ -59,16 +59,16 @@ class World:
             message = None
         except kind as error:
             message = str(error)
-        return next(filter(None, self.share(message, str | None)), None)
+        return next(filter(None, self.all_gather_object(message, str | None)), None)
 
-    def largest(self, figures: dict[str, float]) -> dict[str, float]:
-        parts = self.share(figures, dict[str, float])
+    def all_reduce_max(self, figures: dict[str, float]) -> dict[str, float]:
+        parts = self.all_gather_object(figures, dict[str, float])
         return {name: max(part[name] for part in parts) for name in figures}
 
-    def total(self, sums: dict[str, float]) -> dict[str, float]:
+    def all_reduce_sum(self, sums: dict[str, float]) -> dict[str, float]:
         """Add up named figures. A rank may lack any of the names."""
         totals: dict[str, float] = {}
-        for part in self.share(sums, dict[str, float]):
+        for part in self.all_gather_object(sums, dict[str, float]):
             for name, value in part.items():
                 totals[name] = totals.get(name, 0.0) + value
         return totals

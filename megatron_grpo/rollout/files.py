@@ -37,7 +37,7 @@ class RolloutFile:
                 if line.strip():
                     try:
                         group = _DECODER.decode(line)
-                        fault = next(_faults(group, config, model), None)
+                        fault = next(_errors(group, config, model), None)
                     except (msgspec.DecodeError, UnicodeDecodeError) as error:
                         fault = str(error)
                     if fault:
@@ -62,7 +62,7 @@ class RolloutFile:
         return groups
 
 
-def _faults(group: Group, config: Config, model: Architecture) -> Iterator[str]:
+def _errors(group: Group, config: Config, model: Architecture) -> Iterator[str]:
     rollout, count, vocab = config.rollout, len(group.completions), model.vocab
     if group.step < 1:
         yield f"step is {group.step}, but steps count from 1"

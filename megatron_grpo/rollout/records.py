@@ -63,7 +63,7 @@ class Completion(msgspec.Struct, omit_defaults=True):
         return self.messages[-1]["content"] if self.messages else decode(self.token_ids)
 
 
-class Summary(msgspec.Struct, array_like=True):
+class CompletionSummary(msgspec.Struct, array_like=True):
     """A completion without its tokens."""
 
     length: int
@@ -80,11 +80,11 @@ class Summary(msgspec.Struct, array_like=True):
         return is_scored(self.rewards)
 
 
-class Outline(msgspec.Struct, array_like=True):
+class GroupSummary(msgspec.Struct, array_like=True):
     """A group without its tokens: enough for advantages, metrics and packing, and small enough for every rank."""
 
     prompt_length: int
-    completions: list[Summary]
+    completions: list[CompletionSummary]
 
 
 class Group(msgspec.Struct, omit_defaults=True):
@@ -99,9 +99,9 @@ class Group(msgspec.Struct, omit_defaults=True):
     def staleness(self, completion: Completion) -> list[int]:
         return [self.version - version for version in completion.versions] or [0] * len(completion.token_ids)
 
-    def outline(self) -> Outline:
+    def summary(self) -> GroupSummary:
         summaries = [
-            Summary(
+            CompletionSummary(
                 length=len(completion.token_ids),
                 truncated=completion.truncated,
                 rewards=completion.rewards,
@@ -112,13 +112,13 @@ class Group(msgspec.Struct, omit_defaults=True):
             )
             for completion in self.completions
         ]
-        return Outline(len(self.prompt_ids), summaries)
+        return GroupSummary(len(self.prompt_ids), summaries)
 
 
 class Batch(msgspec.Struct):
     """The groups that one step trains on."""
 
-    outlines: list[Outline]
+    summaries: list[GroupSummary]
     """All of them, in order, the same on every rank."""
     held: dict[int, Group]
     """Those whose tokens are on this rank, by their place in the batch. Each is on exactly one rank."""
@@ -145,7 +145,7 @@ def total_reward(rewards: Rewards, weights: Mapping[str, float]) -> float | None
     return sum(terms) if terms else None
 
 
-def named_reward(completion: Completion | Summary, name: str) -> float | None:
+def named_reward(completion: Completion | CompletionSummary, name: str) -> float | None:
     """The reward of that name, or else the key of a reward's dict, as `acc` or `reward_name/acc`."""
     if name in completion.rewards or not is_scored(completion.rewards):
         return completion.rewards.get(name)

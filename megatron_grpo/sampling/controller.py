@@ -47,7 +47,7 @@ class Outcome:
     version: int
     exhausted: bool
     fresh: list[int] = field(default_factory=list)
-    replayed: list[int] = field(default_factory=list)
+    reused: list[int] = field(default_factory=list)
     counted: list[int] = field(default_factory=list)
     """Groups for this step's metrics. Every group that is started appears here in exactly one step."""
     released: list[int] = field(default_factory=list)
@@ -61,7 +61,7 @@ class Outcome:
 
     @property
     def batch(self) -> list[int]:
-        return self.fresh + self.replayed
+        return self.fresh + self.reused
 
 
 class Controller:
@@ -120,11 +120,11 @@ class Controller:
     def finish(self) -> Outcome:
         state, settings, size = self.state, self._settings, self._rollout.prompts_per_step
         useful = [slot for slot in self._read if slot.verdict is Verdict.USEFUL]
-        replayed = state.buffer[: size - len(useful)]
-        outcome = Outcome(state.version, len(useful) + len(replayed) < size, skipped_prompts=self._skipped_prompts)
+        reused = state.buffer[: size - len(useful)]
+        outcome = Outcome(state.version, len(useful) + len(reused) < size, skipped_prompts=self._skipped_prompts)
         if outcome.exhausted and settings.on_exhausted != "train":
-            useful, replayed = [], []  # What was found stays in the window, for the next step.
-        outcome.fresh, outcome.replayed = ([slot.position for slot in slots] for slots in (useful, replayed))
+            useful, reused = [], []  # What was found stays in the window, for the next step.
+        outcome.fresh, outcome.reused = ([slot.position for slot in slots] for slots in (useful, reused))
         state.version += bool(outcome.batch)
         state.groups_seen *= _SHARE_MEMORY
         state.useful_seen *= _SHARE_MEMORY
@@ -139,7 +139,7 @@ class Controller:
                 outcome.released.append(slot.position)
             if useful or slot.verdict is not Verdict.USEFUL:
                 del state.window[slot.position]
-        for slot in replayed:
+        for slot in reused:
             slot.reuses += 1
         outcome.released += [slot.position for slot in buffer.renew(state, useful, settings)]
         self._carry_over(outcome)

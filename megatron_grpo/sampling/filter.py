@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from megatron_grpo.config import Config
 from megatron_grpo.config.functions import import_function
 from megatron_grpo.errors import InputError
-from megatron_grpo.rollout.records import Completion, Group, Summary, is_scored, named_reward, total_reward
+from megatron_grpo.rollout.records import Completion, CompletionSummary, Group, is_scored, named_reward, total_reward
 from megatron_grpo.sampling.messages import Report, Verdict
 
 
@@ -25,7 +25,7 @@ def uniform_verdict(values: list[float], config: Config) -> Verdict | None:
     return Verdict.ALL_RIGHT if passes(values[0], config) else Verdict.ALL_WRONG
 
 
-def filter_rewards(completions: Iterable[Completion | Summary], config: Config) -> list[float | None]:
+def filter_rewards(completions: Iterable[Completion | CompletionSummary], config: Config) -> list[float | None]:
     """The task reward: length shaping would let an all-wrong group pass on its lengths alone."""
     name = config.sampling.filter_reward
     return [
@@ -33,19 +33,21 @@ def filter_rewards(completions: Iterable[Completion | Summary], config: Config) 
     ]
 
 
-def is_masked(completions: Sequence[Completion | Summary], config: Config) -> bool:
+def is_masked(completions: Sequence[Completion | CompletionSummary], config: Config) -> bool:
     """Whether the loss would leave out, as truncated, every completion that has a reward."""
     scored = [each for each in completions if is_scored(each.rewards)]
     return config.loss.mask_truncated_completions and bool(scored) and all(each.truncated for each in scored)
 
 
-def useless_verdict(values: list[float], completions: Sequence[Completion | Summary], config: Config) -> Verdict | None:
+def useless_verdict(
+    values: list[float], completions: Sequence[Completion | CompletionSummary], config: Config
+) -> Verdict | None:
     """Why a group gives no gradient, or None if it gives one. `values` are those of its `filter_rewards` that apply."""
     verdict = uniform_verdict(values, config)
     return Verdict.REJECTED if verdict is None and is_masked(completions, config) else verdict
 
 
-def check_reward_key(setting: str, name: str | None, completions: Sequence[Summary], config: Config) -> bool:
+def check_reward_key(setting: str, name: str | None, completions: Sequence[CompletionSummary], config: Config) -> bool:
     """Refuse a name that is neither a reward nor a key of one. Returns whether these completions could tell."""
     scored = [each for each in completions if each.scored]
     if (

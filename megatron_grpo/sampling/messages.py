@@ -39,7 +39,7 @@ class Status(msgspec.Struct, array_like=True):
     """In an asynchronous run, the trainer wants something."""
 
 
-class Cue(msgspec.Struct, array_like=True):
+class NextTurn(msgspec.Struct, array_like=True):
     """Within a replica, from its first rank: a conversation goes on with a turn, or has ended."""
 
     position: int

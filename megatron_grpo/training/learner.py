@@ -13,18 +13,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megatron_grpo.checkpoint.resume import Saved
+from megatron_grpo.checkpoint.resume import SavedRun
 from megatron_grpo.checkpoint.stored_weights import Weights
 from megatron_grpo.checkpoint.training import REFERENCE, policy_reader, restore_optimizer, training_pieces
 from megatron_grpo.errors import GRPOError
 from megatron_grpo.launch.job import Job
 from megatron_grpo.model.fp8.delayed_scaling import DelayedScales, History
-from megatron_grpo.model.layers.aux_loss import Balance
+from megatron_grpo.model.layers.aux_loss import RouterAuxLoss
 from megatron_grpo.model.layers.logprobs import Scores
-from megatron_grpo.model.offload import Offloader
+from megatron_grpo.model.offload import OffloadedState
 from megatron_grpo.model.optimizer import Optimizer
 from megatron_grpo.model.sharded import ShardedModel
-from megatron_grpo.model.weights.mapping import Piece
+from megatron_grpo.model.weights.mapping import CheckpointChunk
 from megatron_grpo.objective.dpo import dpo_loss
 from megatron_grpo.objective.loss import Update, microbatch_loss, old_policy_sums
 from megatron_grpo.objective.schedule import learning_rate
@@ -40,7 +40,7 @@ class LearnerState(msgspec.Struct):
 
 
 class Learner:
-    def __init__(self, job: Job, world: World, initial: Weights, saved: Saved | None) -> None:
+    def __init__(self, job: Job, world: World, initial: Weights, saved: SavedRun | None) -> None:
         self._job, self._config, self._world = job, job.config, world
         build = functools.partial(ShardedModel, job.config, job.architecture, device=world.device)
         self.policy = build(policy_reader(saved.weights) if saved else initial.read)
@@ -52,7 +52,7 @@ class Learner:
             self.reference = build(initial.read)
         self._balance = None
         if job.config.loss.router_aux_loss_coef:
-            self._balance = Balance(self.policy.layers(), job.architecture.experts, world.device)
+            self._balance = RouterAuxLoss(self.policy.layers(), job.architecture.experts, world.device)
         state: LearnerState = saved.part("learner", LearnerState) if saved else LearnerState(0, 0)
         self._skipped_in_a_row = state.skipped_in_a_row
         if saved:
@@ -67,17 +67,17 @@ class Learner:
             self.optimizer.updates, self._skipped_in_a_row, self._scales.history if self._scales else {}
         )
 
-    def pieces(self) -> Iterator[Piece]:
+    def pieces(self) -> Iterator[CheckpointChunk]:
         return training_pieces(self.optimizer, self.reference if self._reference_moved else None)
 
-    def offload(self, offloader: Offloader) -> None:
+    def offload(self, offloader: OffloadedState) -> None:
         """Take all but the policy's weights off the device."""
         reference = self.reference.parameters() if self.reference else ()
         offloader.offload([*self.optimizer.state_tensors(), *reference], self.optimizer.gradient_buffers())
 
     def learn(self, step: int, batch: Batch, beta: float) -> dict[str, float]:
         """Run a step's updates. Each figure is the mean over them, the same on every rank."""
-        if not batch.outlines:
+        if not batch.summaries:
             return {"loss": 0.0, "grad_norm": 0.0}
         minibatches = build_minibatches(batch, beta, self._job, self._world, self.policy)
         if self._scales and not self._scales.started:
@@ -173,7 +173,7 @@ class Learner:
             return minibatch.update
         scores = self.policy.score(minibatch.packs)
         own = torch.cat([each.entropy for each in scores]).cpu().numpy().tobytes() if self.policy.reports else b""
-        entropies = np.frombuffer(b"".join(self._world.share(own, bytes)), dtype=np.float32)
+        entropies = np.frombuffer(b"".join(self._world.all_gather_object(own, bytes)), dtype=np.float32)
         threshold = float(np.float32(np.quantile(entropies, 1 - share)))
         count = int((entropies >= threshold).sum())
         return dataclasses.replace(minibatch.update, entropy_threshold=threshold, entropy_tokens=count)
@@ -204,4 +204,4 @@ class Learner:
         if self.policy.reports:
             for part in parts:
                 sums.update({name: float(value) for name, value in part.items()})
-        return self._world.total(dict(sums))
+        return self._world.all_reduce_sum(dict(sums))

@@ -7,7 +7,7 @@ from megatron_grpo.errors import GRPOError
 from megatron_grpo.launch.job import Job
 from megatron_grpo.launch.watchdog import Watchdog
 from megatron_grpo.metrics.speed import speed_metrics
-from megatron_grpo.metrics.timing import Stopwatch
+from megatron_grpo.metrics.timing import PhaseTimer
 from megatron_grpo.metrics.trace import tracing
 from megatron_grpo.parallel.bridge import Bridge
 from megatron_grpo.parallel.world import World
@@ -49,20 +49,20 @@ def train(job: Job, world: World, bridge: Bridge | None, watchdog: Watchdog, con
 
 
 def _step(step: int, config: Config, world: World, run: Run) -> dict[str, float]:
-    clock = Stopwatch()
+    clock = PhaseTimer()
     with clock("sync"):
         run.turn_to_engine()
     with clock("generate"):
         batch, metrics = run.source.collect(step)
     if config.rollout.save:
-        everything = set(range(len(batch.outlines)))
+        everything = set(range(len(batch.summaries)))
         run.report.rollouts(deliver(world, batch.held, [everything] + [set()] * (world.size - 1)))
     with clock("train"):
-        if batch.outlines:
+        if batch.summaries:
             run.turn_to_trainer()
         metrics |= run.learner.learn(step, batch, run.guards.beta)
     check_mismatch(metrics, config)
-    metrics |= world.largest(clock.metrics())
+    metrics |= world.all_reduce_max(clock.metrics())
     return metrics | speed_metrics(metrics, run.peak_flops)
 
 

@@ -16,7 +16,7 @@ from megatron_grpo.objective.loss import Update
 from megatron_grpo.objective.tokens import Tokens, build_tokens
 from megatron_grpo.parallel.world import World
 from megatron_grpo.rollout.delivery import deliver
-from megatron_grpo.rollout.records import Batch, Group, Outline
+from megatron_grpo.rollout.records import Batch, Group, GroupSummary
 
 
 @dataclass
@@ -33,17 +33,19 @@ class Minibatch:
 
 
 def build_minibatches(batch: Batch, beta: float, job: Job, world: World, model: ShardedModel) -> list[Minibatch]:
-    """Every rank makes the same plan from the outlines, and then fetches the tokens it needs."""
+    """Every rank makes the same plan from the summaries, and then fetches the tokens it needs."""
     config, ranks = job.config, job.config.parallel.data or 1
-    advantages = completion_advantages(batch.outlines, config)
+    advantages = completion_advantages(batch.summaries, config)
     minibatches, plans = [], []
     members: dict[Item, list[int]] = {}
-    count = min(config.optimizer.steps_per_generation, len(batch.outlines))
-    for indices in np.array_split(np.arange(len(batch.outlines)), count):
-        outlines = {index: batch.outlines[index] for index in indices.tolist()}
-        items = dict(entry for index in outlines for entry in _items(index, outlines[index], advantages[index], config))
-        lengths = {item: [outlines[item.group].completions[m].length for m in items[item]] for item in items}
-        sequences, chosen = sum(len(outline.completions) for outline in outlines.values()), 0
+    count = min(config.optimizer.steps_per_generation, len(batch.summaries))
+    for indices in np.array_split(np.arange(len(batch.summaries)), count):
+        summaries = {index: batch.summaries[index] for index in indices.tolist()}
+        items = dict(
+            entry for index in summaries for entry in _items(index, summaries[index], advantages[index], config)
+        )
+        lengths = {item: [summaries[item.group].completions[m].length for m in items[item]] for item in items}
+        sequences, chosen = sum(len(summary.completions) for summary in summaries.values()), 0
         if config.loss.loss_type == "dpo":
             sequences, chosen = 2 * len(items), sum(pair[0] for pair in lengths.values())
         update = Update(sequences, sum(map(sum, lengths.values())), config.rollout.max_completion_length, beta, chosen)
@@ -56,7 +58,7 @@ def build_minibatches(batch: Batch, beta: float, job: Job, world: World, model: 
         members |= items
 
     needs = [{item.group for plan in plans for part in plan[rank] for item in part} for rank in range(ranks)]
-    groups = deliver(world, batch.held, [needs[rank] for rank in world.share(model.data_rank, int)])
+    groups = deliver(world, batch.held, [needs[rank] for rank in world.all_gather_object(model.data_rank, int)])
     for minibatch, plan in zip(minibatches, plans, strict=True):
         for part in plan[model.data_rank]:
             runs = {run[0].group: [m for item in run for m in members[item]] for run in by_group(part)}
@@ -84,16 +86,16 @@ def pack_probes(groups: Sequence[Group], job: Job, model: ShardedModel) -> list[
     return packs
 
 
-def _items(group: int, outline: Outline, advantages: Array, config: Config) -> Iterator[tuple[Item, list[int]]]:
+def _items(group: int, summary: GroupSummary, advantages: Array, config: Config) -> Iterator[tuple[Item, list[int]]]:
     """What a group adds to the loss, each with its members."""
-    masked, completions = config.loss.mask_truncated_completions, outline.completions
+    masked, completions = config.loss.mask_truncated_completions, summary.completions
     kept = [member for member, completion in enumerate(completions) if not (completion.truncated and masked)]
     units = [[member] for member in kept]
     if config.loss.loss_type == "dpo":
         units = [choose_pair(advantages, [member for member in kept if completions[member].scored])]
     for unit in filter(None, units):
         length = sum(completions[member].length + completions[member].read for member in unit)
-        yield Item(group, unit[0], outline.prompt_length, length), unit
+        yield Item(group, unit[0], summary.prompt_length, length), unit
 
 
 def _without_gradient(items: Sequence[Item], advantages: Sequence[Array], config: Config) -> set[Item]:

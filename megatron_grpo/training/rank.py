@@ -28,14 +28,14 @@ def run_rank(job: Job, placement: Placement, show_errors: bool) -> None:
             from megatron_grpo.compat.megatron_cpu import hide_gpu_libraries
 
             hide_gpu_libraries()
-            from megatron_grpo.parallel.groups import join, leave
+            from megatron_grpo.parallel.groups import destroy_distributed, init_distributed
             from megatron_grpo.rollout.sources.remote import EngineServer
             from megatron_grpo.training.evaluate import evaluate
             from megatron_grpo.training.loop import train
 
             gc.freeze()
             gc.enable()
-            world, bridge = join(job.config, placement)
+            world, bridge = init_distributed(job.config, placement)
             watchdog.start()
             stopped = None
             if not job.training:
@@ -44,7 +44,7 @@ def run_rank(job: Job, placement: Placement, show_errors: bool) -> None:
                 EngineServer(job, world, bridge, watchdog).serve()
             else:
                 stopped = train(job, world, bridge, watchdog, console)
-            leave()
+            destroy_distributed()
         except BaseException as error:
             watchdog.fail(error)
         watchdog.stop()

@@ -22,13 +22,13 @@ from megatron_grpo.launch.watchdog import Watchdog
 from megatron_grpo.metrics.reporter import Reporter
 from megatron_grpo.metrics.speed import matmul_rate
 from megatron_grpo.model.kernels import choose_kernels, describe
-from megatron_grpo.model.offload import Offloader
+from megatron_grpo.model.offload import OffloadedState
 from megatron_grpo.objective.guards import Guards
 from megatron_grpo.parallel.bridge import Bridge
 from megatron_grpo.parallel.world import World
-from megatron_grpo.rollout.sources.base import Source
-from megatron_grpo.rollout.sources.colocated import LiveSource
-from megatron_grpo.rollout.sources.offline import PairSource
+from megatron_grpo.rollout.sources.base import BatchSource
+from megatron_grpo.rollout.sources.colocated import ColocatedSource
+from megatron_grpo.rollout.sources.offline import OfflineSource
 from megatron_grpo.rollout.sources.remote import RemoteSource
 from megatron_grpo.rollout.sources.replay import ReplaySource
 from megatron_grpo.sampling.exhaustion import ExhaustionCheck
@@ -42,22 +42,22 @@ class Run:
         self.report = Reporter(config, console, active=world.rank == 0)
         kernels = choose_kernels(config)
         initial = open_weights(job.model_folder, job.architecture, world.rank, world.size)
-        fingerprint = world.share(initial.fingerprint() if world.rank == 0 else "", str)[0]
+        fingerprint = world.all_gather_object(initial.fingerprint() if world.rank == 0 else "", str)[0]
         self._origin = Origin(fingerprint, public_settings(config))
         saved = open_run(job, world, fingerprint, self.report.notice)
         self.steps_done = saved.step if saved else 0
         self.report.start(world.device.type, self.steps_done, job.config_file)
 
-        self.source: Source
+        self.source: BatchSource
         if config.rollout.replay:
             self.source = ReplaySource(job, world, self.report, saved)
         elif config.reads_pairs:
-            self.source = PairSource(job, world, self.report, saved)
+            self.source = OfflineSource(job, world, self.report, saved)
         elif bridge:
             self.source = RemoteSource(bridge, self.report, saved)
         else:
-            self.source = LiveSource(job, world, watchdog, self.report, saved)
-        self._offloader = Offloader() if kernels.offload else None
+            self.source = ColocatedSource(job, world, watchdog, self.report, saved)
+        self._offloader = OffloadedState() if kernels.offload else None
         self._engine_is_current = False
         self.turn_to_trainer()
         self.learner = Learner(job, world, initial, saved)
@@ -73,7 +73,7 @@ class Run:
             rate = 1e12 * (config.profile.peak_tflops or 0) or matmul_rate(
                 world.device, getattr(torch, config.model.dtype)
             )
-        self.peak_flops = sum(world.share(rate, float))
+        self.peak_flops = sum(world.all_gather_object(rate, float))
         self._step_start, self._longest_step = time.monotonic(), 0.0
 
     def turn_to_engine(self) -> None:
@@ -92,7 +92,7 @@ class Run:
         self._engine_is_current = False
 
     def evaluate(self, steps_done: int) -> dict[str, float]:
-        if not self._job.config.eval.all_sources:
+        if not self._job.config.eval.datasets:
             return {}
         self.turn_to_engine()
         return self.source.evaluate(steps_done)
@@ -112,7 +112,7 @@ class Run:
         # Another step, a save that may be under way, and the last save.
         needed = self._longest_step + 2 * self._saver.seconds + 60 * settings.margin_minutes
         cause = stop_cause(self._job.deadline, needed) if settings.save else None
-        return next(filter(None, self._world.share(cause, str | None)), None)
+        return next(filter(None, self._world.all_gather_object(cause, str | None)), None)
 
     def checkpoint(self, step: int, scores: Mapping[str, float], last: bool) -> None:
         """Start a save if one is due, or if this step is the job's `last`."""

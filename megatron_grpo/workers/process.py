@@ -12,8 +12,8 @@ from typing import Any
 from megatron_grpo.config import Config
 from megatron_grpo.config.secrets import scrubbed
 from megatron_grpo.errors import InputError
-from megatron_grpo.launch.children import ProcessGroup
-from megatron_grpo.launch.placement import child_environment
+from megatron_grpo.launch.children import ChildProcesses
+from megatron_grpo.launch.placement import child_variables
 from megatron_grpo.workers.output import output_pipe
 
 _POLL_SECONDS, _EXIT_SECONDS = 0.1, 2.0
@@ -39,11 +39,11 @@ class Worker:
         if self._process is not None:
             return
         self._connection, theirs = multiprocessing.Pipe()
-        self._group = ProcessGroup()
+        self._group = ChildProcesses()
         with theirs:
             pipe, output = [theirs.fileno()], output_pipe()
             self._process = self._group.start(
-                "megatron_grpo.workers.serve", pipe, child_environment(), pass_fds=pipe, stdout=output, stderr=output
+                "megatron_grpo.workers.serve", pipe, child_variables(), pass_fds=pipe, stdout=output, stderr=output
             )
         self._pid = self._process.pid  # Or later, that of a standby that has taken over.
         try:

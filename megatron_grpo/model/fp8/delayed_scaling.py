@@ -51,7 +51,7 @@ class DelayedScales:
             backward.zero_()
         largest: dict[str, list[float]] = {}
         own = [(name, values.nan_to_num(0, 0).tolist()) for name, values in seen]
-        for part in self._world.share(own, list[tuple[str, list[float]]]):
+        for part in self._world.all_gather_object(own, list[tuple[str, list[float]]]):
             for name, values in part:
                 largest[name] = list(map(max, values, largest.get(name, values)))
         self.history = {name: [*self.history.get(name, []), values][-_STEPS:] for name, values in largest.items()}

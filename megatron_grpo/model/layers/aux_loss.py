@@ -14,7 +14,7 @@ from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from torch import Tensor
 
 
-class Balance:
+class RouterAuxLoss:
     def __init__(self, layers: Iterable[Any], experts: int, device: torch.device) -> None:
         self._sums = torch.zeros(2, experts, dtype=torch.float64, device=device)
         self._counting = False

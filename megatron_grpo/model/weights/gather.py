@@ -9,8 +9,7 @@ from megatron.core import parallel_state
 from torch import Tensor
 
 from megatron_grpo.config.architecture import Architecture
-from megatron_grpo.model.weights import mapping
-from megatron_grpo.model.weights.mapping import Entry
+from megatron_grpo.model.weights.mapping import ParamMapping, param_mappings
 from megatron_grpo.model.weights.shards import Shard
 
 
@@ -22,22 +21,22 @@ def stream_weights(
     pipeline_group = parallel_state.get_pipeline_model_parallel_group()
     expert_group = parallel_state.get_expert_model_parallel_group()
     ranks, stages = tensor_group.size(), pipeline_group.size()
-    own = {shard.entry.place: shard.values for shard in shards}
+    own = {shard.mapping.place: shard.values for shard in shards}
     like = shards[0].parameter.detach()
     stage_of = {-1: 0, **dict(enumerate(layer_stages)), model.layers: stages - 1}
 
-    def owner(entry: Entry) -> tuple[int, int | None]:
-        holder = None if entry.expert is None else entry.expert * expert_group.size() // model.experts
-        return stage_of[entry.layer], holder
+    def owner(mapping: ParamMapping) -> tuple[int, int | None]:
+        holder = None if mapping.expert is None else mapping.expert * expert_group.size() // model.experts
+        return stage_of[mapping.layer], holder
 
-    for bucket in _buckets(mapping.entries(model, ranks), owner, bucket_bytes / like.element_size()):
+    for bucket in _buckets(param_mappings(model, ranks), owner, bucket_bytes / like.element_size()):
         stage, holder = owner(bucket[0])
         if ranks == stages == 1 and (holder is None or expert_group.size() == 1):  # Nothing travels, so none is copied.
-            yield from (source for entry in bucket for source in entry.to_sources([own[entry.place]]))
+            yield from (source for mapping in bucket for source in mapping.to_hf([own[mapping.place]]))
             continue
-        sizes = [math.prod(entry.shard_shape(ranks)) for entry in bucket]
+        sizes = [math.prod(mapping.shard_shape(ranks)) for mapping in bucket]
         if stage == pipeline_group.rank() and holder in (None, expert_group.rank()):
-            flat = torch.cat([own[entry.place].flatten() for entry in bucket])
+            flat = torch.cat([own[mapping.place].flatten() for mapping in bucket])
         else:
             flat = like.new_empty(sum(sizes))
         if holder is not None and expert_group.size() > 1 and stage == pipeline_group.rank():
@@ -48,19 +47,21 @@ def stream_weights(
         if ranks > 1 and holder is None:
             gathered = [torch.empty_like(flat) for _ in range(ranks)]
             dist.all_gather(gathered, flat, group=tensor_group)
-        for entry, *parts in zip(bucket, *(part.split(sizes) for part in gathered), strict=True):
-            yield from entry.to_sources([part.view(entry.shard_shape(ranks)) for part in parts])
+        for mapping, *parts in zip(bucket, *(part.split(sizes) for part in gathered), strict=True):
+            yield from mapping.to_hf([part.view(mapping.shard_shape(ranks)) for part in parts])
 
 
-def _buckets(table: list[Entry], owner: Callable[[Entry], object], elements: float) -> Iterator[list[Entry]]:
-    """Runs of entries with one owner that fit a bucket when gathered."""
-    bucket: list[Entry] = []
+def _buckets(
+    table: list[ParamMapping], owner: Callable[[ParamMapping], object], elements: float
+) -> Iterator[list[ParamMapping]]:
+    """Runs of param_mappings with one owner that fit a bucket when gathered."""
+    bucket: list[ParamMapping] = []
     filled = 0
-    for entry in table:
-        size = math.prod(entry.shard_shape(1))
-        if bucket and (owner(entry) != owner(bucket[0]) or filled + size > elements):
+    for mapping in table:
+        size = math.prod(mapping.shard_shape(1))
+        if bucket and (owner(mapping) != owner(bucket[0]) or filled + size > elements):
             yield bucket
             bucket, filled = [], 0
-        bucket.append(entry)
+        bucket.append(mapping)
         filled += size
     yield bucket

@@ -21,7 +21,7 @@ def padded_vocab(model: Architecture, tensor_ranks: int) -> int:
     return -(-model.vocab // unit) * unit
 
 
-class Piece(NamedTuple):
+class CheckpointChunk(NamedTuple):
     """A box-shaped part of one of a checkpoint's tensors."""
 
     key: str
@@ -32,12 +32,12 @@ class Piece(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Entry:
+class ParamMapping:
     """One megatron parameter."""
 
     key: str
     """Its name in megatron-core's checkpoints, which stack all layers' and experts' parameters of one name."""
-    sources: dict[str, tuple[int, ...]]
+    hf_shapes: dict[str, tuple[int, ...]]
     """The Hugging Face tensors that it joins, with their shapes."""
     layer: int
     """The layer it goes with. -1 is before the first, and the number of layers is after the last."""
@@ -62,7 +62,7 @@ class Entry:
     @property
     def shape(self) -> tuple[int, ...]:
         """Whole, and without padding."""
-        shapes = list(self.sources.values())
+        shapes = list(self.hf_shapes.values())
         return (sum(shape[0] for shape in shapes), *shapes[0][1:])
 
     def shard_shape(self, ranks: int) -> list[int]:
@@ -76,7 +76,7 @@ class Entry:
         if self.axis is None:
             return torch.cat([source[:] for source in sources])
         parts = []
-        for source, shape in zip(sources, self.sources.values(), strict=True):
+        for source, shape in zip(sources, self.hf_shapes.values(), strict=True):
             width = (self.padded_rows or shape[self.axis]) // ranks
             start, stop = rank * width, min((rank + 1) * width, shape[self.axis])
             span = slice(start, stop) if start < stop else slice(0, 0)
@@ -86,19 +86,21 @@ class Entry:
         turns = max(1, self.interleave // ranks)
         return torch.cat([part.unflatten(0, (turns, -1)) for part in parts], dim=1).flatten(0, 1)
 
-    def to_sources(self, shards: Sequence[Tensor]) -> Iterator[tuple[str, Tensor]]:
+    def to_hf(self, shards: Sequence[Tensor]) -> Iterator[tuple[str, Tensor]]:
         """Join all ranks' shards into Hugging Face's tensors, without padding."""
         whole = shards[0] if self.axis is None or len(shards) == 1 else torch.cat(list(shards), self.axis)
-        if len(self.sources) == 1:
-            ((name, shape),) = self.sources.items()
+        if len(self.hf_shapes) == 1:
+            ((name, shape),) = self.hf_shapes.items()
             yield name, whole[: shape[0]]
             return
         turns = max(self.interleave, len(shards))
-        parts = whole.unflatten(0, (turns, -1)).split([shape[0] // turns for shape in self.sources.values()], dim=1)
-        for name, part in zip(self.sources, parts, strict=True):
+        parts = whole.unflatten(0, (turns, -1)).split([shape[0] // turns for shape in self.hf_shapes.values()], dim=1)
+        for name, part in zip(self.hf_shapes, parts, strict=True):
             yield name, part.flatten(0, 1)
 
-    def pieces(self, flat: Tensor, rank: int, ranks: int, start: int = 0, prefix: str = "") -> Iterator[Piece]:
+    def pieces(
+        self, flat: Tensor, rank: int, ranks: int, start: int = 0, prefix: str = ""
+    ) -> Iterator[CheckpointChunk]:
         """Where elements `start` onward of a rank's flattened shard lie in a checkpoint. The pieces are views.
 
         The optimizer's ranges begin and end in mid-row, so a run of rows gives up to three pieces.
@@ -113,7 +115,7 @@ class Entry:
                 box = (whole_rows, width) if whole_rows else (1, min(width - across, high - low))
                 view = flat[low - start :][: math.prod(box)].view((1,) * len(self.stack) + box[:dims])
                 offset = (row + down - first, column + across)[:dims]
-                yield Piece(prefix + self.key, self.stack + self.shape, self.index + offset, view)
+                yield CheckpointChunk(prefix + self.key, self.stack + self.shape, self.index + offset, view)
                 low += math.prod(box)
             first += rows
 
@@ -124,23 +126,25 @@ class Entry:
             return [(0, rows)]
         if self.padded_rows or self.interleave > 1 or ranks == 1:
             return [(rank * rows, min(rows, self.shape[0] - rank * rows))]
-        each = rows // len(self.sources)  # A checkpoint has all of the gate's rows before those of the other half.
-        return [((source * ranks + rank) * each, each) for source in range(len(self.sources))]
+        each = rows // len(self.hf_shapes)  # A checkpoint has all of the gate's rows before those of the other half.
+        return [((source * ranks + rank) * each, each) for source in range(len(self.hf_shapes))]
 
 
-def entries(model: Architecture, tensor_ranks: int) -> list[Entry]:
+def param_mappings(model: Architecture, tensor_ranks: int) -> list[ParamMapping]:
     """All parameters in model order. A tied output layer has none."""
     h, rows = model.hidden, padded_vocab(model, tensor_ranks)
-    table = [Entry(EMBEDDING, {"model.embed_tokens.weight": (model.vocab, h)}, -1, 0, padded_rows=rows)]
+    table = [ParamMapping(EMBEDDING, {"model.embed_tokens.weight": (model.vocab, h)}, -1, 0, padded_rows=rows)]
     for layer in range(model.layers):
         for name, sources, axis, interleave, *expert in _layer_table(model):
             kind = "bias" if name.endswith("bias") else "weight"
             shapes = {f"model.layers.{layer}.{source}.{kind}": shape for source, shape in sources.items()}
             stack = (model.layers, model.experts)[: 1 + len(expert)]
-            table.append(Entry(LAYERS + name, shapes, layer, axis, interleave, index=(layer, *expert), stack=stack))
-    table.append(Entry("decoder.final_layernorm.weight", {"model.norm.weight": (h,)}, model.layers))
+            table.append(
+                ParamMapping(LAYERS + name, shapes, layer, axis, interleave, index=(layer, *expert), stack=stack)
+            )
+    table.append(ParamMapping("decoder.final_layernorm.weight", {"model.norm.weight": (h,)}, model.layers))
     if not model.tied:
-        table.append(Entry(OUTPUT, {"lm_head.weight": (model.vocab, h)}, model.layers, 0, padded_rows=rows))
+        table.append(ParamMapping(OUTPUT, {"lm_head.weight": (model.vocab, h)}, model.layers, 0, padded_rows=rows))
     return table
 
 

@@ -10,21 +10,29 @@ from torch import Tensor
 
 from megatron_grpo.config.architecture import Architecture
 from megatron_grpo.model.gpt import PackedGPT
-from megatron_grpo.model.weights import mapping
-from megatron_grpo.model.weights.mapping import Entry
+from megatron_grpo.model.weights.mapping import (
+    ATTENTION_NORM,
+    EMBEDDING,
+    EXPERTS,
+    LAYERS,
+    MLP_NORM,
+    OUTPUT,
+    ParamMapping,
+    param_mappings,
+)
 
 _IN_LAYER = re.compile(r"decoder\.layers\.(\d+)\.(.+)")
 # An expert's weight, as megatron-core's layers and Transformer Engine's name it.
 _EXPERT = re.compile(r"mlp\.experts\.(?:local_experts\.(\d+)\.)?(linear_fc\d\.weight)(\d*)")
 
-# (entry, tensor rank, tensor ranks) -> that rank's shard
-ShardReader = Callable[[Entry, int, int], Tensor]
+# (mapping, tensor rank, tensor ranks) -> that rank's shard
+ShardReader = Callable[[ParamMapping, int, int], Tensor]
 
 
 class Shard(NamedTuple):
-    """This rank's part of an entry: a parameter, or one expert in a stacked parameter."""
+    """This rank's part of an mapping: a parameter, or one expert in a stacked parameter."""
 
-    entry: Entry
+    mapping: ParamMapping
     parameter: torch.nn.Parameter
     is_copy: bool
     """Another tensor rank or pipeline stage has the same values, and speaks for them."""
@@ -42,30 +50,30 @@ def checkpoint_place(name: str, layers: Sequence[int], experts: Sequence[int]) -
         return name, ()
     layer, name = layers[int(in_layer[1])], in_layer[2]
     if expert := _EXPERT.fullmatch(name):
-        return mapping.LAYERS + mapping.EXPERTS + expert[2], (layer, experts[int(expert[1] or expert[3])])
+        return LAYERS + EXPERTS + expert[2], (layer, experts[int(expert[1] or expert[3])])
     # Transformer Engine fuses these norms with the linear layer behind them, and checkpoints use its names.
     if name == "input_layernorm.weight":
-        name = mapping.ATTENTION_NORM
+        name = ATTENTION_NORM
     elif name == "pre_mlp_layernorm.weight" and not experts:
-        name = mapping.MLP_NORM
-    return mapping.LAYERS + name, (layer,)
+        name = MLP_NORM
+    return LAYERS + name, (layer,)
 
 
 def find_shards(chunks: Sequence[PackedGPT], model: Architecture) -> list[Shard]:
     group, spread = parallel_state.get_tensor_model_parallel_group(), parallel_state.get_expert_model_parallel_group()
-    table = {entry.place: entry for entry in mapping.entries(model, group.size())}
+    table = {mapping.place: mapping for mapping in param_mappings(model, group.size())}
     count = model.experts // spread.size()
     experts = range(spread.rank() * count, (spread.rank() + 1) * count)
     shards = []
     for chunk in chunks:
         layers = [layer.layer_number - 1 for layer in chunk.decoder.layers]
         for name, parameter in chunk.named_parameters():
-            tied = name == mapping.OUTPUT and model.tied
+            tied = name == OUTPUT and model.tied
             for slot in range(count) if parameter.ndim == 3 else [None]:
-                named = mapping.EMBEDDING if tied else name if slot is None else f"{name}{slot}"
-                entry = table[checkpoint_place(named, layers, experts)]
-                split = entry.axis is not None or entry.expert is not None
-                shards.append(Shard(entry, parameter, tied or (group.rank() > 0 and not split), slot))
+                named = EMBEDDING if tied else name if slot is None else f"{name}{slot}"
+                mapping = table[checkpoint_place(named, layers, experts)]
+                split = mapping.axis is not None or mapping.expert is not None
+                shards.append(Shard(mapping, parameter, tied or (group.rank() > 0 and not split), slot))
     return shards
 
 
@@ -73,11 +81,11 @@ def find_shards(chunks: Sequence[PackedGPT], model: Architecture) -> list[Shard]
 def load_shards(shards: Sequence[Shard], read: ShardReader) -> None:
     group = parallel_state.get_tensor_model_parallel_group()
     for shard in shards:
-        entry, parameter = shard.entry, shard.parameter
-        shard.values.copy_(read(entry, group.rank(), group.size()))
-        if entry.axis is not None or entry.expert is not None:
+        mapping, parameter = shard.mapping, shard.parameter
+        shard.values.copy_(read(mapping, group.rank(), group.size()))
+        if mapping.axis is not None or mapping.expert is not None:
             # Unmarked, a shard counts as a copy of rank 0's, and is left out of the gradient norm.
-            vars(parameter).update(tensor_model_parallel=True, partition_dim=entry.axis or 0, partition_stride=1)
-        if entry.expert is not None:
+            vars(parameter).update(tensor_model_parallel=True, partition_dim=mapping.axis or 0, partition_stride=1)
+        if mapping.expert is not None:
             # Each tensor rank gives its experts other tokens. megatron sums those only under expert parallelism.
             vars(parameter).update(allreduce=False)

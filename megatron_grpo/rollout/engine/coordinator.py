@@ -11,11 +11,11 @@ import torch.distributed as dist
 from megatron_grpo.parallel.world import World, as_tensor
 from megatron_grpo.rollout.engine.replica import Replica
 from megatron_grpo.sampling.controller import Controller
-from megatron_grpo.sampling.messages import Cue, Status
+from megatron_grpo.sampling.messages import NextTurn, Status
 
 # A status travels in a frame of fixed size. Reports that do not fit wait for the next one.
 _MAX_REPORTS, _FRAME_BYTES, _LENGTH_BYTES = 32, 1024, 2
-_News = tuple[list[Status] | None, list[Cue]]
+_News = tuple[list[Status] | None, list[NextTurn]]
 
 
 @dataclass
@@ -27,7 +27,7 @@ class Times:
     deciding: float = 0.0
 
 
-class Link:
+class Coordinator:
     """Shares the replicas' statuses in the background, while the engines go on.
 
     A replica is a run of consecutive ranks, as in vLLM. Its first rank leads: it takes part in the

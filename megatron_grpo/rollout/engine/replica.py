@@ -12,15 +12,15 @@ from megatron_grpo.rewards.calling import Request
 from megatron_grpo.rewards.pool import RewardPool, Scored
 from megatron_grpo.rollout.engine.vllm_engine import Decoding, Engine
 from megatron_grpo.rollout.environments.conversation import Conversations, forked
-from megatron_grpo.rollout.environments.scheduler import Dialogues, Place
+from megatron_grpo.rollout.environments.scheduler import ConversationScheduler, Place
 from megatron_grpo.rollout.records import Completion, Group
-from megatron_grpo.sampling.messages import Cue, Order, Report, Status
+from megatron_grpo.sampling.messages import NextTurn, Order, Report, Status
 
 _IDLE_WAIT_SECONDS = 0.02
 
 
 @dataclass(frozen=True)
-class Equipment:
+class RolloutResources:
     """What all of a rank's tasks share. Only a replica's first rank has `rewards` and `conversations`."""
 
     engine: Engine
@@ -64,7 +64,7 @@ class Task:
 class Replica:
     """All ranks of a replica generate in lockstep. Only the first scores, talks to environments, and reports."""
 
-    def __init__(self, task: Task, equipment: Equipment) -> None:
+    def __init__(self, task: Task, equipment: RolloutResources) -> None:
         self._task, self._equipment = task, equipment
         self._engine, self._tokenizer, self._pool = equipment.engine, equipment.tokenizer, equipment.rewards
         self.groups: dict[int, Group] = {}
@@ -76,7 +76,7 @@ class Replica:
         self._steps_done = self._version = 0
         self._dialogues = None
         if equipment.conversations:
-            self._dialogues = Dialogues(equipment.conversations, task.seed, task.decoding.max_tokens)
+            self._dialogues = ConversationScheduler(equipment.conversations, task.seed, task.decoding.max_tokens)
 
     @property
     def busy(self) -> bool:
@@ -118,10 +118,10 @@ class Replica:
             )
             (self._begin if self._equipment.multi_turn else self._submit)(order.position, len(completions) - 1)
 
-    def cues(self, await_all: bool) -> list[Cue]:
+    def cues(self, await_all: bool) -> list[NextTurn]:
         return self._dialogues.cues(await_all) if self._dialogues else []
 
-    def take(self, cue: Cue) -> None:
+    def take(self, cue: NextTurn) -> None:
         group, turn = self.groups[cue.position], cue.turn
         completion = group.completions[cue.member]
         self._waiting.remove((cue.position, cue.member))

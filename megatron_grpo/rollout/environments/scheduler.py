@@ -7,16 +7,16 @@ from megatron_grpo.data.rows import Row
 from megatron_grpo.rollout.environments.conversation import Conversations, Script
 from megatron_grpo.rollout.environments.pool import Answer
 from megatron_grpo.rollout.records import Group, Turn
-from megatron_grpo.sampling.messages import Cue
+from megatron_grpo.sampling.messages import NextTurn
 
 Place = tuple[int, int]  # position and member
 
 
-class Dialogues:
+class ConversationScheduler:
     def __init__(self, conversations: Conversations, name: str, max_tokens: int) -> None:
         self._conversations, self._name, self._max_tokens = conversations, name, max_tokens
         self._scripts: dict[Place, Script] = {}
-        self._cues: list[Cue] = []
+        self._cues: list[NextTurn] = []
         self.awaited: dict[Place, Future[Answer]] = {}
 
     def begin(self, place: Place, row: Row, group: Group) -> None:
@@ -29,14 +29,14 @@ class Dialogues:
             wish = self._scripts[place].send(result)
         except StopIteration as end:
             del self._scripts[place]
-            self._cues.append(Cue(*place, None, end.value))
+            self._cues.append(NextTurn(*place, None, end.value))
             return
         if isinstance(wish, Turn):
-            self._cues.append(Cue(*place, wish))
+            self._cues.append(NextTurn(*place, wish))
         else:
             self.awaited[place] = wish
 
-    def cues(self, await_all: bool) -> list[Cue]:
+    def cues(self, await_all: bool) -> list[NextTurn]:
         while ready := sorted(place for place, future in self.awaited.items() if await_all or future.done()):
             for place in ready:
                 self.go_on(place, self.awaited.pop(place).result())

@@ -9,7 +9,7 @@ from torch import Tensor
 from megatron_grpo.rollout.records import Batch
 
 
-class Source(abc.ABC):
+class BatchSource(abc.ABC):
     """All of the trainer's ranks make the same calls. The defaults suit a source that has no engine."""
 
     @abc.abstractmethod

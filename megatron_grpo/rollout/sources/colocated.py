@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 from torch import Tensor
 
-from megatron_grpo.checkpoint.resume import Saved
+from megatron_grpo.checkpoint.resume import SavedRun
 from megatron_grpo.launch.job import Job
 from megatron_grpo.launch.watchdog import Watchdog
 from megatron_grpo.metrics.reporter import Listener
@@ -17,14 +17,14 @@ from megatron_grpo.model.fp8.emulation import rounded_weights
 from megatron_grpo.parallel.world import World
 from megatron_grpo.rewards.answers import vote
 from megatron_grpo.rewards.pool import check_failure_rate
-from megatron_grpo.rollout.engine.coordinator import Link, Times
+from megatron_grpo.rollout.engine.coordinator import Coordinator, Times
 from megatron_grpo.rollout.engine.probe import sample_probe
 from megatron_grpo.rollout.engine.replica import Replica, Task
 from megatron_grpo.rollout.engine.vllm_engine import Decoding
-from megatron_grpo.rollout.records import Batch, Completion, Group, Outline, Sample
-from megatron_grpo.rollout.sources.base import Source
+from megatron_grpo.rollout.records import Batch, Completion, Group, GroupSummary, Sample
+from megatron_grpo.rollout.sources.base import BatchSource
 from megatron_grpo.rollout.sources.eval_metrics import evaluation_metrics
-from megatron_grpo.rollout.sources.metrics import Tally
+from megatron_grpo.rollout.sources.metrics import SamplingMetrics
 from megatron_grpo.rollout.sources.partial_rollouts import restore_sampling, sampling_parts
 from megatron_grpo.rollout.sources.setup import equip
 from megatron_grpo.rollout.sources.values import estimate_values
@@ -34,13 +34,13 @@ from megatron_grpo.sampling.filter import judge, keep_all
 _ROLLOUTS_WITHOUT_CALLS = 32
 
 
-class LiveSource(Source):
+class ColocatedSource(BatchSource):
     def __init__(
-        self, job: Job, world: World, watchdog: Watchdog, report: Listener, saved: Saved | None = None
+        self, job: Job, world: World, watchdog: Watchdog, report: Listener, saved: SavedRun | None = None
     ) -> None:
         config, rollout = job.config, job.config.rollout
         self._config, self._world, self._report = config, world, report
-        self._link = Link(world, rollout.vllm_tensor_parallel_size, rollout.deterministic)
+        self._link = Coordinator(world, rollout.vllm_tensor_parallel_size, rollout.deterministic)
         self._equipment, prompts, self._held_out = equip(job, world, self._link, watchdog, report.notice)
         self._engine, self._tokenizer = self._equipment.engine, self._equipment.tokenizer
         self._prompts, self._failure_shown, self._evaluated = prompts, False, False
@@ -55,7 +55,7 @@ class LiveSource(Source):
             prompts, decoding, str(config.seed), functools.partial(judge, config=config), config.max_steps
         )
         self._replica = Replica(self._task, self._equipment)
-        self._tally = Tally(config, saved)
+        self._tally = SamplingMetrics(config, saved)
         stream = prompts.stream(config.data.shuffle, config.seed)
         self._carried = stream, prompts.digest(), self._replica, self._link
         state = restore_sampling(saved, *self._carried, report.notice) if saved else None
@@ -81,7 +81,7 @@ class LiveSource(Source):
         if self._config.advantage.continuations:
             setting = self._config, self._task, self._equipment, self._link
             figures |= estimate_values(*setting, self._replica, outcome.fresh, step)
-        groups, outlines = self._gather(outcome, self._replica)
+        groups, summaries = self._gather(outcome, self._replica)
         held = {
             index: msgspec.structs.replace(groups[position], step=step)
             for index, position in enumerate(outcome.batch)
@@ -90,11 +90,11 @@ class LiveSource(Source):
         if group := next(iter(held.values()), None):
             texts = [(self._transcript(each), each.rewards) for each in group.completions]
             self._report.sample(Sample(step, self._tokenizer.decode(group.prompt_ids), texts))
-        figures = self._world.total(figures) | self._world.largest(
+        figures = self._world.all_reduce_sum(figures) | self._world.all_reduce_max(
             {"time/engine": times.whole, "time/controller": times.deciding}
         )
-        batch = Batch([outlines[position] for position in outcome.batch], held)
-        metrics = self._tally.metrics(outcome, outlines) | figures | self._prompts.metrics()
+        batch = Batch([summaries[position] for position in outcome.batch], held)
+        metrics = self._tally.metrics(outcome, summaries) | figures | self._prompts.metrics()
         self._check_tool_use(metrics, step)
         return batch, metrics
 
@@ -123,7 +123,7 @@ class LiveSource(Source):
         self._replica.pause()
         self._clear_cache_for_repeatability()
         self._link.generate(controller, replica, Times())
-        groups, outlines = self._gather(controller.finish(), replica)
+        groups, summaries = self._gather(controller.finish(), replica)
         own = {
             i: [
                 vote(self._equipment.opening(rows[i], c) + c.last_text(self._tokenizer.decode))
@@ -131,8 +131,10 @@ class LiveSource(Source):
             ]
             for i, group in groups.items()
         }
-        votes = {i: each for part in self._world.share(own, dict[int, list[str]]) for i, each in part.items()}
-        results = [(rows.label(i), outlines[i], votes[i]) for i in range(len(rows))]
+        votes = {
+            i: each for part in self._world.all_gather_object(own, dict[int, list[str]]) for i, each in part.items()
+        }
+        results = [(rows.label(i), summaries[i], votes[i]) for i in range(len(rows))]
         return evaluation_metrics(results, config) | {"time/eval": time.perf_counter() - start}
 
     def probe(self, step: int) -> list[Group]:
@@ -143,7 +145,9 @@ class LiveSource(Source):
         self._replica.pause()
         room, seed = self._equipment.max_length - len(prompt_ids), step * self._link.replicas + self._link.replica
         group = sample_probe(self._engine, prompt_ids, room, self._task.decoding, seed)
-        return [each for each in self._world.share(group if self._link.leads else None, Group | None) if each]
+        return [
+            each for each in self._world.all_gather_object(group if self._link.leads else None, Group | None) if each
+        ]
 
     def parts(self) -> dict[str, Any]:
         return sampling_parts(self.controller.state, *self._carried) | self._tally.parts(self._world.rank)
@@ -183,8 +187,8 @@ class LiveSource(Source):
         lines = [f"[{message['role']}] {message.get('content')}" for message in completion.messages]
         return "\n".join(lines) or self._tokenizer.decode(completion.token_ids)
 
-    def _gather(self, outcome: Outcome, replica: Replica) -> tuple[dict[int, Group], dict[int, Outline]]:
-        """Of the groups that an outcome names: those on this rank, and the outlines of all."""
+    def _gather(self, outcome: Outcome, replica: Replica) -> tuple[dict[int, Group], dict[int, GroupSummary]]:
+        """Of the groups that an outcome names: those on this rank, and the summaries of all."""
         replica.await_scores(outcome.counted)
         groups = {
             position: msgspec.structs.replace(replica.groups[position], version=outcome.version)
@@ -192,15 +196,17 @@ class LiveSource(Source):
             if self._link.leads and position in replica.groups
         }
         replica.release(outcome.released)
-        own = {position: group.outline() for position, group in groups.items()}
-        parts = self._world.share((own, self._equipment.first_failure), tuple[dict[int, Outline], str | None])
-        outlines = {position: outline for part, _ in parts for position, outline in part.items()}
+        own = {position: group.summary() for position, group in groups.items()}
+        parts = self._world.all_gather_object(
+            (own, self._equipment.first_failure), tuple[dict[int, GroupSummary], str | None]
+        )
+        summaries = {position: summary for part, _ in parts for position, summary in part.items()}
         if first := next((failure for _, failure in parts if failure), None):
-            self._check_failures(first, [outlines[position] for position in outcome.counted])
-        return groups, outlines
+            self._check_failures(first, [summaries[position] for position in outcome.counted])
+        return groups, summaries
 
-    def _check_failures(self, first: str, outlines: list[Outline]) -> None:
-        failed = [each.failed for outline in outlines for each in outline.completions if each.rewards]
+    def _check_failures(self, first: str, summaries: list[GroupSummary]) -> None:
+        failed = [each.failed for summary in summaries for each in summary.completions if each.rewards]
         check_failure_rate(sum(failed), len(failed), self._config, first)
         if not self._failure_shown:
             self._failure_shown = True

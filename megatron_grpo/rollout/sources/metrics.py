@@ -8,21 +8,21 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from megatron_grpo.checkpoint.resume import Saved
+from megatron_grpo.checkpoint.resume import SavedRun
 from megatron_grpo.config import Config
 from megatron_grpo.objective.advantages import length_penalty
-from megatron_grpo.rollout.records import Outline, total_reward
+from megatron_grpo.rollout.records import GroupSummary, total_reward
 from megatron_grpo.sampling.controller import Outcome
 from megatron_grpo.sampling.filter import check_reward_key, filter_rewards, is_masked, uniform_verdict, useless_verdict
 from megatron_grpo.sampling.messages import Verdict
 
 
-def reward_metrics(outlines: Sequence[Outline], config: Config) -> dict[str, float]:
+def reward_metrics(summaries: Sequence[GroupSummary], config: Config) -> dict[str, float]:
     """A figure with nothing to average is left out."""
     weights = config.reward_weights
     series: dict[str, list[float]] = defaultdict(list)
-    for outline in outlines:
-        scored = [completion for completion in outline.completions if completion.rewards]
+    for summary in summaries:
+        scored = [completion for completion in summary.completions if completion.rewards]
         totals = []
         for completion in scored:
             if (total := total_reward(completion.rewards, weights)) is not None:
@@ -47,7 +47,7 @@ def reward_metrics(outlines: Sequence[Outline], config: Config) -> dict[str, flo
         metrics |= {"completions/min_length": min(lengths), "completions/max_length": max(lengths)}
     if metrics.get("tools/call_frequency"):
         metrics["tools/failure_frequency"] = metrics["tools/failures"] / metrics["tools/call_frequency"]
-    failures = sum(completion.failed for outline in outlines for completion in outline.completions)
+    failures = sum(completion.failed for summary in summaries for completion in summary.completions)
     return metrics | {"rewards/scored": len(lengths), "rewards/failures": failures}
 
 
@@ -58,8 +58,8 @@ class Totals(msgspec.Struct):
     trained: int = 0
 
 
-class Tally:
-    def __init__(self, config: Config, saved: Saved | None = None) -> None:
+class SamplingMetrics:
+    def __init__(self, config: Config, saved: SavedRun | None = None) -> None:
         self._config = config
         self.totals: Totals = saved.part("tokens", Totals) if saved and saved.has("tokens") else Totals()
         self._key_checked = False
@@ -68,18 +68,18 @@ class Tally:
         """What this rank adds to a checkpoint."""
         return {"tokens": self.totals} if rank == 0 else {}
 
-    def metrics(self, outcome: Outcome, outlines: dict[int, Outline]) -> dict[str, float]:
+    def metrics(self, outcome: Outcome, summaries: dict[int, GroupSummary]) -> dict[str, float]:
         config = self._config
-        counted = [outlines[position] for position in outcome.counted]
+        counted = [summaries[position] for position in outcome.counted]
         if not self._key_checked:
-            completions = [each for outline in counted for each in outline.completions]
+            completions = [each for summary in counted for each in summary.completions]
             self._key_checked = check_reward_key(
                 "sampling.filter_reward", config.sampling.filter_reward, completions, config
             )
         generated = _tokens(counted)
         self.totals.generated += generated
-        self.totals.trained += _tokens([outlines[position] for position in outcome.fresh])
-        staleness = [each.staleness for position in outcome.batch for each in outlines[position].completions]
+        self.totals.trained += _tokens([summaries[position] for position in outcome.fresh])
+        staleness = [each.staleness for position in outcome.batch for each in summaries[position].completions]
         filtered = [[r for r in filter_rewards(each.completions, config) if r is not None] for each in counted]
         verdicts = [
             useless_verdict(values, each.completions, config) for values, each in zip(filtered, counted, strict=True)
@@ -92,7 +92,7 @@ class Tally:
             "groups_all_right": verdicts.count(Verdict.ALL_RIGHT),
             "groups_all_wrong": verdicts.count(Verdict.ALL_WRONG),
             "groups_carried": outcome.carried,
-            "groups_replayed": len(outcome.replayed),
+            "groups_replayed": len(outcome.reused),
             "groups_expired": outcome.expired,
             "prompts_skipped": outcome.skipped_prompts,
             "exhausted": int(outcome.exhausted),
@@ -111,5 +111,5 @@ class Tally:
         return reward_metrics(counted, config) | {f"sampling/{name}": value for name, value in figures.items()}
 
 
-def _tokens(outlines: Sequence[Outline]) -> int:
-    return sum(completion.length for outline in outlines for completion in outline.completions)
+def _tokens(summaries: Sequence[GroupSummary]) -> int:
+    return sum(completion.length for summary in summaries for completion in summary.completions)

@@ -6,9 +6,9 @@ from typing import Any
 
 import msgspec
 
-from megatron_grpo.checkpoint.resume import Saved
+from megatron_grpo.checkpoint.resume import SavedRun
 from megatron_grpo.data.stream import PromptStream
-from megatron_grpo.rollout.engine.coordinator import Link
+from megatron_grpo.rollout.engine.coordinator import Coordinator
 from megatron_grpo.rollout.engine.replica import Replica
 from megatron_grpo.rollout.records import Group
 from megatron_grpo.sampling.state import State
@@ -39,7 +39,9 @@ class _Sampling(msgspec.Struct):
     """A digest of the rows, which the rest names by number."""
 
 
-def sampling_parts(state: State, stream: PromptStream, prompts: str, replica: Replica, link: Link) -> dict[str, Any]:
+def sampling_parts(
+    state: State, stream: PromptStream, prompts: str, replica: Replica, link: Coordinator
+) -> dict[str, Any]:
     """What this rank adds to a checkpoint."""
     parts: dict[str, Any] = {}
     if link.leads and replica.groups:
@@ -50,7 +52,12 @@ def sampling_parts(state: State, stream: PromptStream, prompts: str, replica: Re
 
 
 def restore_sampling(
-    saved: Saved, stream: PromptStream, prompts: str, replica: Replica, link: Link, notify: Callable[[str], None]
+    saved: SavedRun,
+    stream: PromptStream,
+    prompts: str,
+    replica: Replica,
+    link: Coordinator,
+    notify: Callable[[str], None],
 ) -> State:
     """Put the stream and the replica where they were, and return the controller's state."""
     if not saved.has("sampling"):  # The run replayed a file so far.

@@ -4,7 +4,7 @@ import itertools
 import os
 from collections.abc import Callable, Sequence
 
-from megatron_grpo.config.schema import Source
+from megatron_grpo.config.schema import DatasetConfig
 from megatron_grpo.data.checking import checked_rows
 from megatron_grpo.data.prompts import Prompts
 from megatron_grpo.data.spool import Contents, Spool, write_spool
@@ -17,7 +17,7 @@ _TOKENISED_ROWS = 20_000
 
 
 def load_prompts(
-    sources: Sequence[Source],
+    sources: Sequence[DatasetConfig],
     split: str,
     job: Job,
     limit: int,
@@ -29,11 +29,11 @@ def load_prompts(
     """The first rank reads and checks all sources. Prompts of more than `limit` tokens are left out."""
     prompts = Prompts(tokenizer, job.architecture.vocab, job.config, notify)
     # Evaluations may share a folder. Training has it alone, and so replaces what a killed job left.
-    owner = "" if job.training else f"-{world.share(os.getpid(), int)[0]}"
-    for number, source in enumerate(sources):
+    owner = "" if job.training else f"-{world.all_gather_object(os.getpid(), int)[0]}"
+    for number, dataset in enumerate(sources):
         path, contents = job.logs / f".prompts-{split}-{number}{owner}", None
         if world.rank == 0:
-            contents = write_spool(path, itertools.islice(checked_rows(source, job.config, split), max_rows))
-        spool = Spool(path, world.share(contents, Contents | None)[0])
-        prompts.add(source, spool, limit, split != "train" or spool.contents.rows <= _TOKENISED_ROWS, world)
+            contents = write_spool(path, itertools.islice(checked_rows(dataset, job.config, split), max_rows))
+        spool = Spool(path, world.all_gather_object(contents, Contents | None)[0])
+        prompts.add(dataset, spool, limit, split != "train" or spool.contents.rows <= _TOKENISED_ROWS, world)
     return prompts

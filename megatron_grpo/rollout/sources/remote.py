@@ -1,6 +1,6 @@
 """Asynchronous runs: the trainer's calls to engines on other devices, and the engines' loop that answers them.
 
-The engines run the same `LiveSource` as in a colocated run, but go on to later steps' batches while they have no
+The engines run the same `ColocatedSource` as in a colocated run, but go on to later steps' batches while they have no
 call to answer. A batch waits with the state that a checkpoint of its step needs.
 """
 
@@ -11,16 +11,16 @@ from typing import Any, Literal
 import msgspec
 from torch import Tensor
 
-from megatron_grpo.checkpoint.resume import Saved
+from megatron_grpo.checkpoint.resume import SavedRun
 from megatron_grpo.launch.job import Job
 from megatron_grpo.launch.watchdog import Watchdog
 from megatron_grpo.metrics.reporter import Listener
-from megatron_grpo.model.weights.mapping import entries
+from megatron_grpo.model.weights.mapping import param_mappings
 from megatron_grpo.parallel.bridge import Bridge
 from megatron_grpo.parallel.world import World
-from megatron_grpo.rollout.records import Batch, Group, Outline, Sample
-from megatron_grpo.rollout.sources.base import Source
-from megatron_grpo.rollout.sources.colocated import LiveSource
+from megatron_grpo.rollout.records import Batch, Group, GroupSummary, Sample
+from megatron_grpo.rollout.sources.base import BatchSource
+from megatron_grpo.rollout.sources.colocated import ColocatedSource
 
 _Method = Literal["start", "load_weights", "collect", "evaluate", "parts", "close"]
 _Call = tuple[_Method, int]
@@ -31,7 +31,7 @@ _PROBE_INTERVAL = 8
 class _Reply(msgspec.Struct):
     """From one engine rank to one trainer rank."""
 
-    outlines: list[Outline] = []
+    summaries: list[GroupSummary] = []
     held: dict[int, Group] = {}
     metrics: dict[str, int | float] = {}
     parts: dict[str, bytes] = {}
@@ -39,8 +39,8 @@ class _Reply(msgspec.Struct):
     probes: list[Group] = []
 
 
-class RemoteSource(Source):
-    def __init__(self, bridge: Bridge, report: Listener, saved: Saved | None) -> None:
+class RemoteSource(BatchSource):
+    def __init__(self, bridge: Bridge, report: Listener, saved: SavedRun | None) -> None:
         self._bridge, self._report = bridge, report
         self._call("start", saved.step if saved else 0)
 
@@ -51,7 +51,7 @@ class RemoteSource(Source):
     def collect(self, step: int) -> tuple[Batch, dict[str, float]]:
         replies = self._ask("collect", step)
         held = {index: group for reply in replies for index, group in reply.held.items()}
-        return Batch(replies[0].outlines, held, replies[0].probes), replies[0].metrics
+        return Batch(replies[0].summaries, held, replies[0].probes), replies[0].metrics
 
     def evaluate(self, steps_done: int) -> dict[str, float]:
         return self._ask("evaluate", steps_done)[0].metrics
@@ -64,12 +64,12 @@ class RemoteSource(Source):
 
     def _call(self, method: _Method, step: int = 0) -> None:
         self._bridge.ring().wait()
-        self._bridge.everyone.share((method, step), _Call | None)
+        self._bridge.everyone.all_gather_object((method, step), _Call | None)
 
     def _ask(self, method: _Method, step: int = 0) -> list[_Reply]:
         self._call(method, step)
         everyone = self._bridge.everyone
-        replies = everyone.exchange([None] * everyone.size, _Reply | None)[self._bridge.trainers :]
+        replies = everyone.all_to_all_object([None] * everyone.size, _Reply | None)[self._bridge.trainers :]
         for item in replies[0].news:
             self._report.notice(item) if isinstance(item, str) else self._report.sample(item)
         return replies
@@ -88,7 +88,9 @@ class EngineServer:
         """Batches that it took since one gave the mismatch check something to compare."""
         bridge.ring().wait()
         _, self._finished = self._hear()
-        self._source = LiveSource(job, world, watchdog, self, Saved(job, self._finished) if self._finished else None)
+        self._source = ColocatedSource(
+            job, world, watchdog, self, SavedRun(job, self._finished) if self._finished else None
+        )
 
     def notice(self, text: str) -> None:
         self._news.append(text)
@@ -106,7 +108,7 @@ class EngineServer:
                 if self._finished == config.max_steps or not source.generate(self._finished + 1, bell.is_completed):
                     break
                 self._finish_batch()
-                if self._world.share(bell.is_completed(), bool)[0]:
+                if self._world.all_gather_object(bell.is_completed(), bool)[0]:
                     break
             bell.wait()
             method, step = self._hear()
@@ -114,8 +116,8 @@ class EngineServer:
             if method == "close":
                 return source.close()
             if method == "load_weights":
-                table = entries(self._job.architecture, 1)
-                shapes = {name: shape for entry in table for name, shape in entry.sources.items()}
+                table = param_mappings(self._job.architecture, 1)
+                shapes = {name: shape for mapping in table for name, shape in mapping.hf_shapes.items()}
                 source.load_weights(zip(shapes, self._bridge.receive(shapes.values(), config.model.dtype), strict=True))
                 source.controller.lag, self._taken = source.controller.lag - self._taken, 0
             elif method == "collect":
@@ -126,10 +128,10 @@ class EngineServer:
     def _finish_batch(self) -> None:
         self._finished += 1
         batch, metrics = self._source.collect(self._finished)
-        self._source.controller.lag += bool(batch.outlines)
+        self._source.controller.lag += bool(batch.summaries)
         state = self._source.parts() if self._job.config.checkpoint.save else {}
         parts = {name: msgspec.msgpack.encode(part) for name, part in state.items()}
-        self._ready.append(_Reply(batch.outlines, batch.held, metrics, parts, self._news))
+        self._ready.append(_Reply(batch.summaries, batch.held, metrics, parts, self._news))
         self._news = []
 
     def _hand_over(self, step: int) -> None:
@@ -137,25 +139,25 @@ class EngineServer:
             self._finish_batch()
         reply = self._ready.popleft()
         self._parts, reply.parts = reply.parts, {}
-        if reply.outlines:
+        if reply.summaries:
             self._taken += 1
             self._unchecked += 1
-            if any(not each.staleness for outline in reply.outlines for each in outline.completions):
+            if any(not each.staleness for summary in reply.summaries for each in summary.completions):
                 self._unchecked = 0
             elif self._unchecked == _PROBE_INTERVAL:
                 reply.probes, self._unchecked = self._source.probe(step), 0
         self._answer(reply)
 
     def _hear(self) -> _Call:
-        return self._bridge.everyone.share(None, _Call | None)[0]
+        return self._bridge.everyone.all_gather_object(None, _Call | None)[0]
 
     def _answer(self, reply: _Reply) -> None:
         """The first rank speaks for all. Groups and parts are spread over the trainer's ranks."""
         trainers, first = self._bridge.trainers, self._world.rank == 0
-        common: dict[str, Any] = {"outlines": reply.outlines, "metrics": reply.metrics, "probes": reply.probes}
+        common: dict[str, Any] = {"summaries": reply.summaries, "metrics": reply.metrics, "probes": reply.probes}
         replies = [_Reply(**common) if first else _Reply() for _ in range(trainers)]
         replies[0].news, self._news = reply.news + self._news if first else [], []
         replies[self._world.rank % trainers].parts = reply.parts
         for index, group in reply.held.items():
             replies[index % trainers].held[index] = group
-        self._bridge.everyone.exchange([*replies, *[None] * self._world.size], _Reply | None)
+        self._bridge.everyone.all_to_all_object([*replies, *[None] * self._world.size], _Reply | None)

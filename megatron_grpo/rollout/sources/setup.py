@@ -13,8 +13,8 @@ from megatron_grpo.launch.job import Job
 from megatron_grpo.launch.watchdog import Watchdog
 from megatron_grpo.parallel.world import World
 from megatron_grpo.rewards.pool import RewardPool
-from megatron_grpo.rollout.engine.coordinator import Link
-from megatron_grpo.rollout.engine.replica import Equipment
+from megatron_grpo.rollout.engine.coordinator import Coordinator
+from megatron_grpo.rollout.engine.replica import RolloutResources
 from megatron_grpo.rollout.engine.vllm_engine import Engine
 from megatron_grpo.rollout.environments.conversation import Conversations
 from megatron_grpo.rollout.environments.pool import EnvironmentPool
@@ -22,27 +22,29 @@ from megatron_grpo.rollout.sources.prompts import load_prompts
 
 
 def equip(
-    job: Job, world: World, link: Link, watchdog: Watchdog, notify: Callable[[str], None]
-) -> tuple[Equipment, Prompts, Prompts]:
+    job: Job, world: World, link: Coordinator, watchdog: Watchdog, notify: Callable[[str], None]
+) -> tuple[RolloutResources, Prompts, Prompts]:
     """Also returns the training and the held-out prompts. The engine is last, so that mistakes show first."""
     config, multi_turn = job.config, job.config.environment.active
     rewards = RewardPool(config, job.reward_functions) if link.leads else None
     environments = EnvironmentPool(config) if link.leads and multi_turn else None
-    tools = world.share(environments.schemas if environments else [], list[dict[str, Any]])[0]
+    tools = world.all_gather_object(environments.schemas if environments else [], list[dict[str, Any]])[0]
     tokenizer = _tokenizer(job, tools)
 
     room = max(config.rollout.max_completion_length, config.eval.max_completion_length or 0)
     context = min(job.architecture.context, config.environment.max_length) if multi_turn else job.architecture.context
     limit = min(config.data.max_prompt_length or context, context - (1 if multi_turn else room))
     load = functools.partial(load_prompts, job=job, limit=limit, tokenizer=tokenizer, world=world, notify=notify)
-    prompts = load(config.data.all_sources if job.training else [], "train")
-    held_out = load(config.eval.all_sources, "test", max_rows=config.eval.max_prompts)
+    prompts = load(config.data.datasets if job.training else [], "train")
+    held_out = load(config.eval.datasets, "test", max_rows=config.eval.max_prompts)
 
     max_length = context if multi_turn else max(prompts.longest, held_out.longest) + room
     stop_ids = {i for i in (*job.architecture.stop_ids, tokenizer.end_id) if i is not None}
-    engine = Engine(job, max_length, stop_ids, watchdog, f"{world.share(uuid.uuid4().hex, str)[0]}-{link.replica}-")
+    engine = Engine(
+        job, max_length, stop_ids, watchdog, f"{world.all_gather_object(uuid.uuid4().hex, str)[0]}-{link.replica}-"
+    )
     conversations = Conversations(config, environments, tokenizer, stop_ids, max_length) if environments else None
-    return Equipment(engine, tokenizer, max_length, multi_turn, rewards, conversations), prompts, held_out
+    return RolloutResources(engine, tokenizer, max_length, multi_turn, rewards, conversations), prompts, held_out
 
 
 def _tokenizer(job: Job, tools: list[dict[str, Any]]) -> Tokenizer:

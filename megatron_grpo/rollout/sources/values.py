@@ -9,15 +9,21 @@ from dataclasses import replace
 from megatron_grpo.config import Config
 from megatron_grpo.objective.advantages import length_penalty
 from megatron_grpo.objective.values import step_starts
-from megatron_grpo.rollout.engine.coordinator import Link, Times
-from megatron_grpo.rollout.engine.replica import Equipment, Replica, Task
+from megatron_grpo.rollout.engine.coordinator import Coordinator, Times
+from megatron_grpo.rollout.engine.replica import Replica, RolloutResources, Task
 from megatron_grpo.rollout.records import Completion, Group, total_reward
 from megatron_grpo.sampling.controller import plain_controller
 from megatron_grpo.sampling.filter import keep_all
 
 
 def estimate_values(
-    config: Config, task: Task, equipment: Equipment, link: Link, source: Replica, positions: Sequence[int], step: int
+    config: Config,
+    task: Task,
+    equipment: RolloutResources,
+    link: Coordinator,
+    source: Replica,
+    positions: Sequence[int],
+    step: int,
 ) -> dict[str, float]:
     """Each replica continues its own groups, whose prefixes it may have cached. Returns this rank's costs."""
     began = time.perf_counter()
@@ -59,6 +65,6 @@ def estimate_values(
 
 
 def _mean_reward(group: Group, config: Config) -> float | None:
-    totals = [(total_reward(each.rewards, config.reward_weights), each) for each in group.outline().completions]
+    totals = [(total_reward(each.rewards, config.reward_weights), each) for each in group.summary().completions]
     shaped = [total - length_penalty(each, config) for total, each in totals if total is not None]
     return statistics.fmean(shaped) if shaped else None
