@@ -38,7 +38,7 @@ def main(rows: str = "1000000") -> None:
         job.logs.mkdir()
         tokenizer, alone = load_tokenizer(job.tokenizer, {}), World(0, 1, None, None, None)
         before, start = own_mib(), time.perf_counter()
-        prompts = load_prompts(job.config.data.datasets, "train", job, 512, tokenizer, alone, print)
+        prompts = load_prompts("train", job, 512, tokenizer, alone, print)
         prompts.digest()
         stream = prompts.stream(True, 0)
         prompts.next_usable(stream.draw)

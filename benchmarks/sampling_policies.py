@@ -54,7 +54,10 @@ def measure(words: str) -> str:
         from megatron_grpo.parallel.groups import init_distributed
         from megatron_grpo.rollout.sources.colocated import ColocatedSource
 
-        watchdog, report = Watchdog(job.logs, 0, job.config, sys.stderr), Reporter(job.config, sys.stderr, active=False)
+        watchdog, report = (
+            Watchdog(job.logs, 0, job.config.parallel.timeout, [], sys.stderr),
+            Reporter(job.config, sys.stderr, active=False),
+        )
         source = ColocatedSource(job, init_distributed(job.config, placement)[0], watchdog, report)
         weights = load_file(job.model_folder / "model.safetensors")
         tokens = useful = seconds = 0.0

@@ -23,6 +23,7 @@ from support import (
 
 import megatron_grpo
 from megatron_grpo import InputError
+from megatron_grpo.config.rollout import EnvironmentConfig
 from megatron_grpo.data.tool_calls import ToolCall, read_reply
 from megatron_grpo.rollout.environments.pool import EnvironmentPool
 
@@ -157,7 +158,7 @@ def test_a_live_model_calls_tools_and_reads_their_results(tmp_path, tiny):
 
 def test_a_tool_that_fails_or_hangs_becomes_an_observation():
     config = make_config(environment={"tools": [f"{FUNCTIONS}:double"], "timeout": 0.5, "workers": 1})
-    with contextlib.closing(EnvironmentPool(config)) as pool:
+    with contextlib.closing(EnvironmentPool(config.environment, config.workers)) as pool:
         calls = [
             *(ToolCall("double", {"x": x}) for x in range(4)),
             ToolCall("other", {}),
@@ -171,20 +172,20 @@ def test_a_tool_that_fails_or_hangs_becomes_an_observation():
 
 def test_an_environment_takes_its_columns_as_people_spell_them():
     config = make_config(environment={"factory": f"{FUNCTIONS}:Game"}, rewards=["environment"])
-    with contextlib.closing(EnvironmentPool(config)) as pool:
+    with contextlib.closing(EnvironmentPool(config.environment, config.workers)) as pool:
         assert pool.reset("key", {"prompt": [], "KIND": "plain"}).result().text == " 77"
 
 
 def test_an_environments_reward_is_never_dropped_unnoticed():
     with pytest.raises(InputError, match="add `environment` to rewards"):
-        EnvironmentPool(make_config(environment=GAME["environment"]))
+        EnvironmentPool(EnvironmentConfig(**GAME["environment"]), make_config().workers)
 
 
 @pytest.mark.parametrize("fault", ["hang", "exit", "eat"])
 def test_a_stuck_tool_spares_the_state_of_every_environment_on_its_worker(fault):
     environment = {"factory": f"{FUNCTIONS}:SamplingMetrics", "timeout": 0.5 if fault == "hang" else 60, "workers": 1}
     config = make_config(environment=environment, scoring={"max_memory_gib": 0.5}, rewards=["environment"])
-    with contextlib.closing(EnvironmentPool(config)) as pool:
+    with contextlib.closing(EnvironmentPool(config.environment, config.workers)) as pool:
 
         def add(key, what):
             return pool.use_tools(key, [ToolCall("add", {"what": what})]).result().results[0]

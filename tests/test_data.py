@@ -19,8 +19,8 @@ from support import VOCAB, make_config, random_groups, write_lines
 
 from megatron_grpo import InputError
 from megatron_grpo.cli import main
-from megatron_grpo.config.schema import DataConfig, DatasetConfig
-from megatron_grpo.data.spool import read_rows
+from megatron_grpo.config.data import DataConfig, DatasetConfig
+from megatron_grpo.data.row_store import read_rows
 from megatron_grpo.data.stream import PromptStream
 from megatron_grpo.data.tokenizer import load_tokenizer
 from megatron_grpo.parallel.world import World
@@ -167,11 +167,12 @@ def test_long_prompts_are_left_out_and_reported_and_sources_share_columns(tmp_pa
 
 
 def load(folder, model, sources, limit, notices, calls=None):
-    job = SimpleNamespace(config=make_config(), architecture=SimpleNamespace(vocab=VOCAB), logs=folder, training=True)
+    config = make_config().changed("data", sources=sources)
+    job = SimpleNamespace(config=config, architecture=SimpleNamespace(vocab=VOCAB), logs=folder, training=True)
     real, calls = load_tokenizer(model, {}), [] if calls is None else calls
     tokenizer = copy.copy(real)
     tokenizer.encode = lambda prompt: calls.append(prompt) or real.encode(prompt)
-    return load_prompts(sources, "train", job, limit, tokenizer, World(0, 1, None, None, None), notices.append)
+    return load_prompts("train", job, limit, tokenizer, World(0, 1, None, None, None), notices.append)
 
 
 def test_a_large_source_is_tokenised_as_it_is_drawn(tmp_path, tiny):

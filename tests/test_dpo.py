@@ -7,9 +7,10 @@ from support import END, merged, random_groups, replay_settings, run_command, tr
 
 import megatron_grpo
 from megatron_grpo import InputError
-from megatron_grpo.data.pairs import encode_pair, pair_row
+from megatron_grpo.data.completions import encode_completions, with_completions
 from megatron_grpo.data.tokenizer import load_tokenizer
 
+SIDES = ("chosen", "rejected")
 BETA, RATE = 0.3, 0.05
 # With a huge epsilon, Adam without momentum is plain gradient descent.
 DESCENT = {
@@ -112,10 +113,13 @@ def test_conversational_pairs_in_all_their_spellings_give_the_same_tokens(tiny):
         ["20", *answers],
         ["20", *(user + a for a in answers)],
     ):
-        row = pair_row({"prompt": prompt, "chosen": sides[0], "rejected": sides[1]})
-        assert encode_pair(row, load_tokenizer(tiny, {})) == ([1, 3, 20, END, 1, 4], [[30, 31, END], [30, END]])
+        row = with_completions({"prompt": prompt, "chosen": sides[0], "rejected": sides[1]}, SIDES)
+        assert encode_completions(row, SIDES, load_tokenizer(tiny, {})) == (
+            [1, 3, 20, END, 1, 4],
+            [[30, 31, END], [30, END]],
+        )
     with pytest.raises(InputError, match="needs a column named rejected"):
-        pair_row({"prompt": "20", "chosen": "30"})
+        with_completions({"prompt": "20", "chosen": "30"}, SIDES)
 
 
 @pytest.mark.parametrize(

@@ -13,8 +13,8 @@ from support import read_lines, write_lines
 from test_data import load, rows_of, user
 
 from megatron_grpo import InputError
-from megatron_grpo.config.schema import DatasetConfig
-from megatron_grpo.data.pairs import encode_pair, pair_row
+from megatron_grpo.config.data import DatasetConfig
+from megatron_grpo.data.completions import encode_completions, with_completions
 from megatron_grpo.data.tokenizer import load_tokenizer
 
 QUESTION = 'What is "2 + 2"?\nIt\'s é.'
@@ -68,7 +68,8 @@ def test_a_last_message_of_the_assistants_is_continued(pair):
     assert (ids := ours.encode(prompt)) == template_ids(theirs, prompt, continue_final_message=True)
     assert theirs.decode(ids).endswith(ours.opening(prompt)) and ours.opening(prompt) == "Working it out:"
     rest = [{"role": "assistant", "content": " 4"}]
-    shared, (chosen, _) = encode_pair(pair_row({"prompt": prompt, "chosen": rest, "rejected": " 5"}), ours)
+    row = with_completions({"prompt": prompt, "chosen": rest, "rejected": " 5"}, sides := ("chosen", "rejected"))
+    shared, (chosen, _) = encode_completions(row, sides, ours)
     assert shared == ids and theirs.decode(chosen).startswith(f" 4{theirs.eos_token}")
 
 

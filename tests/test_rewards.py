@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from support import FUNCTIONS, make_config, read_lines
 
 from megatron_grpo import GRPOError, InputError
-from megatron_grpo.config.schema import DataConfig, DatasetConfig
-from megatron_grpo.data.spool import read_rows
+from megatron_grpo.config.data import DataConfig, DatasetConfig
+from megatron_grpo.data.row_store import read_rows
 from megatron_grpo.rewards import exact_match, format_reward, math_reward, regex_reward
 from megatron_grpo.rewards.answers import vote
 from megatron_grpo.rewards.calling import Request
@@ -135,7 +135,7 @@ def test_equal_answers_cast_the_same_vote():
 @contextlib.contextmanager
 def scorer(*names, timeout=60, **kwargs):
     rewards = [{"function": f"{FUNCTIONS}:{name}" if name != "math" else name, "kwargs": kwargs} for name in names]
-    pool = RewardPool(make_config(rewards=rewards, scoring={"timeout": timeout, "workers": 1}), {})
+    pool = RewardPool(make_config(rewards=rewards, scoring={"timeout": timeout, "workers": 1}).workers, {})
 
     def score(*texts, **row):
         return pool.submit(Request({"prompt": "p", **row}, list(texts), [[1]] * len(texts), 7, 9)).result()
@@ -158,7 +158,7 @@ def test_verls_batch_form_and_the_keys_that_verl_adds(shared):
     (row,) = read_rows(DatasetConfig(path=str(folder / "prompts.jsonl")), DataConfig(), "train")
     config = make_config(rewards=[f"{folder}/rewards.py:{name}" for name in ("in_batches", "with_turns")])
     request = Request(row, ["4", "5", "4"], [[1]] * 3, 0, 1)
-    with contextlib.closing(RewardPool(config, {})) as pool:
+    with contextlib.closing(RewardPool(config.workers, {})) as pool:
         assert [list(each.rewards.values()) for each in pool.submit(request).result()] == [[1, 1], [0, 0], [1, 1]]
         # The prompt, three calls, their results and the answer are eight turns.
         request.conversations = [[{"role": role, "content": "4"} for role in ["assistant", "tool", "tool"] * 3]] * 3
@@ -236,6 +236,6 @@ def test_a_missing_column_or_function_is_named():
 
 def test_a_function_that_eats_memory_is_killed_and_counted():
     config = make_config(rewards=[f"{FUNCTIONS}:eats_memory"], scoring={"max_memory_gib": 0.3, "workers": 1})
-    with contextlib.closing(RewardPool(config, {})) as pool:
+    with contextlib.closing(RewardPool(config.workers, {})) as pool:
         results = pool.submit(Request({"prompt": "p"}, ["a", "eat"], [[1], [1]], 0, 1)).result()
     assert [result.failed for result in results] == [False, True] and "scoring.max_memory_gib" in pool.first_failure

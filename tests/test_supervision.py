@@ -12,10 +12,8 @@ from megatron_grpo.metrics.progress import ProgressBar
 def test_a_hung_engine_step_ends_the_rank_with_a_message(tmp_path):
     program = (
         "import pathlib, sys, time\n"
-        "from megatron_grpo.config import load_config\n"
         "from megatron_grpo.launch.watchdog import Watchdog\n"
-        "config = load_config({'model': {'path': 'unused'}, 'parallel': {'timeout': 0.1}})\n"
-        "watchdog = Watchdog(pathlib.Path(sys.argv[1]), 3, config, sys.stdout)\n"
+        "watchdog = Watchdog(pathlib.Path(sys.argv[1]), 3, 0.1, [], sys.stdout)\n"
         "watchdog.start()\n"
         "with watchdog.guard('the step'):\n"
         "    time.sleep(60)\n"

@@ -20,14 +20,14 @@ TOOLS = [{"function": {"name": "f", "parameters": {"properties": {"a": {"type": 
 @pytest.fixture(scope="module")
 def pool():
     config = make_config(environment={"tools": [f"{FUNCTIONS}:double"], "workers": 1})
-    with contextlib.closing(EnvironmentPool(config)) as pool:
+    with contextlib.closing(EnvironmentPool(config.environment, config.workers)) as pool:
         yield pool
 
 
 def converse(pool, tokenizer, prompt, replies):
     """Play the model's part in a conversation. Returns the completion, and what it read before each reply."""
     completion, contexts, replies = Completion([], [], None, {}), [], iter(replies)
-    conversations = Conversations(make_config(), pool, tokenizer, {tokenizer.end_id}, 10_000)
+    conversations = Conversations(pool, tokenizer, {tokenizer.end_id}, 10_000, 8)
     script, sent = conversations.script("key", {"prompt": prompt}, Group(1, [], [completion]), completion, 999), None
     with contextlib.suppress(StopIteration):
         while True:
@@ -64,7 +64,7 @@ def test_a_call_as_the_template_writes_it_runs_and_the_model_reads_on_as_in_tran
 def test_the_text_from_reset_is_added_to_content_in_parts(tmp_path):
     theirs = published.save_tokenizer(tmp_path, "qwen3")
     config = make_config(environment={"factory": f"{FUNCTIONS}:Greeter", "workers": 1})
-    with contextlib.closing(EnvironmentPool(config)) as pool:
+    with contextlib.closing(EnvironmentPool(config.environment, config.workers)) as pool:
         _, (context,) = converse(pool, load_tokenizer(tmp_path, {}), user([{"type": "text", "text": "Hi."}]), ["Bye"])
     assert "user\nHi. Welcome.<|im_end|>" in theirs.decode(context)
 
@@ -96,4 +96,4 @@ def test_a_message_may_hold_several_calls():
 def test_other_text_is_no_call_and_a_broken_call_is_a_fault():
     assert [read_reply(text, TOOLS).calls for text in ('{"name": "Ada"}', "4", "[g(1)]")] == [[]] * 3
     for text in ("[TOOL_CALLS][{", "<tool_call>[1]</tool_call>", "[f(a=open('x'))]", "[f(1)]"):
-        assert [bool(call.fault) for call in read_reply(text, TOOLS).calls] == [True]
+        assert [bool(call.error) for call in read_reply(text, TOOLS).calls] == [True]

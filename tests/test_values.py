@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from support import END, FUNCTIONS, VOCAB, live_settings, merged, read_lines, training_steps
 
 import megatron_grpo
-from megatron_grpo.config.schema import AdvantageConfig
+from megatron_grpo.config.objective import AdvantageConfig
 from megatron_grpo.objective.values import step_advantages, step_starts
 
 

@@ -5,11 +5,13 @@ import typing
 
 from pydantic import BaseModel
 
-from megatron_grpo.config.schema import Config, DatasetConfig, RewardConfig
+from megatron_grpo.config.data import DatasetConfig
+from megatron_grpo.config.rollout import RewardConfig
+from megatron_grpo.config.schema import Config
 
 INTRODUCTION = """# Settings
 
-<!-- Written by tools/config_reference.py from megatron_grpo/config/schema.py. -->
+<!-- Written by tools/config_reference.py from the sections in megatron_grpo/config. -->
 
 Give settings in a YAML file, and override any with `--section.key VALUE`. Entries of a list go by
 number (`--rewards.0.weight 2`), and `null` unsets a key. Paths in a file are relative to that file,

@@ -81,15 +81,15 @@ def _newest_sound(root: Path, world: World, notify: Callable[[str], None]) -> in
     if tracked.isdecimal():
         older = [step for step in steps if step < int(tracked)]
         steps = [int(tracked), *older, *(step for step in steps if step > int(tracked))]
-    faults = []
+    errors = []
     for step in world.all_gather_object(steps, list[int])[0]:
         check = functools.partial(_check_share, root / iteration_name(step), world)
-        if not (fault := world.first_failure(check, folder.DamagedError)):
+        if not (error := world.first_failure(check, folder.DamagedError)):
             return step
-        faults.append(fault)
-        notify(f"warning: the checkpoint of step {step} is damaged, and is passed over: {fault}")
-    if faults:
-        raise InputError(f"no checkpoint in {root} is whole ({faults[0]}): restore one, or choose another output_dir")
+        errors.append(error)
+        notify(f"warning: the checkpoint of step {step} is damaged, and is passed over: {error}")
+    if errors:
+        raise InputError(f"no checkpoint in {root} is whole ({errors[0]}): restore one, or choose another output_dir")
     return 0
 
 

@@ -11,7 +11,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from megatron_grpo.data.spool import read_rows
+    from megatron_grpo.data.row_store import read_rows
 
     data = load_config({"model": {"path": "."}, "data": {"path": arguments.file}}, arguments.settings).data
     for row in read_rows(data.datasets[0], data, "train"):

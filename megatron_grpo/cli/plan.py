@@ -35,11 +35,11 @@ def run(arguments: argparse.Namespace) -> None:
 
     planner = Planner(model, int(cluster.gpu_gib * GIB))
     config = config.changed("parallel", data=config.parallel.data or max(1, devices // config.parallel.model_ranks))
-    faults = list(layout_errors(config, model))
+    errors = list(layout_errors(config, model))
     if config.parallel.ranks != devices:
-        faults.append(f"it has {config.parallel.ranks} ranks, and there are {devices} GPUs")
-    if faults:
-        print("The config's layout cannot run: " + "; ".join(faults))
+        errors.append(f"it has {config.parallel.ranks} ranks, and there are {devices} GPUs")
+    if errors:
+        print("The config's layout cannot run: " + "; ".join(errors))
     else:
         plan = planner.plan(config)
         print(f"The config's layout on {devices} GPUs, in GiB on each. Activations and phases are estimates.\n")

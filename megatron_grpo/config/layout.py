@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from megatron_grpo.config.architecture import Architecture
-from megatron_grpo.config.schema import Config, ParallelConfig
+from megatron_grpo.config.model import ParallelConfig
+from megatron_grpo.config.schema import Config
 
 AXES = ("tensor", "pipeline", "context", "expert", "data")
 

@@ -36,7 +36,7 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: S
     try:
         return Config.model_validate(settings)
     except ValidationError as error:
-        raise InputError("\n".join(_explain(fault) for fault in error.errors())) from None
+        raise InputError("\n".join(_explain(found) for found in error.errors())) from None
 
 
 def all_keys(section: type[BaseModel] = Config, prefix: str = "") -> Iterator[str]:
@@ -106,12 +106,12 @@ def anchored_path(text: str, base: Path, may_be_hub_name: bool = True) -> str:
     return text if may_be_hub_name and hub_name else os.path.realpath(base / os.path.expanduser(text))
 
 
-def _explain(fault: Any) -> str:
-    key = ".".join(map(str, fault["loc"]))
-    if fault["type"] == "missing":
+def _explain(found: Any) -> str:
+    key = ".".join(map(str, found["loc"]))
+    if found["type"] == "missing":
         return f"{key} is required"
-    if fault["type"] != "extra_forbidden":
-        value = redacted(fault["input"], key.rpartition(".")[2])
-        return f"{key} is {value!r:.200}: {fault['msg'].removeprefix('Value error, ').removeprefix('Input ')}"
-    wanted = ".".join(part for part in fault["loc"] if isinstance(part, str))
-    return "\n".join(advice(wanted, fault["input"], list(all_keys())))
+    if found["type"] != "extra_forbidden":
+        value = redacted(found["input"], key.rpartition(".")[2])
+        return f"{key} is {value!r:.200}: {found['msg'].removeprefix('Value error, ').removeprefix('Input ')}"
+    wanted = ".".join(part for part in found["loc"] if isinstance(part, str))
+    return "\n".join(advice(wanted, found["input"], list(all_keys())))

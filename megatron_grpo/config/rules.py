@@ -2,6 +2,7 @@
 
 import importlib.util
 from collections.abc import Collection, Iterator
+from fnmatch import fnmatch
 from pathlib import Path
 
 from megatron_grpo.config.functions import BUILT_IN_REWARDS
@@ -9,7 +10,7 @@ from megatron_grpo.config.schema import Config
 
 
 def setting_errors(config: Config, supplied: Collection[str] = (), training: bool = True) -> Iterator[str]:
-    """`supplied` names the rewards whose function came from Python."""
+    """A message for each broken rule. `supplied` names the rewards whose function came from Python."""
     yield from _input_errors(config, training)
     yield from _reward_errors(config, supplied)
     yield from _parallel_errors(config)
@@ -20,8 +21,7 @@ def setting_errors(config: Config, supplied: Collection[str] = (), training: boo
             yield "wandb.project is set, but Weights & Biases is not installed: pip install wandb"
         yield from _objective_errors(config)
         yield from _guard_errors(config)
-        if config.loss.loss_type == "dpo":
-            yield from _dpo_errors(config)
+        yield from _loss_errors(config)
         if config.sampling.dynamic:
             yield from _sampling_errors(config)
 
@@ -47,7 +47,7 @@ def _input_errors(config: Config, training: bool) -> Iterator[str]:
 
 def _reward_errors(config: Config, supplied: Collection[str]) -> Iterator[str]:
     names = [reward.name for reward in config.rewards]
-    if not names and (config.rollout.replay or not config.reads_pairs):
+    if not names and (config.rollout.replay or not config.completion_columns):
         yield "rewards is empty: list at least one, with a name and a function"
     for name in sorted({name for name in names if names.count(name) > 1}):
         yield f"rewards: the name {name!r} is used twice"
@@ -72,7 +72,7 @@ def _generation_errors(config: Config) -> Iterator[str]:
     rollout, environment = config.rollout, config.environment
     if rollout.engine_devices:
         if not config.generates:
-            yield "rollout.engine_devices is set, but no engine runs with rollout.replay or with pairs from a file"
+            yield "rollout.engine_devices is set, but no engine runs with rollout.replay or on completions from data"
         if rollout.offload:
             yield "rollout.offload is for a shared device, but rollout.engine_devices gives the engines their own"
         if rollout.deterministic and config.sampling.max_staleness:
@@ -83,20 +83,20 @@ def _generation_errors(config: Config) -> Iterator[str]:
         yield "the reward `environment` needs environment.factory"
 
 
-def _dpo_errors(config: Config) -> Iterator[str]:
-    if not config.loss.beta:
-        yield "DPO needs loss.beta above 0. Its paper has 0.1"
-    used = ("loss_type", "beta", "mask_truncated_completions", "router_aux_loss_coef", "use_bias_correction_kl")
-    for name in config.loss.model_dump(exclude_defaults=True):
-        if name not in used and not name.startswith("vllm_"):
-            yield f"loss.{name} has no place in DPO's loss"
-    if config.advantage.estimator in ("gae", "vineppo"):
-        yield f"DPO compares whole completions, so it cannot use advantage.estimator: {config.advantage.estimator}"
-    if config.reads_pairs:
-        needs_engine = {"sampling.dynamic": config.sampling.dynamic, "eval": config.eval.datasets}
-        needs_engine |= {"environment": config.environment.active}
-        for key in filter(needs_engine.get, needs_engine):
-            yield f"{key} needs rewards. Without them, DPO reads its pairs from data.path, and nothing is generated"
+def _loss_errors(config: Config) -> Iterator[str]:
+    """Where the settings differ from what the objective's spec asks for."""
+    spec, estimator = config.loss.objective, config.advantage.estimator
+    if spec.needs_reference and not config.loss.beta:
+        yield f"{spec.name} needs loss.beta above 0, such as 0.1"
+    for key in config.loss.model_dump(exclude_defaults=True) if spec.loss_keys else ():
+        if not any(fnmatch(key, pattern) for pattern in spec.loss_keys.split()):
+            yield f"loss.{key} has no place in {spec.name}'s loss"
+    if spec.compares > 1 and estimator in ("gae", "vineppo"):
+        yield f"{spec.name} compares whole completions, so it cannot use advantage.estimator: {estimator}"
+    needs_engine = {"sampling.dynamic": config.sampling.dynamic, "eval": config.eval.datasets}
+    needs_engine["environment"] = config.environment.active
+    for key in filter(needs_engine.get, needs_engine) if config.completion_columns else ():
+        yield f"{key} needs rewards. Without them, {spec.name} reads completions from data.path, and generates none"
 
 
 def _precision_errors(config: Config) -> Iterator[str]:
@@ -117,7 +117,7 @@ def _precision_errors(config: Config) -> Iterator[str]:
 
 def _objective_errors(config: Config) -> Iterator[str]:
     rollout, advantage, loss = config.rollout, config.advantage, config.loss
-    if rollout.num_generations < 2 and not (advantage.function or advantage.continuations or config.reads_pairs):
+    if rollout.num_generations < 2 and not (advantage.function or advantage.continuations or config.completion_columns):
         yield "rollout.num_generations is 1, so every advantage would be 0: use at least 2"
     if (minibatches := config.optimizer.steps_per_generation) > rollout.prompts_per_step:
         yield (

@@ -3,9 +3,10 @@
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from megatron_grpo.config.rollout import RewardConfig
 from megatron_grpo.config.schema import Config
 
 REDACTED = "<redacted>"
@@ -48,17 +49,17 @@ def public_settings(config: Config) -> dict[str, Any]:
     return redacted(config.model_dump(mode="json"))
 
 
-def scrubbed(text: str, config: Config) -> str:
-    """A message without the secrets of the settings and of the environment's variables."""
+def scrubbed(text: str, rewards: Sequence[RewardConfig]) -> str:
+    """A message without the secrets in the rewards' arguments and in environment variables."""
     # Among settings, such names may be a stop token's or an answer's.
     variables = [value for name, value in os.environ.items() if name.endswith(("_KEY", "_TOKEN"))]
-    for secret in (*variables, *_secrets([dict(os.environ), *(reward.kwargs for reward in config.rewards)])):
+    for secret in (*variables, *_secrets([dict(os.environ), *(reward.kwargs for reward in rewards)])):
         text = text.replace(secret, REDACTED) if len(secret) >= _SHORTEST_SCRUBBED else text
     return _without_keys(text)
 
 
 def secret_errors(config: Config) -> Iterator[str]:
-    """A replay calls no reward function and reads no prompts, so it can do without theirs."""
+    """A message for each setting that is still redacted, but for the rewards and data that a replay never reads."""
     sections = config.model_dump(mode="json", exclude={"rewards", "data", "eval"} if config.rollout.replay else None)
     sections |= {f"rewards.{index}": reward for index, reward in enumerate(sections.pop("rewards", []))}
     for section, values in sections.items():

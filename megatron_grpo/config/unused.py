@@ -9,7 +9,7 @@ from megatron_grpo.config.schema import Config
 
 
 def unused_settings(config: Config) -> Iterator[str]:
-    """They are allowed, so that one setting on the command line can switch a whole feature off."""
+    """A warning for each setting without effect. None is an error, so that one flag can switch a feature off."""
     changed = [
         f"{name}.{key}"
         for name, section in config
@@ -27,8 +27,8 @@ def unused_settings(config: Config) -> Iterator[str]:
 def _surprises(config: Config) -> Iterator[str]:
     """Settings that do have an effect, but hardly the one that was meant."""
     loss, temperature = config.loss, config.rollout.temperature
-    if config.reads_pairs and temperature != 1:
-        yield f"DPO on pairs samples nothing, but rollout.temperature divides logits by {temperature:g}: set it to 1"
+    if config.completion_columns and temperature != 1:
+        yield f"this run samples nothing, but rollout.temperature divides logits by {temperature:g}: set it to 1"
     cap = loss.upper_epsilon
     if loss.loss_type == "cispo" and not loss.function and cap < 1:
         yield f"cispo caps each token's weight at {cap:g}, not at 1 + {cap:g}: set loss.epsilon_high above 1, such as 5"

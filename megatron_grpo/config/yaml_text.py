@@ -9,43 +9,28 @@ import yaml
 from megatron_grpo.errors import InputError
 
 MAX_BYTES, MAX_VALUES, MAX_NESTING = 2**22, 100_000, 50
+_TOO_DEEP = f"it is nested deeper than the limit of {MAX_NESTING}, or has an alias within itself"
 _INT, _FLOAT = "tag:yaml.org,2002:int", "tag:yaml.org,2002:float"
 
 
 class _Loader(yaml.SafeLoader):
-    def __init__(self, stream: Any) -> None:
-        super().__init__(stream)
-        self._open = 0
-        self._measures: dict[int, tuple[int, int]] = {}
-        """Each finished node's values and levels, with aliases counted as what they stand for."""
-
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        mark = self.peek_event().start_mark
-        alias, self._open = self.check_event(yaml.AliasEvent), self._open + 1
-        _require(self._open <= MAX_NESTING, f"it is nested deeper than the limit of {MAX_NESTING}", mark)
-        node: Any = super().compose_node(parent, index)
-        self._open -= 1
-        _require(not alias or id(node) in self._measures, "it has an alias within itself", mark)
-        if not alias:
-            entries = [] if isinstance(node, yaml.ScalarNode) else node.value
-            parts = [
-                self._measures[id(each)]
-                for entry in entries
-                for each in (entry if isinstance(entry, tuple) else [entry])
-            ]
-            values, levels = 1 + sum(n for n, _ in parts), 1 + max((n for _, n in parts), default=0)
-            _require(values <= MAX_VALUES, f"with its aliases it has over {MAX_VALUES:,} values", mark)
-            _require(levels <= MAX_NESTING, f"it is nested deeper than the limit of {MAX_NESTING}", mark)
-            self._measures[id(node)] = values, levels
-        return node
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        """PyYAML keeps the last of two equal keys without a word."""
-        seen = set()
-        for key, _ in node.value:
-            _require(str(key.value) not in seen, f"the key {key.value!r} is given twice", key.start_mark)
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
+    def construct_document(self, node: yaml.Node) -> Any:
+        """First walk the nodes as aliases would expand them. PyYAML also keeps the last of two equal keys silently."""
+        pending, values = [(node, 1)], 1
+        while pending:
+            parent, depth = pending.pop()
+            _require(depth <= MAX_NESTING, _TOO_DEEP, parent)
+            children = parent.value if isinstance(parent, yaml.SequenceNode) else []
+            names = set()
+            for key, value in parent.value if isinstance(parent, yaml.MappingNode) else ():
+                _require(isinstance(key, yaml.ScalarNode), "a key should be a name", key)
+                _require(key.value not in names, f"the key {key.value!r} is given twice", key)
+                names.add(key.value)
+                children.append(value)
+            values += len(children)
+            _require(values <= MAX_VALUES, f"with its aliases it has over {MAX_VALUES:,} values", parent)
+            pending += [(child, depth + 1) for child in children]
+        return super().construct_document(node)
 
 
 # By YAML 1.1, 1e-6 is text, 010 is 8 and 1:30 is 90.
@@ -61,24 +46,24 @@ _Loader.add_implicit_resolver(
 )
 
 
-def _require(condition: bool, problem: str, mark: Any) -> None:
+def _require(condition: bool, problem: str, node: yaml.Node) -> None:
     if not condition:
-        raise yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
+        raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
 
 
-def parse_yaml(text: str | bytes, source: object) -> Any:
-    """A message gives the place of a mistake, but not the text there, which may hold a key."""
+def parse_yaml(text: str | bytes, origin: object) -> Any:
+    """The value of YAML text. An error gives the place of a mistake, but not the text there, which may be a secret."""
     try:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         mark, problem = error.problem_mark, ", ".join(filter(None, [error.context, error.problem]))
         place = f"line {mark.line + 1}, column {mark.column + 1}: " if mark else ""
-        hint = ". Indent with spaces, not tabs" if "'\\t'" in problem else ""
-        if not hint and "\xa0" in (text if isinstance(text, str) else text.decode(errors="replace")):
-            hint = ". It has no-break spaces, as text copied from a web page does: make them plain ones"
-        raise InputError(f"{source} is not valid YAML: {place}{problem}{hint}") from None
+        hint = ". YAML takes plain spaces, not tabs or no-break spaces" * isinstance(error, yaml.scanner.ScannerError)
+        raise InputError(f"{origin} is not valid YAML: {place}{problem}{hint}") from None
     except (yaml.YAMLError, ValueError) as error:
-        raise InputError(f"{source} is not valid YAML: {error}") from None
+        raise InputError(f"{origin} is not valid YAML: {error}") from None
+    except RecursionError:
+        raise InputError(f"{origin} is not valid YAML: {_TOO_DEEP}") from None
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
@@ -95,6 +80,6 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 
 def dump_yaml(settings: dict[str, Any]) -> str:
-    """Text such as 1e5 is quoted, so that it is read back as text."""
+    """YAML that `parse_yaml` reads back as it was: text such as 1e5 is quoted."""
     dumper = type("Dumper", (yaml.SafeDumper,), {"yaml_implicit_resolvers": _Loader.yaml_implicit_resolvers})
     return yaml.dump(settings, Dumper=dumper, sort_keys=False, allow_unicode=True)

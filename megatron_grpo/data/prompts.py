@@ -1,4 +1,4 @@
-"""The usable prompts of a run, from all its sources."""
+"""The usable prompts of a run, from all its datasets."""
 
 import hashlib
 import json
@@ -7,13 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from megatron_grpo.config.schema import Config, DatasetConfig
+from megatron_grpo.config.data import DataConfig, DatasetConfig
+from megatron_grpo.data.completions import render_completions
 from megatron_grpo.data.messages import text_of
-from megatron_grpo.data.pairs import render_pair
+from megatron_grpo.data.row_store import RowStore
 from megatron_grpo.data.rows import Row
-from megatron_grpo.data.spool import Spool
 from megatron_grpo.data.stream import PromptStream
 from megatron_grpo.data.tokenizer import Tokenizer
 from megatron_grpo.errors import InputError
@@ -25,17 +23,20 @@ _SAMPLE, _ROUND_TRIPS = 1_000, 100
 @dataclass
 class _Part:
     dataset: DatasetConfig
-    spool: Spool
+    store: RowStore
     kept: Sequence[int]
     checked: bool
-    """Whether those are known to fit."""
+    """Whether the kept rows were all tokenised, and so are known to fit."""
 
 
 class Prompts(Sequence[Row]):
-    """DatasetConfig after dataset. Every row has every column, with None where its source gave nothing."""
+    """The rows of one dataset after another. Each has every column, with None where its dataset gave nothing."""
 
-    def __init__(self, tokenizer: Tokenizer, vocab: int, config: Config, notify: Callable[[str], None]) -> None:
-        self._tokenizer, self._vocab, self._config, self._notify = tokenizer, vocab, config, notify
+    def __init__(
+        self, tokenizer: Tokenizer, vocab: int, data: DataConfig, columns: Sequence[str], notify: Callable[[str], None]
+    ) -> None:
+        """`columns` are those that hold completions, which the chat template must accept too."""
+        self._tokenizer, self._vocab, self._data, self._columns, self._notify = tokenizer, vocab, data, columns, notify
         self._drawn = self._rejected = self._reported = 0
         self._parts: list[_Part] = []
         self._blank: Row = {}
@@ -51,7 +52,7 @@ class Prompts(Sequence[Row]):
 
     def __getitem__(self, index: Any) -> Any:
         part, row = self._find(index)
-        return self._blank | part.spool.row(row)
+        return self._blank | part.store.row(row)
 
     def label(self, index: int) -> str:
         dataset = self._find(index)[0].dataset
@@ -61,10 +62,11 @@ class Prompts(Sequence[Row]):
         return PromptStream(self.sizes, [part.dataset.weight for part in self._parts], shuffle, seed)
 
     def next_usable(self, draw: Callable[[], int]) -> int:
+        """Draw until a row fits. Those that the template rejects are counted."""
         while True:
             part, row = self._find(index := draw())
             self._drawn += 1
-            length = 0 if part.checked else self._length(part.dataset, part.spool, row)
+            length = 0 if part.checked else self._length(part.dataset, part.store, row)
             if isinstance(length, str):
                 self._rejected += 1
                 if self._rejected == 1:
@@ -79,36 +81,36 @@ class Prompts(Sequence[Row]):
         return {"data/rejected_prompts": new, "data/rejected_rate": rate} if new else {}
 
     def digest(self) -> str:
-        """Changes with any row, and with the rows' order. Checkpoints store it."""
+        """A hash of the rows and their order. Checkpoints store it, so its method must not change."""
         digest = hashlib.sha256(repr(self.sizes).encode())
         for part in self._parts:
-            rows = (self._blank | part.spool.row(row) for row in part.kept)
-            for item in rows if part.checked else [part.spool.contents.checksum]:
+            rows = (self._blank | part.store.row(row) for row in part.kept)
+            for item in rows if part.checked else [part.store.contents.checksum]:
                 digest.update(json.dumps(item, sort_keys=True).encode())
         return digest.hexdigest()
 
     def close(self) -> None:
-        """Call when no rank will read another row."""
+        """Remove the rows' files. No rank may read another row."""
         for part in self._parts:
-            part.spool.path.unlink(missing_ok=True)
+            part.store.path.unlink(missing_ok=True)
 
-    def add(self, dataset: DatasetConfig, spool: Spool, limit: int, check_all: bool, world: World) -> None:
+    def add(self, dataset: DatasetConfig, store: RowStore, limit: int, check_all: bool, world: World) -> None:
         """Prompts of over `limit` tokens are left out. The ranks share the tokenising."""
-        count = spool.contents.rows
+        count = len(store)
         sample = range(count) if check_all else range(0, count, count // _SAMPLE)
-        own = [self._length(dataset, spool, row) for row in sample[world.rank :: world.size]]
+        own = [self._length(dataset, store, row) for row in sample[world.rank :: world.size]]
         parts = world.all_gather_object(own, list[int | str])
         results = [parts[number % world.size][number // world.size] for number in range(len(sample))]
         lengths = {row: length for row, length in zip(sample, results, strict=True) if isinstance(length, int)}
-        if faults := [fault for fault in results if isinstance(fault, str)]:
+        if errors := [error for error in results if isinstance(error, str)]:
             if check_all:
-                raise InputError(faults[0])
-            if not lengths or len(faults) > self._config.data.max_rejected_rate * len(sample):
+                raise InputError(errors[0])
+            if not lengths or len(errors) > self._data.max_rejected_rate * len(sample):
                 raise InputError(
-                    f"{len(faults)} of {len(sample)} sampled prompts are rejected, which is above "
-                    f"data.max_rejected_rate. First, {faults[0]}"
+                    f"{len(errors)} of {len(sample)} sampled prompts are rejected, which is above "
+                    f"data.max_rejected_rate. First, {errors[0]}"
                 )
-        self._check_round_trips(dataset, spool, list(lengths)[:_ROUND_TRIPS])
+        self._check_round_trips(dataset, store, list(lengths)[:_ROUND_TRIPS])
         fitting = [row for row, length in lengths.items() if length <= limit]
         share = f"{len(lengths) - len(fitting)} of {len(sample)}{'' if check_all else ' sampled'}"
         notice = (
@@ -119,22 +121,22 @@ class Prompts(Sequence[Row]):
             raise InputError(notice)
         longest = max(lengths[row] for row in fitting)
         if not check_all:  # A prompt has no more tokens than bytes, beyond those of the template.
-            longest = min(limit, longest + int(np.diff(spool.offsets).max()))
+            longest = min(limit, longest + store.contents.longest_bytes)
         self.longest = max(self.longest, longest)
-        self._parts.append(_Part(dataset, spool, fitting if check_all else range(count), check_all))
-        self._blank |= dict.fromkeys(spool.contents.columns)
+        self._parts.append(_Part(dataset, store, fitting if check_all else range(count), check_all))
+        self._blank |= store.contents.columns
         if len(fitting) < len(lengths):
             self._notify(notice)
 
-    def _check_round_trips(self, dataset: DatasetConfig, spool: Spool, rows: list[int]) -> None:
+    def _check_round_trips(self, dataset: DatasetConfig, store: RowStore, rows: list[int]) -> None:
         """A tokenizer that loses text in most prompts is the wrong one. One that lacks a few characters is not."""
         tokenizer = self._tokenizer
-        lost = {row: text for row in rows for text in _texts(spool.row(row)) if not tokenizer.round_trips(text)}
+        lost = {row: text for row in rows for text in _texts(store.row(row)) if not tokenizer.round_trips(text)}
         if lost:
             row, text = next(iter(lost.items()))
             message = (
-                f"the tokenizer loses text in {len(lost)} of the first {len(rows)} prompts checked. {dataset.path}, row "
-                f"{row + 1}: {text!r:.80} comes back as {tokenizer.decode(tokenizer.encode_rendered(text))!r:.80}"
+                f"the tokenizer loses text in {len(lost)} of the first {len(rows)} prompts checked. {dataset.path}, "
+                f"row {row + 1}: {text!r:.80} comes back as {tokenizer.decode(tokenizer.encode_rendered(text))!r:.80}"
             )
             unexplained = sum(tokenizer.unknown_id not in tokenizer.encode_rendered(text) for text in lost.values())
             if unexplained > len(rows) / 2:
@@ -148,13 +150,12 @@ class Prompts(Sequence[Row]):
             index -= len(part.kept)
         raise IndexError(index)
 
-    def _length(self, dataset: DatasetConfig, spool: Spool, number: int) -> int | str:
+    def _length(self, dataset: DatasetConfig, store: RowStore, number: int) -> int | str:
         """The prompt's tokens, or why the row cannot be used."""
-        row = spool.row(number)
+        row = store.row(number)
         try:
             ids = self._tokenizer.encode(row["prompt"])
-            if self._config.reads_pairs:
-                render_pair(row, self._tokenizer)
+            render_completions(row, self._columns, self._tokenizer)
             if max(ids) >= self._vocab:
                 raise InputError(
                     f"the tokenizer gives the id {max(ids)}, outside the model's vocabulary of {self._vocab}"

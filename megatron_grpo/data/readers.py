@@ -1,6 +1,5 @@
 """Read a table of prompts, whatever its format, as (place, record) pairs. The place is for messages."""
 
-import codecs
 import contextlib
 import csv
 import functools
@@ -8,14 +7,13 @@ import gzip
 import io
 import itertools
 import json
-import re
 import zlib
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from megatron_grpo.config.schema import DatasetConfig
+from megatron_grpo.config.data import DatasetConfig
 from megatron_grpo.errors import InputError
 
 Records = Iterator[tuple[str, Any]]
@@ -23,7 +21,6 @@ _DELIMITERS = ",\t;|"
 _HEADER_SEARCH_LINES = 20
 MAX_ROW_CHARACTERS, MAX_ARRAY_BYTES, MAX_NESTING = 2**26, 2**30, 100
 _TOO_DEEP = f"lists and objects are nested deeper than the limit of {MAX_NESTING}"
-_UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -43,7 +40,7 @@ def fold(name: str) -> str:
 
 
 def read_records(dataset: DatasetConfig, split: str, prompt_columns: Collection[str]) -> Records:
-    """`prompt_columns` are the folded names by which a CSV file's header is recognised."""
+    """A dataset's records. A CSV file's header is the first line with one of the folded `prompt_columns`."""
     path = Path(dataset.path)
     if _is_dataset(path):
         return _read_dataset(dataset, dataset.split or split)
@@ -80,22 +77,21 @@ def _numbered(name: object, records: Iterable[Any]) -> Records:
 
 
 def _read_lines(path: Path) -> Iterator[str]:
-    """A line that is too long for a row comes in parts, of which the first shows that."""
+    """The file's lines. One that is too long for a row comes in parts, of which the first shows that."""
     number = 0
     try:
         with path.open("rb") as raw:
             binary = _unpacked(raw)
-            utf16 = binary.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-            text = io.TextIOWrapper(binary, "utf-16" if utf16 else "utf-8-sig", "surrogateescape", newline="")
-            for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_CHARACTERS + 1), ""), start=1):
+            text = io.TextIOWrapper(binary, json.detect_encoding(binary.peek(4)), newline="")
+            while line := text.readline(MAX_ROW_CHARACTERS + 1):
+                number += 1
                 if "\0" in line:
-                    raise InputError(
-                        f"{path}, line {number}: it has a NUL character. If it is UTF-16, save it as UTF-8"
-                    )
-                if not line.isascii() and _UNDECODED.search(line):
-                    raise InputError(f"{path}, line {number}: this is not UTF-8 text. Save the file as UTF-8")
+                    raise InputError(f"{path}, line {number}: it has a NUL character, so it is damaged or is not text")
                 yield line
-    except (OSError, EOFError, zlib.error, UnicodeDecodeError) as error:
+    except UnicodeDecodeError as error:
+        number += 1 + error.object.count(b"\n", 0, error.start)
+        raise InputError(f"{path}, line {number}: this is not UTF-8 text. Save the file as UTF-8") from None
+    except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"cannot read {path} after line {number}: {error}") from None
 
 
@@ -155,7 +151,7 @@ def _check_nesting(place: str, value: Any) -> None:
 
 
 def _read_csv(path: Path, lines: Iterator[str], prompt_columns: Collection[str]) -> Records:
-    """Every cell stays text, so that 025 stays 025."""
+    """The rows below the header, but for empty ones. Every cell stays text, so that 025 stays 025."""
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     head = list(itertools.islice(lines, _HEADER_SEARCH_LINES))
     for number, line in enumerate(head, start=1):

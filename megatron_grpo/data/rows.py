@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
-from megatron_grpo.config.schema import DataConfig, DatasetConfig
+from megatron_grpo.config.data import DataConfig, DatasetConfig
 from megatron_grpo.data.messages import Message, read_messages
 from megatron_grpo.data.readers import fold, is_arrow, read_records
 from megatron_grpo.errors import InputError

@@ -17,7 +17,7 @@ _MISTRAL_NAMED = re.compile(r"\s*([\w.-]+)(?:\[CALL_ID\](\w+))?(?:\[ARGS\])?(\{.
 class ToolCall(NamedTuple):
     name: str
     arguments: dict[str, Any]
-    fault: str | None = None
+    error: str | None = None
     """Why it cannot be made."""
     id: str | None = None
     """The model's own, if it wrote one."""

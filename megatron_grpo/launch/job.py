@@ -11,12 +11,14 @@ import msgspec
 
 from megatron_grpo.config import Config
 from megatron_grpo.config.architecture import Architecture, read_architecture
+from megatron_grpo.config.data import DatasetConfig
 from megatron_grpo.config.files import overwrite_errors
 from megatron_grpo.config.functions import function_errors
 from megatron_grpo.config.layout import layout_errors, with_sequence_for_experts
 from megatron_grpo.config.locate import model_folder, tokenizer_path
+from megatron_grpo.config.model import ParallelConfig
+from megatron_grpo.config.rollout import RewardConfig
 from megatron_grpo.config.rules import setting_errors
-from megatron_grpo.config.schema import ParallelConfig, RewardConfig
 from megatron_grpo.config.secrets import secret_errors
 from megatron_grpo.data.checking import check_first_rows
 from megatron_grpo.errors import InputError
@@ -63,15 +65,17 @@ def prepare_job(
     architecture = read_architecture(model_folder(config.model.path, weights=False, revision=config.model.revision))
     _refuse(layout_errors(config, architecture))
     config = with_sequence_for_experts(config, architecture)
-    if not external_placement():  # Else hundreds of ranks might read the same file.
-        check_first_rows(config, training)
+    if not (config.rollout.replay or external_placement()):  # Else hundreds of ranks might read the same file.
+        wanted: list[tuple[DatasetConfig, int | None]] = [(each, None) for each in config.data.datasets if training]
+        for dataset, rows in wanted + [(each, config.eval.max_prompts) for each in config.eval.datasets]:
+            check_first_rows(dataset, config.data, config.completion_columns, rows)
     folder = model_folder(config.model.path, revision=config.model.revision)
     tokenizer = tokenizer_path(config.model.tokenizer, folder)
     return Job(config, architecture, folder, tokenizer, functions, training, deadline, config_file)
 
 
-def _refuse(faults: Iterable[str]) -> None:
-    if message := "\n".join(faults):
+def _refuse(errors: Iterable[str]) -> None:
+    if message := "\n".join(errors):
         raise InputError(message)
 
 

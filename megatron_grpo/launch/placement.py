@@ -10,7 +10,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from megatron_grpo.config.schema import ParallelConfig
+from megatron_grpo.config.model import ParallelConfig
 from megatron_grpo.errors import InputError
 
 _PR_SET_PDEATHSIG = 1

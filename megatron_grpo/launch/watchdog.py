@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NoReturn, TextIO
 
-from megatron_grpo.config import Config
+from megatron_grpo.config.rollout import RewardConfig
 from megatron_grpo.config.secrets import scrubbed
 from megatron_grpo.errors import GRPOError, InputError
 from megatron_grpo.text import printable
@@ -39,10 +39,12 @@ def disk_full(logs: Path) -> str:
 class Watchdog:
     """Ends this rank when it fails, when another has, or when a guarded call hangs."""
 
-    def __init__(self, logs: Path, rank: int, config: Config, errors: TextIO | None) -> None:
-        """`errors` is where to show the first error, or None where the launcher shows it."""
-        self._logs, self._rank, self._config, self._errors = logs, rank, config, errors
-        self._timeout = config.parallel.timeout
+    def __init__(
+        self, logs: Path, rank: int, timeout: float, rewards: list[RewardConfig], errors: TextIO | None
+    ) -> None:
+        """Messages are cleared of the secrets in `rewards`. The job's first goes to `errors`, unless that is None."""
+        self._logs, self._rank, self._rewards, self._errors = logs, rank, rewards, errors
+        self._timeout = timeout
         self._deadline: tuple[float, str] | None = None
         self._status = 1
         self._stopped = threading.Event()
@@ -67,13 +69,13 @@ class Watchdog:
         """Exit at once: an orderly shutdown would wait for ranks that are waiting for this one."""
         self._ending.acquire()
         try:
-            message = scrubbed(self._describe(error), self._config)
+            message = scrubbed(self._describe(error), self._rewards)
             if self._record(message):
                 if isinstance(error, InputError):
                     self._status = error.exit_status
                 if self._errors:
                     print(printable(f"error: {message}"), file=self._errors, flush=True)
-            print(scrubbed("".join(traceback.format_exception(error)), self._config), file=sys.stderr, flush=True)
+            print(scrubbed("".join(traceback.format_exception(error)), self._rewards), file=sys.stderr, flush=True)
         finally:
             os._exit(self._status)
 

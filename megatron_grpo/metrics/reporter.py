@@ -144,7 +144,7 @@ class Reporter:
                 write(self._loggers[name])
         except Exception as error:
             del self._loggers[name]
-            cause = scrubbed(f"{type(error).__name__}: {error}", self._config)
+            cause = scrubbed(f"{type(error).__name__}: {error}", self._config.rewards)
             self.notice(f"warning: {name} failed, and gets no more of this job's metrics ({cause}). See metrics.jsonl")
 
     def _show(self, write: Callable[[], None]) -> None:

@@ -2,22 +2,23 @@
 
 import contextlib
 from collections.abc import Iterator
+from pathlib import Path
 
 import torch
 
-from megatron_grpo.config import Config
+from megatron_grpo.config.training import ProfileConfig
 from megatron_grpo.parallel.world import World
 
 
 @contextlib.contextmanager
-def tracing(config: Config, world: World, step: int) -> Iterator[None]:
+def tracing(settings: ProfileConfig, output_dir: Path, world: World, step: int) -> Iterator[None]:
     """Writes a trace for Perfetto or chrome://tracing, and a table of the operators that took longest."""
-    if step not in config.profile.steps or world.rank not in config.profile.ranks:
+    if step not in settings.steps or world.rank not in settings.ranks:
         yield
         return
     with torch.profiler.profile() as profiler:
         yield
-    path = config.output_dir / "profile" / f"step{step}-rank{world.rank}"
+    path = output_dir / "profile" / f"step{step}-rank{world.rank}"
     path.parent.mkdir(exist_ok=True)
     profiler.export_chrome_trace(f"{path}.json.gz")
     order = "self_device_time_total" if world.device.type == "cuda" else "self_cpu_time_total"

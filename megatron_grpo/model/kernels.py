@@ -8,7 +8,7 @@ import torch
 
 from megatron_grpo.config import Config
 from megatron_grpo.config.architecture import Architecture
-from megatron_grpo.config.schema import ModelConfig
+from megatron_grpo.config.model import ModelConfig
 from megatron_grpo.errors import InputError
 
 # In float32 its matrix products would round to TF32.

@@ -8,7 +8,7 @@ import torch
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.optimizer import OptimizerConfig, clip_grads, get_megatron_optimizer
 
-from megatron_grpo.config import schema
+from megatron_grpo.config import training
 from megatron_grpo.model.sharded import ShardedModel
 from megatron_grpo.model.weights.shards import Shard
 
@@ -30,7 +30,7 @@ def _sum_gradients(modules: list[torch.nn.Module], _tokens: torch.Tensor, **opti
 
 
 class Optimizer:
-    def __init__(self, policy: ShardedModel, settings: schema.OptimizerConfig) -> None:
+    def __init__(self, policy: ShardedModel, settings: training.OptimizerConfig) -> None:
         self._settings, self._shards = settings, policy.shards
         self.updates = 0
         """Adam's step count."""

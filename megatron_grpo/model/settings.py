@@ -9,7 +9,7 @@ from megatron.core.transformer import TransformerConfig
 from megatron_grpo.config import Config
 from megatron_grpo.config.architecture import Architecture
 from megatron_grpo.config.layout import stage_layers
-from megatron_grpo.config.schema import ModelConfig
+from megatron_grpo.config.model import ModelConfig
 from megatron_grpo.model.kernels import Kernels
 
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from megatron_grpo.config import Config
 from megatron_grpo.config.functions import import_function
-from megatron_grpo.config.schema import AdvantageConfig
+from megatron_grpo.config.objective import AdvantageConfig
 from megatron_grpo.errors import InputError
 from megatron_grpo.rollout.records import CompletionSummary, GroupSummary
 

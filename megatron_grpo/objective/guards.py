@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from megatron_grpo.config.schema import GuardsConfig
+from megatron_grpo.config.objective import GuardsConfig
 
 _MAX_KL_ERROR = 0.2
 

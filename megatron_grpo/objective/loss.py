@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from megatron_grpo.config.schema import LossConfig
+from megatron_grpo.config.objective import LossConfig
 from megatron_grpo.objective.terms import MAX_LOG_RATIO, Inputs, policy_term
 from megatron_grpo.objective.tokens import Tokens
 

@@ -2,7 +2,7 @@
 
 import math
 
-from megatron_grpo.config.schema import OptimizerConfig
+from megatron_grpo.config.training import OptimizerConfig
 
 
 def learning_rate(settings: OptimizerConfig, update: int, updates: int) -> float:

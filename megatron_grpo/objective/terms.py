@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from megatron_grpo.config.functions import import_function
-from megatron_grpo.config.schema import LossConfig
+from megatron_grpo.config.objective import LossConfig
 from megatron_grpo.errors import InputError
 from megatron_grpo.objective.tokens import Tokens
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from megatron_grpo.config.schema import AdvantageConfig
+from megatron_grpo.config.objective import AdvantageConfig
 
 
 def step_starts(pieces: Sequence[str], settings: AdvantageConfig) -> list[int]:

@@ -49,6 +49,10 @@ class World:
             return [item]
         return self.all_to_all_object([msgspec.Raw(msgspec.msgpack.encode(item))] * self.size, kind)
 
+    def from_first_rank(self, make: Callable[[], Any], kind: Any) -> Any:
+        """Call `make` on rank 0 alone, and broadcast its result."""
+        return self.all_gather_object(make() if self.rank == 0 else None, kind | None)[0]
+
     def barrier(self) -> None:
         self.all_gather_object(None, None)
 

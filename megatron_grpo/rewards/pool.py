@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-from megatron_grpo.config import Config
+from megatron_grpo.config.rollout import ScoringConfig, WorkerSettings
 from megatron_grpo.errors import GRPOError
 from megatron_grpo.rewards.calling import Request, RewardService, Score
 from megatron_grpo.workers.process import CallError, CallTimeoutError, Worker
@@ -23,11 +23,11 @@ class Scored:
 
 
 class RewardPool:
-    def __init__(self, config: Config, supplied: Mapping[str, bytes]) -> None:
+    def __init__(self, settings: WorkerSettings, supplied: Mapping[str, bytes]) -> None:
         """`supplied` has the pickled functions of rewards that name none. A function that does not load fails here."""
-        self._config = config
-        self._functions = [(each.name, each.function or supplied[each.name], each.kwargs) for each in config.rewards]
-        self._threads = ThreadPoolExecutor(config.scoring.workers)
+        self._settings = settings
+        self._functions = [(each.name, each.function or supplied[each.name], each.kwargs) for each in settings.rewards]
+        self._threads = ThreadPoolExecutor(settings.scoring.workers)
         self._workers: dict[int, Worker] = {}
         self._recent: deque[bool] = deque(maxlen=_RECENT)
         self._lock = threading.Lock()
@@ -42,21 +42,21 @@ class RewardPool:
         return self._threads.submit(self._score, request)
 
     def close(self) -> None:
-        """Call when no result is awaited."""
+        """End the workers. No result may be awaited."""
         for worker in self._workers.values():
             worker.stop()
         self._threads.shutdown(cancel_futures=True)
 
     def _worker(self) -> Worker:
-        """Each thread has its own."""
-        fresh = Worker(self._config, "the reward functions", RewardService, self._functions)
+        """The calling thread's worker, started."""
+        fresh = Worker(self._settings, "the reward functions", RewardService, self._functions)
         worker = self._workers.setdefault(threading.get_ident(), fresh)
         worker.start()
         return worker
 
     def _score(self, request: Request) -> list[Scored]:
         results = [Scored() for _ in request.texts]
-        for name in self._config.reward_weights:
+        for name, *_ in self._functions:
             scores = self._call_around_failures(name, request)
             for index, result in enumerate(results):
                 result.failed |= index not in scores
@@ -68,7 +68,7 @@ class RewardPool:
         with self._lock:
             self._recent.extend(result.failed for result in results)
             if len(self._recent) >= _ENOUGH:
-                check_failure_rate(sum(self._recent), len(self._recent), self._config, self.first_failure)
+                check_failure_rate(sum(self._recent), len(self._recent), self._settings.scoring, self.first_failure)
         return results
 
     def _call_around_failures(self, name: str, request: Request) -> dict[int, Score]:
@@ -86,7 +86,7 @@ class RewardPool:
         return alone if too_slow or len(alone) < 2 else self._call(name, request, list(alone))[0] or alone
 
     def _call(self, name: str, request: Request, indices: list[int]) -> tuple[dict[int, Score], CallError | None]:
-        timeout = self._config.scoring.timeout
+        timeout = self._settings.scoring.timeout
         try:
             scores = self._worker().call(
                 "score", name, request.only(indices), timeout=timeout, setting="scoring.timeout"
@@ -97,8 +97,8 @@ class RewardPool:
             return {}, error
 
 
-def check_failure_rate(failed: int, total: int, config: Config, first_failure: str | None) -> None:
-    if failed > config.scoring.max_failure_rate * total:
+def check_failure_rate(failed: int, total: int, settings: ScoringConfig, first_failure: str | None) -> None:
+    if failed > settings.max_failure_rate * total:
         raise GRPOError(
             f"{failed} of the last {total} completions could not be scored, which is above "
             f"scoring.max_failure_rate. First, {first_failure}"

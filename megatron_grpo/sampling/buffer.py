@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from megatron_grpo.config.schema import SamplingConfig
+from megatron_grpo.config.sampling import SamplingConfig
 from megatron_grpo.sampling.state import Slot, State
 
 

@@ -15,7 +15,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from megatron_grpo.config import Config
-from megatron_grpo.config.schema import SamplingConfig
+from megatron_grpo.config.sampling import SamplingConfig
 from megatron_grpo.sampling import buffer, history
 from megatron_grpo.sampling.messages import Order, Report, Status, Verdict
 from megatron_grpo.sampling.state import Slot, State

@@ -3,7 +3,7 @@
 import random
 from collections.abc import Callable
 
-from megatron_grpo.config.schema import SamplingConfig
+from megatron_grpo.config.sampling import SamplingConfig
 from megatron_grpo.sampling.messages import Verdict
 from megatron_grpo.sampling.state import Slot, State
 

@@ -190,7 +190,7 @@ class Learner:
         sums = self._total(itertools.chain(trained, probed))
         means = {name: sums[name] / sums[f"{name}/count"] for name in sums if sums.get(f"{name}/count")}
         metrics = {"logit_margin": means["above"] - means["below"] if {"above", "below"} <= means.keys() else 0.0}
-        if "mismatch" in means and not self._config.reads_pairs:
+        if "mismatch" in means and not self._config.completion_columns:
             metrics["rollout/logprob_mismatch"] = means["mismatch"]
         if "weight" in means and self._config.loss.loss_type != "dpo":
             effective = sums["weight"] ** 2 / sums["square"] if sums["square"] else 0.0  # Kish's

@@ -27,7 +27,7 @@ def train(job: Job, world: World, bridge: Bridge | None, watchdog: Watchdog, con
 
     for step in range(run.steps_done + 1, config.max_steps + 1):
         run.begin(step)
-        with tracing(config, world, step):
+        with tracing(config.profile, config.output_dir, world, step):
             metrics = _step(step, config, world, run)
 
         last = step == config.max_steps

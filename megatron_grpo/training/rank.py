@@ -19,7 +19,9 @@ from megatron_grpo.launch.watchdog import Watchdog, rank_log
 
 def run_rank(job: Job, placement: Placement, show_errors: bool) -> None:
     with _output_to(rank_log(job.logs, placement.rank)) as (console, errors):
-        watchdog = Watchdog(job.logs, placement.rank, job.config, errors if show_errors else None)
+        watchdog = Watchdog(
+            job.logs, placement.rank, job.config.parallel.timeout, job.config.rewards, errors if show_errors else None
+        )
         try:
             prepare_rank(placement)
             order_kernel_launches(job.config.parallel)

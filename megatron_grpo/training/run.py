@@ -51,7 +51,7 @@ class Run:
         self.source: BatchSource
         if config.rollout.replay:
             self.source = ReplaySource(job, world, self.report, saved)
-        elif config.reads_pairs:
+        elif config.completion_columns:
             self.source = OfflineSource(job, world, self.report, saved)
         elif bridge:
             self.source = RemoteSource(bridge, self.report, saved)

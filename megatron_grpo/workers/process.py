@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from megatron_grpo.config import Config
+from megatron_grpo.config.rollout import WorkerSettings
 from megatron_grpo.config.secrets import scrubbed
 from megatron_grpo.errors import InputError
 from megatron_grpo.launch.children import ChildProcesses
@@ -30,9 +30,9 @@ class CallTimeoutError(CallError):
 class Worker:
     """One process, started when first needed and again after it was lost. It ends with the thread that started it."""
 
-    def __init__(self, config: Config, what: str, service: type, *arguments: Any) -> None:
+    def __init__(self, settings: WorkerSettings, what: str, service: type, *arguments: Any) -> None:
         """The process holds a `service(*arguments)`. `what` names that in messages."""
-        self._config, self._what, self._setup = config, what, (service, arguments)
+        self._settings, self._what, self._setup = settings, what, (service, arguments)
         self._process: subprocess.Popen[bytes] | None = None
 
     def start(self) -> None:
@@ -47,12 +47,12 @@ class Worker:
             )
         self._pid = self._process.pid  # Or later, that of a standby that has taken over.
         try:
-            self._exchange(self._setup, self._config.parallel.timeout, "parallel.timeout")
+            self._exchange(self._setup, self._settings.start_timeout, "parallel.timeout")
         except CallError as error:
             raise InputError(f"cannot load {self._what}: {error}") from None
 
     def call(self, method: str, *arguments: Any, timeout: float, setting: str) -> Any:
-        """`setting` is the timeout's name."""
+        """Call a method of the service, or raise `CallError`. `setting` names the timeout in its message."""
         self.start()
         return self._exchange((method, arguments), timeout, setting)
 
@@ -63,7 +63,7 @@ class Worker:
             self._connection.close()
 
     def _exchange(self, message: Any, timeout: float, setting: str) -> Any:
-        deadline, limit = time.monotonic() + timeout, self._config.scoring.max_memory_gib
+        deadline, limit = time.monotonic() + timeout, self._settings.scoring.max_memory_gib
         try:
             self._connection.send(message)
             while not self._connection.poll(_POLL_SECONDS):
@@ -82,7 +82,7 @@ class Worker:
             death, self._pid = self._death(), reply
             raise CallError(death)
         if status != "ok":
-            raise (InputError if status == "misuse" else CallError)(scrubbed(reply, self._config))
+            raise (InputError if status == "misuse" else CallError)(scrubbed(reply, self._settings.rewards))
         return reply
 
     def _kill(self) -> None:
@@ -95,7 +95,7 @@ class Worker:
         self.stop()
 
     def _death(self) -> str:
-        """Its connection closes a moment before its exit status is known. A standby's is never known here."""
+        """Say how the worker died. Its exit status comes a moment after its connection closes, and a standby's never."""
         if self._process and self._process.pid == self._pid:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 code = self._process.wait(_EXIT_SECONDS)

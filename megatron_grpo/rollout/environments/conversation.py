@@ -4,7 +4,6 @@ from collections.abc import Collection, Generator
 from concurrent.futures import Future
 from typing import Any, Literal
 
-from megatron_grpo.config import Config
 from megatron_grpo.data.messages import Message, is_prefilled, with_text_added
 from megatron_grpo.data.rows import Row
 from megatron_grpo.data.tokenizer import Tokenizer
@@ -20,10 +19,10 @@ Script = Generator[Future[Answer] | Turn, Any, Ending]
 
 class Conversations:
     def __init__(
-        self, config: Config, pool: EnvironmentPool, tokenizer: Tokenizer, stop_ids: Collection[int], max_length: int
+        self, pool: EnvironmentPool, tokenizer: Tokenizer, stop_ids: Collection[int], max_length: int, max_turns: int
     ) -> None:
         self.pool, self._tokenizer, self._stop_ids, self._max_length = pool, tokenizer, stop_ids, max_length
-        self._max_turns, self._has_tools = config.environment.max_turns, bool(pool.schemas)
+        self._max_turns, self._has_tools = max_turns, bool(pool.schemas)
 
     def script(self, key: str, row: Row, group: Group, completion: Completion, max_tokens: int) -> Script:
         """The first turn has the whole prompt. The caller adds each turn, and the model's tokens, to `completion`."""

@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
-from megatron_grpo.config import Config
+from megatron_grpo.config.rollout import EnvironmentConfig, WorkerSettings
 from megatron_grpo.data.rows import Row
 from megatron_grpo.data.tool_calls import ToolCall
 from megatron_grpo.errors import InputError
@@ -24,24 +24,24 @@ class Answer:
     history: list[dict[str, Any]] | None = None
     """From `step`: messages that replace all so far."""
     results: list[tuple[str, bool]] = field(default_factory=list)
-    """Each tool's, and whether it failed."""
+    """Each tool call's result, and whether it failed."""
     reward: float | None = None
     failed: bool = False
-    """The environment did, so the conversation has no reward."""
+    """The environment raised or hung, so the conversation gets no reward."""
 
 
 class EnvironmentPool:
-    def __init__(self, config: Config) -> None:
-        self._settings = settings = config.environment
+    def __init__(self, settings: EnvironmentConfig, workers: WorkerSettings) -> None:
+        self._settings = settings
         self._lanes = [
-            (ThreadPoolExecutor(1), Worker(config, "the environment and its tools", EnvironmentService, settings))
+            (ThreadPoolExecutor(1), Worker(workers, "the environment and its tools", EnvironmentService, settings))
             for _ in range(settings.workers)
         ]
         self.first_failure: str | None = None
         thread, worker = self._lanes[0]
-        described = thread.submit(worker.call, "describe", timeout=config.parallel.timeout, setting="parallel.timeout")
+        described = thread.submit(worker.call, "describe", timeout=workers.start_timeout, setting="parallel.timeout")
         self.schemas, gives_reward = described.result()
-        if gives_reward != any(reward.function == "environment" for reward in config.rewards):
+        if gives_reward != any(reward.function == "environment" for reward in workers.rewards):
             raise InputError(
                 "the environment has get_reward: add `environment` to rewards, with weight 0 if it is not to count"
                 if gives_reward
@@ -54,7 +54,7 @@ class EnvironmentPool:
     def use_tools(self, key: str, calls: list[ToolCall]) -> Future[Answer]:
         def use(call: Callable[..., Any], tool: ToolCall) -> tuple[str, bool]:
             try:
-                return (str({"error": tool.fault}), True) if tool.fault else call("use_tool", tool.name, tool.arguments)
+                return (str({"error": tool.error}), True) if tool.error else call("use_tool", tool.name, tool.arguments)
             except CallError as error:
                 return str({"error": str(error).strip().splitlines()[-1]}), True
 

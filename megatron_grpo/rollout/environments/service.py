@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from megatron_grpo.config.functions import import_function
-from megatron_grpo.config.schema import EnvironmentConfig
+from megatron_grpo.config.rollout import EnvironmentConfig
 from megatron_grpo.data.messages import read_messages
 from megatron_grpo.data.rows import Row, spelt_for
 from megatron_grpo.errors import InputError

@@ -207,7 +207,7 @@ class ColocatedSource(BatchSource):
 
     def _check_failures(self, first: str, summaries: list[GroupSummary]) -> None:
         failed = [each.failed for summary in summaries for each in summary.completions if each.rewards]
-        check_failure_rate(sum(failed), len(failed), self._config, first)
+        check_failure_rate(sum(failed), len(failed), self._config.scoring, first)
         if not self._failure_shown:
             self._failure_shown = True
             self._report.notice(

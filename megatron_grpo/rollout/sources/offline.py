@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 from megatron_grpo.checkpoint.resume import SavedRun
-from megatron_grpo.data.pairs import encode_pair
+from megatron_grpo.data.completions import encode_completions
 from megatron_grpo.data.tokenizer import load_tokenizer
 from megatron_grpo.launch.job import Job
 from megatron_grpo.metrics.reporter import Reporter
@@ -20,7 +20,7 @@ class OfflineSource(BatchSource):
         self._tokenizer = load_tokenizer(job.tokenizer, data.template_options)
         limit = min(data.max_prompt_length or job.architecture.context, job.architecture.context - 1)
         self._context = job.architecture.context
-        self._rows = load_prompts(data.datasets, "train", job, limit, self._tokenizer, world, report.notice)
+        self._rows = load_prompts("train", job, limit, self._tokenizer, world, report.notice)
         self._digest, self._stream = self._rows.digest(), self._rows.stream(data.shuffle, job.config.seed)
         if saved and saved.has("pairs"):
             digest, drawn = saved.part("pairs", tuple[str, list[int]])
@@ -51,7 +51,7 @@ class OfflineSource(BatchSource):
         self._rows.close()
 
     def _group(self, step: int, row: int) -> Group:
-        prompt_ids, answers = encode_pair(self._rows[row], self._tokenizer)
+        prompt_ids, answers = encode_completions(self._rows[row], self._config.completion_columns, self._tokenizer)
         room, completions = min(self._config.rollout.max_completion_length, self._context - len(prompt_ids)), []
         for reward, ids in zip((1.0, 0.0), answers, strict=True):
             kept = ids[:room]

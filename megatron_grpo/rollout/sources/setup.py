@@ -26,8 +26,8 @@ def equip(
 ) -> tuple[RolloutResources, Prompts, Prompts]:
     """Also returns the training and the held-out prompts. The engine is last, so that mistakes show first."""
     config, multi_turn = job.config, job.config.environment.active
-    rewards = RewardPool(config, job.reward_functions) if link.leads else None
-    environments = EnvironmentPool(config) if link.leads and multi_turn else None
+    rewards = RewardPool(config.workers, job.reward_functions) if link.leads else None
+    environments = EnvironmentPool(config.environment, config.workers) if link.leads and multi_turn else None
     tools = world.all_gather_object(environments.schemas if environments else [], list[dict[str, Any]])[0]
     tokenizer = _tokenizer(job, tools)
 
@@ -35,15 +35,16 @@ def equip(
     context = min(job.architecture.context, config.environment.max_length) if multi_turn else job.architecture.context
     limit = min(config.data.max_prompt_length or context, context - (1 if multi_turn else room))
     load = functools.partial(load_prompts, job=job, limit=limit, tokenizer=tokenizer, world=world, notify=notify)
-    prompts = load(config.data.datasets if job.training else [], "train")
-    held_out = load(config.eval.datasets, "test", max_rows=config.eval.max_prompts)
+    prompts = load("train")
+    held_out = load("test")
 
     max_length = context if multi_turn else max(prompts.longest, held_out.longest) + room
     stop_ids = {i for i in (*job.architecture.stop_ids, tokenizer.end_id) if i is not None}
     engine = Engine(
         job, max_length, stop_ids, watchdog, f"{world.all_gather_object(uuid.uuid4().hex, str)[0]}-{link.replica}-"
     )
-    conversations = Conversations(config, environments, tokenizer, stop_ids, max_length) if environments else None
+    turns = config.environment.max_turns
+    conversations = Conversations(environments, tokenizer, stop_ids, max_length, turns) if environments else None
     return RolloutResources(engine, tokenizer, max_length, multi_turn, rewards, conversations), prompts, held_out
 
 

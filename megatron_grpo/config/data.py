@@ -1,0 +1,89 @@
+"""Settings: prompts for training and for evaluation."""
+
+from typing import Any
+
+from pydantic import Field
+
+from megatron_grpo.config.base import Count, Natural, NonNegative, Number, Positive, Section, Share
+
+
+class DatasetConfig(Section):
+    """One set of prompts."""
+
+    path: str
+    """A prompt file, a data set's folder, or a hub data set's name."""
+    name: str | None = None
+    """Label in evaluation, for rows with no `data_source`. Default: the file's name."""
+    weight: Positive = 1.0
+    """This source's share of the prompts drawn, relative to the others."""
+    subset: str | None = None
+    """A data set's configuration, such as `main`."""
+    split: str | None = None
+    """A data set's split. Default: `train`, and `test` for evaluation."""
+
+
+class PromptFiles(Section):
+    """Where prompts come from."""
+
+    path: str | None = None
+    """A prompt file, a data set's folder, or a hub data set's name."""
+    subset: str | None = None
+    """A data set's configuration, such as `main`."""
+    split: str | None = None
+    """A data set's split. Default: `train`, and `test` for evaluation."""
+    sources: list[DatasetConfig] = []
+    """Several sources, in place of `path`."""
+
+    @property
+    def datasets(self) -> list[DatasetConfig]:
+        return [DatasetConfig(path=self.path, subset=self.subset, split=self.split)] if self.path else self.sources
+
+
+class DataConfig(PromptFiles):
+    """Training prompts, and how all prompts are read."""
+
+    shuffle: bool = True
+    """Draw each pass over a source in a new seeded order."""
+    max_prompt_length: Count | None = None
+    """Longer prompts are left out and counted. Default: what the model's context leaves beside a completion."""
+    max_rejected_rate: Share = 0.01
+    """In a source of over 20,000 rows, those that the template rejects are skipped up to this share."""
+    prompt_column: str | None = None
+    """The column with the prompt. Default: `prompt`, else `question` or `problem`."""
+    answer_column: str | None = None
+    """The column that rewards get as `answer`. Default: `answer`, else verl's ground truth, else `solution`."""
+    system_prompt: str | None = None
+    """A system message for each prompt that has none."""
+    chat: bool | None = None
+    """Make text prompts a user's message. Default: yes, but not for a `prompt` column with no `system_prompt`."""
+    chat_template: str | None = None
+    """A Jinja chat template to use in place of the model's."""
+    chat_template_kwargs: dict[str, Any] = {}
+    """Extra variables for the chat template."""
+
+    @property
+    def template_options(self) -> dict[str, Any]:
+        return self.chat_template_kwargs | ({"chat_template": self.chat_template} if self.chat_template else {})
+
+
+class EvalConfig(PromptFiles):
+    """Evaluation on held-out prompts. It runs after the last step if there are any."""
+
+    steps: Count | None = None
+    """Also evaluate at this interval of rollout steps."""
+    on_start: bool = True
+    """Also evaluate before the first step."""
+    max_prompts: Count | None = None
+    """Use only this many first rows of each source."""
+    num_generations: Count = 1
+    """Completions for each prompt: the k of avg@k, pass@k and maj@k."""
+    temperature: NonNegative | None = None
+    """0 is greedy. Default: `rollout.temperature`."""
+    top_p: Number = Field(default=1.0, gt=0, le=1)
+    """Sample from the likeliest tokens that make up this probability."""
+    top_k: Natural = 0
+    """Sample from this many likeliest tokens. 0 means all."""
+    max_completion_length: Count | None = None
+    """Default: `rollout.max_completion_length`."""
+    reward: str | None = None
+    """The reward, or key of a reward's dict, that decides what is right. Default: the main one (docs/data.md)."""

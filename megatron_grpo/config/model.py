@@ -1,0 +1,70 @@
+"""Settings: the model and how it lies on the ranks."""
+
+from typing import Literal
+
+from megatron_grpo.config.base import Count, Natural, Positive, Section
+
+
+class ModelConfig(Section):
+    """The model to train."""
+
+    path: str
+    """A Hugging Face folder or hub name, or a Megatron checkpoint that `convert` or a run wrote."""
+    revision: str | None = None
+    """A hub model's branch, tag or commit. Default: `main`."""
+    tokenizer: str | None = None
+    """A Hugging Face folder or hub name, or a SentencePiece `.model` file. Default: the model's own."""
+    dtype: Literal["bfloat16", "float32"] = "bfloat16"
+    """Type of weights and activations. Master weights, summed gradients and Adam's state are always float32."""
+    recompute: Literal["none", "selective", "full"] = "none"
+    """Activations to compute again in the backward pass: none, attention's, or whole layers."""
+    fp8: Literal["delayed", "tensorwise", "blockwise", "mxfp8"] | None = None
+    """Transformer Engine's recipe for the layers' matrix products, in the policy and the reference."""
+    fp8_emulate: bool = False
+    """Rehearse FP8's rounding without its hardware. This is slower than bfloat16."""
+    bf16_first_layers: Natural = 0
+    """Layers at the start that stay out of FP8."""
+    bf16_last_layers: Natural = 0
+    """Layers at the end that stay out of FP8."""
+    fused_kernels: bool = True
+    """Use grouped experts, fused gradient accumulation, and on GPUs in bfloat16 Transformer Engine's layers."""
+
+
+class ParallelConfig(Section):
+    """The layout. It changes speed and memory, never the result."""
+
+    tensor: Count = 1
+    """Ranks that share each layer."""
+    sequence: bool = False
+    """Also split norms and residuals over the tensor ranks. Always on for a mixture of experts."""
+    context: Count = 1
+    """Ranks that share each micro-batch's tokens."""
+    expert: Count = 1
+    """Ranks over which the experts are spread. They are among the tensor, context and data ranks."""
+    pipeline: Count = 1
+    """Pipeline stages."""
+    virtual_pipeline: Count = 1
+    """Interleaved model chunks on each stage."""
+    layers_per_stage: list[Natural] | None = None
+    """Layers in each of the `pipeline` x `virtual_pipeline` chunks, in model order. Default: as even as possible."""
+    data: Count | None = None
+    """Copies of the model. Default: as many as the launcher's ranks allow, or 1 with no launcher."""
+    max_tokens_per_microbatch: Count = 4096
+    """Token budget of a micro-batch. A longer sequence gets a micro-batch to itself."""
+    overlap: bool | None = None
+    """Sum gradients and gather weights while computing. Default: on GPUs."""
+    timeout: Positive = 1800.0
+    """Seconds to wait for another rank, or for one step of the engine, before the job ends."""
+
+    @property
+    def interleaving(self) -> int | None:
+        """`virtual_pipeline` as megatron-core takes it."""
+        return self.virtual_pipeline if self.virtual_pipeline > 1 else None
+
+    @property
+    def model_ranks(self) -> int:
+        return self.tensor * self.pipeline * self.context
+
+    @property
+    def ranks(self) -> int:
+        return self.model_ranks * (self.data or 1)

@@ -1,0 +1,109 @@
+"""Settings: generating and scoring rollouts."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pydantic import Field
+
+from megatron_grpo.config.base import Count, Natural, Number, Positive, Section, Share
+
+
+class RewardConfig(Section):
+    """One reward. A completion's reward is the weighted sum of those that apply."""
+
+    name: str
+    """Its name in metrics and rollout files. Default: the function's name."""
+    weight: Number = 1.0
+    """Its factor in the sum."""
+    function: str | None = None
+    """A built-in's name, `file.py:name` or `module:name`. Not needed with `rollout.replay`."""
+    kwargs: dict[str, Any] = {}
+    """Fixed keyword arguments for the function."""
+
+
+class ScoringConfig(Section):
+    """How reward functions run."""
+
+    workers: Count = 2
+    """Worker processes for each engine replica, started as needed."""
+    timeout: Positive = 60.0
+    """Seconds that one call may take before its worker is killed."""
+    max_memory_gib: Positive = 16.0
+    """Memory that a worker may hold during a call before it is killed. It also applies to environments' workers."""
+    max_failure_rate: Share = 0.5
+    """Stop when a larger share of completions could not be scored because a function failed."""
+    pass_threshold: Number = 1.0
+    """A completion is right when its reward is at least this: for pass rates, in the filter and in evaluation."""
+
+
+class WorkerSettings(NamedTuple):
+    """What the processes that run users' code need to know."""
+
+    rewards: list[RewardConfig]
+    scoring: ScoringConfig
+    start_timeout: float
+
+
+class EnvironmentConfig(Section):
+    """Multi-turn rollouts. They are on when there is a `factory` or a tool."""
+
+    factory: str | None = None
+    """A class, as `file.py:name` or `module:name`, with `reset` and any of `step`, `get_reward` and tool methods."""
+    tools: list[str] = []
+    """Functions that the model may call, named in the same way, with type hints and a docstring."""
+    max_turns: Count = 8
+    """The model's turns in a conversation. Its tokens in all of them count toward `max_completion_length`."""
+    max_length: Count = 4096
+    """Tokens that the model may have before it, up to its context. A conversation is cut off there."""
+    max_observation_characters: Count = 4000
+    """A tool's result is cut to this length."""
+    timeout: Positive = 30.0
+    """Seconds that one call of a tool or of the environment may take."""
+    workers: Count = 2
+    """Worker processes for each engine replica. Each makes one call at a time."""
+
+    @property
+    def active(self) -> bool:
+        return bool(self.factory or self.tools)
+
+
+class RolloutConfig(Section):
+    """Generation."""
+
+    prompts_per_step: Count = 8
+    """Groups that a step trains on, over all ranks."""
+    num_generations: Count = 8
+    """Completions in a group."""
+    max_completion_length: Count = 512
+    """Tokens after which a completion is cut off."""
+    temperature: Number = Field(default=1.0, ge=0.01)
+    """Divides the logits, in the engine and in the trainer."""
+    replay: Path | None = None
+    """Train on the groups in this file. No engine starts and no prompts are read."""
+    save: bool = False
+    """Write the groups trained on to `rollouts.jsonl`."""
+    engine_devices: Natural = 0
+    """Further devices, on which engines generate while the model trains. At 0 they share the trainer's."""
+    deterministic: bool = False
+    """Wait for rewards and for the other replicas at each engine step, so that timing cannot change a run. Slower."""
+    max_logprob_mismatch: Positive | None = None
+    """Stop when `rollout/logprob_mismatch` is higher. Default: 0.01 in float32, 0.15 in bfloat16, 0.5 with FP8."""
+    fp8: bool = False
+    """Generate in FP8. vLLM quantises the weights again at each transfer."""
+    offload: bool | None = None
+    """The engine and the trainer's state take turns on the device. Default: on GPUs."""
+    transfer_bucket_mib: Positive = 256.0
+    """Weights go to the engine in buckets of this size, or one tensor where that is larger."""
+    vllm_tensor_parallel_size: Count = 1
+    """Ranks that form one engine replica."""
+    vllm_max_num_seqs: Count = 256
+    """Completions that a replica works on at a time."""
+    vllm_gpu_memory_utilization: Number | None = Field(default=None, gt=0, le=1)
+    """Share of each GPU's memory for the engine. Default: 0.7, 0.3 without `offload`, 0.85 with `engine_devices`."""
+    vllm_kv_cache_gib: Positive | None = None
+    """Size of the engine's cache on each rank. Default: from the share above on a GPU, at most 2 GiB on a CPU."""
+
+    @property
+    def engine_memory_share(self) -> float:
+        default = 0.85 if self.engine_devices else 0.3 if self.offload is False else 0.7
+        return self.vllm_gpu_memory_utilization or default

@@ -1,0 +1,73 @@
+"""A dataset's rows in an Arrow file that all ranks map. Each is one JSON value, as a column's type may vary."""
+
+import json
+import tempfile
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import msgspec
+import pyarrow
+
+from megatron_grpo.config.data import DataConfig, DatasetConfig
+from megatron_grpo.data.rows import Row, stream_rows
+from megatron_grpo.errors import InputError
+
+_ENCODER = msgspec.json.Encoder(enc_hook=str)
+_DECODER = json.JSONDecoder(parse_constant=lambda name: None if name == "NaN" else float(name))
+_SCHEMA, _BATCH_BYTES = pyarrow.schema({"row": pyarrow.large_string()}), 2**20
+
+
+class Contents(msgspec.Struct):
+    columns: dict[str, None] = {}
+    text_answers: bool = False
+    longest_bytes: int = 0
+    checksum: int = 0
+    """Part of the digest that checkpoints store, so it must not change."""
+
+
+def write_rows(path: Path, rows: Iterable[tuple[str, Row]]) -> Contents:
+    """Store rows, which come with their places for messages."""
+    contents, batch, size = Contents(), [], 0
+    path.unlink(missing_ok=True)  # Another process may have the old one mapped.
+    with path.open("wb") as file, pyarrow.ipc.new_file(file, _SCHEMA) as writer:
+        for place, row in rows:
+            try:
+                encoded = _ENCODER.encode(row)
+            except (UnicodeEncodeError, TypeError) as error:
+                raise InputError(f"{place}: {error}") from None
+            contents.columns |= dict.fromkeys(row)
+            contents.text_answers |= isinstance(row.get("answer"), str)
+            contents.longest_bytes = max(contents.longest_bytes, len(encoded))
+            contents.checksum = zlib.crc32(encoded, contents.checksum)
+            # msgspec, which is faster, also writes an infinity as null.
+            batch.append(json.dumps(msgspec.to_builtins(row, enc_hook=str)) if b"null" in encoded else encoded)
+            if (size := size + len(encoded)) > _BATCH_BYTES:
+                writer.write(pyarrow.table([batch], schema=_SCHEMA))
+                batch, size = [], 0
+        writer.write(pyarrow.table([batch], schema=_SCHEMA))
+    return contents
+
+
+class RowStore:
+    def __init__(self, path: Path, contents: Contents) -> None:
+        self.path, self.contents = path, contents
+        self._rows = pyarrow.ipc.open_file(pyarrow.memory_map(str(path))).read_all()["row"]
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def row(self, index: int) -> Row:
+        """NaN, which stands for a missing value, is None. Where any answer is text, numbers among them are too."""
+        row = _DECODER.decode(self._rows[index].as_py())
+        if self.contents.text_answers and type(row.get("answer")) in (int, float):
+            row["answer"] = str(row["answer"])
+        return row
+
+
+def read_rows(dataset: DatasetConfig, settings: DataConfig, split: str) -> Iterator[Row]:
+    """The rows exactly as a run's rewards get them."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "rows.arrow")
+        store = RowStore(path, write_rows(path, stream_rows(dataset, settings, split)))
+    return map(store.row, range(len(store)))
