@@ -123,7 +123,7 @@ class Result:
 
 def stream(config: Config, work: Workload, replicas: int, tick: float) -> Result:
     engines = [Replica(work, config.rollout.vllm_max_num_seqs) for _ in range(replicas)]
-    controller, result = Controller(config, itertools.count().__next__), Result()
+    controller, result = Controller(config.sampling, config.rollout, config.seed, itertools.count().__next__), Result()
     home: dict[int, Replica] = {}
     sizes: dict[int, int] = {}
     issued = 0

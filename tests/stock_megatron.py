@@ -15,8 +15,8 @@ from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 
 from megatron_grpo.compat import megatron_cpu
 from megatron_grpo.config import load_config
-from megatron_grpo.config.architecture import read_architecture
 from megatron_grpo.launch.placement import Placement, prepare_rank
+from megatron_grpo.model.families import read_architecture
 from megatron_grpo.model.kernels import Kernels
 from megatron_grpo.model.settings import transformer_config
 from megatron_grpo.parallel.groups import destroy_distributed, init_distributed
@@ -33,7 +33,8 @@ def main(meeting, rank, *checkpoints):
         layer = get_gpt_layer_local_spec(shape.experts or None, qk_layernorm=shape.qk_norm, normalization="RMSNorm")
         if shape.experts:  # The name that the Transformer Engine layers give this norm beside experts.
             del layer.submodules.sharded_state_dict_keys_map["pre_mlp_layernorm."]
-        model = GPTModel(transformer_config(config, shape, Kernels()), layer, 256, 256, position_embedding_type="rope")
+        settings = transformer_config(config.model, config.parallel, shape, Kernels())
+        model = GPTModel(settings, layer, 256, 256, position_embedding_type="rope")
         for parameter in model.parameters():
             parameter.data.fill_(torch.nan)
         loaded = dist_checkpointing.load(model.sharded_state_dict(), folder, strict="log_unexpected")

@@ -14,11 +14,13 @@ import time
 from pathlib import Path
 
 import forked
+import numpy as np
 import pytest
 import yaml
 
 from megatron_grpo import cli
 from megatron_grpo.config import load_config
+from megatron_grpo.rollout.records import Completion
 
 ROOT = Path(__file__).resolve().parents[1]
 FUNCTIONS = Path(__file__).with_name("user_functions.py")
@@ -80,7 +82,7 @@ def random_groups(steps, groups, size, seed=0):
 
     def completion():
         tokens = ids(12)
-        logprobs = [rng.uniform(-6, -5) for _ in tokens]
+        logprobs = np.float32([rng.uniform(-6, -5) for _ in tokens]).tolist()  # As an engine gives them
         reason = rng.choice(["stop", "stop", "length"])
         return {"token_ids": tokens, "logprobs": logprobs, "finish_reason": reason, "rewards": {"r": rng.random()}}
 
@@ -90,6 +92,15 @@ def random_groups(steps, groups, size, seed=0):
         prompts[1:2] = prompts[:1] if groups > 1 else []
         lines += [{"step": step, "prompt_ids": p, "completions": [completion() for _ in range(size)]} for p in prompts]
     return lines
+
+
+def ints(values):
+    return np.array(values, np.int32)
+
+
+def make_completion(ids, logprob=0.0, rewards=None, versions=None):
+    arrays = ints(ids), np.full(len(ids), logprob, np.float32), versions and ints(versions)
+    return Completion(*arrays, finish_reason="stop", rewards=rewards or {})
 
 
 def merged(base, **sections):

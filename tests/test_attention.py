@@ -9,17 +9,17 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from stacks import on
+from support import ints, make_completion
 
 from megatron_grpo.model.layers.attention import SharedPromptAttention
 from megatron_grpo.model.packing import pack as packs
-from megatron_grpo.rollout.records import Completion
 
 CPU = torch.device("cpu")
 shapes = st.lists(st.tuples(st.integers(1, 20), st.lists(st.integers(1, 20), min_size=1, max_size=5)), max_size=6)
 
 
 def build_pack(groups, *arguments, **options):
-    completions = [(prompt, [Completion(ids, [], "stop", {}) for ids in each]) for prompt, each in groups]
+    completions = [(ints(prompt), list(map(make_completion, each))) for prompt, each in groups]
     return packs.build_pack(completions, *arguments, **options)
 
 

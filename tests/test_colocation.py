@@ -96,7 +96,7 @@ def score_before_each_update():
     update, step = Learner._update, Optimizer.step
 
     def interrupted(learner, minibatch, rate):
-        Optimizer.step = lambda *arguments: (learner.policy.score(minibatch.packs), step(*arguments))[1]
+        Optimizer.step = lambda *arguments: (learner.policy.score(minibatch.microbatches), step(*arguments))[1]
         return update(learner, minibatch, rate)
 
     Learner._update = interrupted

@@ -13,12 +13,12 @@ from support import ROOT, command, live_settings, make_config
 from megatron_grpo import InputError
 from megatron_grpo.config import load_config
 from megatron_grpo.config.advice import advice
-from megatron_grpo.config.architecture import read_architecture
 from megatron_grpo.config.functions import function_errors
 from megatron_grpo.config.load import all_keys
 from megatron_grpo.config.rules import setting_errors
 from megatron_grpo.config.unused import unused_settings
 from megatron_grpo.launch.job import prepare_job
+from megatron_grpo.model.families import read_architecture
 
 
 @pytest.mark.parametrize(
@@ -180,7 +180,7 @@ def test_absent_fields_mean_what_they_do_in_transformers(family, tmp_path):
     assert (ours.context, ours.norm_epsilon) == (theirs.max_position_embeddings, theirs.rms_norm_eps)
     assert (ours.tied, ours.rope_theta) == (theirs.tie_word_embeddings, theirs.rope_parameters["rope_theta"])
     assert ours.experts == getattr(theirs, "num_experts", 0)
-    assert ours.normalize_top_k == getattr(theirs, "norm_topk_prob", False)
+    assert getattr(ours, "normalize_top_k", False) == getattr(theirs, "norm_topk_prob", False)
 
 
 @pytest.mark.parametrize(

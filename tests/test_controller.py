@@ -16,6 +16,10 @@ from megatron_grpo.sampling.messages import Report, Status, Verdict
 from megatron_grpo.sampling.state import State
 
 
+def make_controller(config, draw=None):
+    return Controller(config.sampling, config.rollout, config.seed, draw or itertools.count().__next__)
+
+
 @dataclass
 class Cluster:
     """Replicas whose groups take random times. It checks each step's outcome against its own books."""
@@ -36,11 +40,12 @@ class Cluster:
     def run(self, steps):
         self.rng = random.Random(self.seed)
         draw = itertools.cycle(range(self.prompts)).__next__
-        controller, self.outcomes, batches = Controller(self.config, draw), [], []
+        controller, self.outcomes, batches = make_controller(self.config, draw), [], []
         for step in range(steps):
             if self.restore:
                 state = msgspec.msgpack.decode(msgspec.msgpack.encode(controller.state), type=State)
-                controller = Controller(self.config, draw, state)
+                controller = make_controller(self.config, draw)
+                controller.state = state
             controller.begin(steps - step - 1)
             before = self.starts.total()
             for _ in range(10_000):
@@ -162,7 +167,7 @@ def test_at_the_bound_a_step_trains_on_what_there_is_or_keeps_it(policy, expecte
 
 
 def test_groups_in_flight_follow_the_measured_share():
-    controller = Controller(dynamic(20, capacity=10_000, max_staleness=0), itertools.count().__next__)
+    controller = make_controller(dynamic(20, capacity=10_000, max_staleness=0))
     for _ in range(3):
         controller.begin(9)
         orders = first = controller.advance([Status(0, [])])
@@ -174,7 +179,7 @@ def test_groups_in_flight_follow_the_measured_share():
 
 
 def test_groups_that_passed_screening_are_not_replaced_while_they_finish():
-    controller = Controller(dynamic(2, screen_generations=2, lookahead=0), itertools.count().__next__)
+    controller = make_controller(dynamic(2, screen_generations=2, lookahead=0))
     controller.state.groups_seen = 2.0  # Half were useful so far.
     controller.begin(9)
     assert len(controller.advance([Status(0, [])])) == 4
@@ -183,7 +188,7 @@ def test_groups_that_passed_screening_are_not_replaced_while_they_finish():
 
 
 def test_a_replica_with_room_is_refilled_while_another_is_still_busy():
-    controller = Controller(dynamic(4, capacity=4), itertools.count().__next__)
+    controller = make_controller(dynamic(4, capacity=4))
     controller.begin(9)
     assert [order.replica for order in controller.advance([Status(0, []), Status(0, [])])] == [0, 1]
     (order,) = controller.advance([Status(4, []), Status(0, [Report(1, Verdict.ALL_WRONG)])])

@@ -110,7 +110,7 @@ def test_the_scripts_verify_and_find_a_difference(tmp_path, moe):
     (other / "config.json").write_text(json.dumps(config | {"norm_topk_prob": False}))
     program = (
         "import megatron_grpo.compat.megatron_cpu as cpu; cpu.hide_gpu_libraries();"
-        "import sys, pathlib; from megatron_grpo.config.architecture import read_architecture as read;"
+        "import sys, pathlib; from megatron_grpo.model.families import read_architecture as read;"
         "from megatron_grpo.checkpoint.verify import verify;"
         "a, b = map(pathlib.Path, sys.argv[1:]); verify(a, b, read(a))"
     )

@@ -197,7 +197,7 @@ def test_a_large_sources_rejected_rows_are_skipped_and_counted_up_to_a_limit(tmp
         rows = [{"prompt": [{"role": "system" if i in bad else "user", "content": "20"}]} for i in range(21_000)]
         return load(tmp_path, model, [DatasetConfig(path=str(write_lines(tmp_path / "a.jsonl", rows)))], 8, notices)
 
-    notices, check = [], ExhaustionCheck(make_config(), None)
+    notices, check = [], ExhaustionCheck(make_config().sampling, 1, make_config().data.max_rejected_rate)
     prompts = prompts_with({1, *range(43, 60)})  # The sample has none of these.
     stream = prompts.stream(False, 0)
     assert [prompts.next_usable(stream.draw) for _ in range(3)] == [0, 2, 3]

@@ -1,23 +1,34 @@
 """Verdicts on groups, the metrics of a step, and the diagnosis of a run without signal."""
 
 import pytest
-from support import FUNCTIONS, make_config
+from support import FUNCTIONS, make_completion, make_config
 
 from megatron_grpo import InputError
 from megatron_grpo.metrics.alerts import alerts
-from megatron_grpo.rollout.records import Completion, Group
+from megatron_grpo.rollout.records import Group
 from megatron_grpo.rollout.sources.eval_metrics import evaluation_metrics, majority, pass_at
-from megatron_grpo.rollout.sources.metrics import SamplingMetrics
+from megatron_grpo.rollout.sources.metrics import RolloutMetrics
 from megatron_grpo.sampling.controller import Outcome
 from megatron_grpo.sampling.exhaustion import ExhaustionCheck
-from megatron_grpo.sampling.filter import judge
 from megatron_grpo.sampling.messages import Verdict
 
 
 def group(*rewards):
     """The i-th completion has i + 1 tokens."""
     named = [reward if isinstance(reward, dict) else {"r": reward} for reward in rewards]
-    return Group(1, [1], [Completion([5] * (i + 1), [0.0] * (i + 1), "stop", r) for i, r in enumerate(named)])
+    return Group(1, [1], [make_completion([5] * (i + 1), rewards=r) for i, r in enumerate(named)])
+
+
+def judge(position, scored, config):
+    return RolloutMetrics(config).filter.judge(position, scored)
+
+
+def evaluate(results, config):
+    return evaluation_metrics(results, config.eval, config.deciding_rewards, RolloutMetrics(config))
+
+
+def exhaustion_check(config):
+    return ExhaustionCheck(config.sampling, config.rollout.prompts_per_step, config.data.max_rejected_rate)
 
 
 def dynamic(**sampling):
@@ -69,9 +80,9 @@ def test_the_filter_and_the_evaluation_can_read_a_key_of_a_rewards_dict():
     for name in ("acc", "r/acc"):
         assert judge(0, scored, dynamic(filter_reward=name)).verdict is Verdict.ALL_WRONG
         config = make_config(eval={"reward": name, "num_generations": 4})
-        assert evaluation_metrics([("a", scored.summary(), "abcd")], config)["eval/avg@4"] == 0
+        assert evaluate([("a", scored.summary(), "abcd")], config)["eval/avg@4"] == 0
     with pytest.raises(InputError, match="filter_reward is 'ac', but the rewards are r, r/acc"):
-        SamplingMetrics(dynamic(filter_reward="ac")).metrics(Outcome(0, True, counted=[0]), {0: scored.summary()})
+        RolloutMetrics(dynamic(filter_reward="ac")).of_step(Outcome(0, True, counted=[0]), {0: scored.summary()})
 
 
 def test_a_group_that_the_loss_masks_whole_is_not_useful_and_gets_a_warning():
@@ -79,9 +90,9 @@ def test_a_group_that_the_loss_masks_whole_is_not_useful_and_gets_a_warning():
     for completion in cut.completions:
         completion.finish_reason = "length"
     assert (judge(0, cut, config).verdict, judge(0, cut, dynamic()).verdict) == (Verdict.REJECTED, Verdict.USEFUL)
-    metrics = SamplingMetrics(config).metrics(Outcome(0, True, counted=[0]), {0: cut.summary()})
+    metrics = RolloutMetrics(config).of_step(Outcome(0, True, counted=[0]), {0: cut.summary()})
     assert (metrics["sampling/groups_useful"], metrics["sampling/groups_masked"]) == (0, 1)
-    for text in (dict(alerts(metrics))["masked groups"], ExhaustionCheck(config).observe(1, metrics)):
+    for text in (dict(alerts(metrics))["masked groups"], exhaustion_check(config).observe(1, metrics)):
         assert "rollout.max_completion_length" in text
     cut.completions[1].finish_reason = "stop"
     assert judge(0, cut, config).verdict is Verdict.USEFUL
@@ -90,10 +101,10 @@ def test_a_group_that_the_loss_masks_whole_is_not_useful_and_gets_a_warning():
 def test_reward_counts_dropped_groups_and_no_replayed_or_unscored_rollout():
     groups = [group(1, 0, 0), group(0, 0, 0), group(1, 1, 0), group({}, {})]
     summaries = {position: each.summary() for position, each in enumerate(groups)}
-    alone = SamplingMetrics(dynamic()).metrics(Outcome(0, False, fresh=[0], counted=[0]), summaries)
+    alone = RolloutMetrics(dynamic()).of_step(Outcome(0, False, fresh=[0], counted=[0]), summaries)
     assert alone["reward"] == alone["rewards/r/mean"] == pytest.approx(1 / 3)
     assert alone["reward_shaped"] == pytest.approx(1 / 3 - 2 / 4)
-    metrics = SamplingMetrics(dynamic()).metrics(Outcome(0, False, fresh=[0], reused=[2], counted=[0, 1, 3]), summaries)
+    metrics = RolloutMetrics(dynamic()).of_step(Outcome(0, False, fresh=[0], reused=[2], counted=[0, 1, 3]), summaries)
     assert metrics["reward"] == pytest.approx(1 / 6)
     assert [metrics[f"sampling/groups_{name}"] for name in ("generated", "trained", "all_wrong")] == [3, 2, 1]
     assert metrics["sampling/trained_token_share"] == 6 / 15
@@ -113,8 +124,8 @@ def test_reward_counts_dropped_groups_and_no_replayed_or_unscored_rollout():
 def test_empty_steps_in_a_row_get_a_diagnosis(groups, diagnosis):
     config = dynamic(max_empty_steps=2)
     summaries = {position: group(*rewards).summary() for position, rewards in enumerate(groups)}
-    empty = SamplingMetrics(config).metrics(Outcome(0, True, counted=list(summaries)), summaries)
-    check = ExhaustionCheck(config)
+    empty = RolloutMetrics(config).of_step(Outcome(0, True, counted=list(summaries)), summaries)
+    check = exhaustion_check(config)
     assert [check.observe(1, step) for step in (empty, empty | {"sampling/groups_useful": 1}, empty)] == [None] * 3
     assert diagnosis in check.observe(4, empty)
 
@@ -131,14 +142,14 @@ def test_pass_at_k_and_majority_on_paper():
 def test_a_format_reward_does_not_make_a_wrong_answer_right(names):
     results = [("a", group(dict.fromkeys(names, 1) | {"accuracy": 0}).summary(), ["x"])]
     config, (style,) = make_config(rewards=[{"name": name} for name in names]), set(names) - {"accuracy"}
-    metrics = evaluation_metrics(results, config)
+    metrics = evaluate(results, config)
     assert [metrics[f"eval/{name}pass@1"] for name in ("", "rewards/accuracy/", f"rewards/{style}/")] == [0, 0, 1]
-    assert evaluation_metrics(results, config.changed("eval", reward=style))["eval/pass@1"] == 1
+    assert evaluate(results, config.changed("eval", reward=style))["eval/pass@1"] == 1
 
 
 def test_evaluation_by_source_with_standard_errors():
     results = [("a", (1, 1)), ("a", (1, 0)), ("b", (0, 0)), ("b", (None, None))]
     results = [(label, group(*rewards).summary(), ["x", "y"]) for label, rewards in results]
-    metrics = evaluation_metrics(results, make_config(eval={"num_generations": 2}))
+    metrics = evaluate(results, make_config(eval={"num_generations": 2}))
     assert [metrics[f"eval/{name}"] for name in ("avg@2", "a/avg@2", "b/avg@2", "a/pass@2")] == [0.5, 0.75, 0, 1]
     assert metrics["eval/avg@2_stderr"] == pytest.approx(0.5 / 3**0.5)

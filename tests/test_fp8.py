@@ -64,7 +64,10 @@ def test_rounding_is_within_half_a_step_at_any_shape_and_size(recipe, rows, colu
 @given(st.sampled_from(RECIPES), st.integers(1, 8), st.integers(1, 4))
 def test_each_ranks_share_of_a_pack_suits_the_recipe(recipe, tensor, context):
     config = make_config(model={"fp8": recipe}, parallel={"tensor": tensor, "sequence": True, "context": context})
-    assert pack_alignment(config) % (tensor * context * {"blockwise": 128, "mxfp8": 32}.get(recipe, 16)) == 0
+    assert (
+        pack_alignment(config.parallel, recipe) % (tensor * context * {"blockwise": 128, "mxfp8": 32}.get(recipe, 16))
+        == 0
+    )
 
 
 @pytest.mark.parametrize(

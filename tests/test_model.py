@@ -17,7 +17,7 @@ from megatron_grpo import InputError
 from megatron_grpo.checkpoint.export import export
 from megatron_grpo.checkpoint.model_files import ModelFiles
 from megatron_grpo.checkpoint.stored_weights import open_weights
-from megatron_grpo.config.architecture import read_architecture
+from megatron_grpo.model.families import read_architecture
 from megatron_grpo.model.gpt import rotary_frequencies
 from megatron_grpo.model.layers.logprobs import token_logprobs
 from megatron_grpo.model.packing.planner import Item, plan_microbatches, token_count
@@ -104,7 +104,7 @@ def test_pieces_of_any_ranges_make_up_megatrons_whole_tensor(untied, ranks, cuts
         for rank in range(1 if mapping.axis is None else ranks):
             flat = mapping.to_shard(sources, rank, ranks).flatten()
             for start, stop in itertools.pairwise([0, *sorted(int(cut * len(flat)) for cut in cuts), len(flat)]):
-                for _, _, offset, part in mapping.pieces(flat[start:stop], rank, ranks, start):
+                for _, _, offset, part in mapping.chunks(flat[start:stop], rank, ranks, start):
                     whole[tuple(slice(o, o + n) for o, n in zip(offset, part.shape, strict=True))] += part
         assert torch.equal(whole[mapping.index], unsplit.to_shard(sources, 0, 1)[: mapping.shape[0]])
 

@@ -8,20 +8,28 @@ import torch
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
-from support import FUNCTIONS, make_config
+from support import FUNCTIONS, make_completion, make_config
 
 from megatron_grpo import InputError
+from megatron_grpo.model.layers.logprobs import Scores
 from megatron_grpo.objective.advantages import completion_advantages, length_penalty, token_advantages
+from megatron_grpo.objective.base import Update
 from megatron_grpo.objective.guards import Guards
-from megatron_grpo.objective.loss import Update, engine_correction, microbatch_loss, old_policy_sums
+from megatron_grpo.objective.inputs import LossInputs
+from megatron_grpo.objective.policy_gradient import PolicyGradient
 from megatron_grpo.objective.schedule import learning_rate
-from megatron_grpo.objective.tokens import build_tokens
-from megatron_grpo.rollout.records import Completion, CompletionSummary, Group, GroupSummary
+from megatron_grpo.rollout.records import CompletionSummary, Group, GroupSummary
+
+
+def advantages_of(summaries, config):
+    return completion_advantages(
+        summaries, config.advantage, config.reward_weights, config.rollout.max_completion_length
+    )
 
 
 def advantages(groups, **settings):
     summaries = [GroupSummary(1, [CompletionSummary(2, False, {"r": reward}) for reward in group]) for group in groups]
-    return np.concatenate(completion_advantages(summaries, make_config(advantage=settings))).tolist()
+    return np.concatenate(advantages_of(summaries, make_config(advantage=settings))).tolist()
 
 
 @pytest.mark.parametrize(
@@ -48,9 +56,7 @@ def test_normalize_then_sum_makes_the_rewards_scales_irrelevant():
     config = make_config(
         rewards=[{"name": "a"}, {"name": "b"}], advantage={"multi_objective_aggregation": "normalize_then_sum"}
     )
-    (result,) = completion_advantages(
-        [GroupSummary(1, [CompletionSummary(1, False, each) for each in rewards])], config
-    )
+    (result,) = advantages_of([GroupSummary(1, [CompletionSummary(1, False, each) for each in rewards])], config)
     assert result == pytest.approx(np.array([-1, -1, 2]) / 3**0.5, abs=1e-3)
 
 
@@ -69,18 +75,23 @@ def test_length_shaping_follows_dapo_and_reaches_the_advantages():
     shaping = {"overlong_buffer_length": 4096, "truncation_penalty": 0.25, "scale_rewards": "none"}
     config = make_config(rollout={"max_completion_length": 20480}, advantage=shaping)
     completions = [CompletionSummary(length, length == 20480, {"r": 1}) for length in (100, 16384, 18432, 20480)]
-    assert [length_penalty(each, config) for each in completions] == [0, 0, 0.5, 1.25]
-    assert completion_advantages([GroupSummary(1, completions[1:3])], config)[0].tolist() == [0.25, -0.25]
+    assert [length_penalty(each, config.advantage, 20480) for each in completions] == [0, 0, 0.5, 1.25]
+    assert advantages_of([GroupSummary(1, completions[1:3])], config)[0].tolist() == [0.25, -0.25]
 
 
 def make_tokens(config, lengths, advantages, versions=None):
     """The engine's and the old log-probs are all -2."""
-    completions = [Completion([1] * n, [-2.0] * n, "stop", {}, versions or []) for n in lengths]
-    group = Group(1, [1], completions, version=1)
+    completions = [make_completion([1] * n, -2.0, versions=versions) for n in lengths]
+    group = Group(1, np.ones(1, np.int32), completions, version=1)
     rows = [(group, completion, advantage) for completion, advantage in zip(completions, advantages, strict=True)]
-    tokens = build_tokens(rows, config, torch.device("cpu"))
+    tokens = LossInputs(rows, config.advantage, torch.device("cpu"))
     tokens.old_logprobs = tokens.engine_logprobs.clone()
     return tokens
+
+
+def summed_loss(config, update, tokens, logprobs, entropy):
+    loss, terms = PolicyGradient(config.loss).loss(update, tokens, Scores(logprobs, entropy, None, None))
+    return loss, {name: term.sum() for name, term in {"loss": loss, **terms}.items()}
 
 
 def loss_at(ratios, reference=None, **settings):
@@ -89,10 +100,10 @@ def loss_at(ratios, reference=None, **settings):
     tokens = make_tokens(config, [1, 2], [1, -1])
     tokens.reference_logprobs = reference
     logprobs = (torch.tensor(ratios).log() - 2).requires_grad_()
-    update = Update(2, 3, 10, config.loss.beta)
-    loss, figures = microbatch_loss(config.loss, update, tokens, logprobs, torch.tensor([1.0, 2.0, 3.0]))
+    update = Update(2, np.array([[1], [2]]), 10, config.loss.beta)
+    loss, metrics = summed_loss(config, update, tokens, logprobs, torch.tensor([1.0, 2.0, 3.0]))
     loss.backward()
-    return loss.item(), logprobs.grad, figures
+    return loss.item(), logprobs.grad, metrics
 
 
 def gate(ratio, temperature):
@@ -135,8 +146,8 @@ def test_the_off_policy_mask_drops_only_drifted_completions_with_a_negative_adva
 def test_kl_on_paper_and_with_one_very_rare_token():
     kl = 0.5 + math.log(2) - 1  # The first token's, where the reference has half the policy's probability.
     for corrected, factor in ((False, 1), (True, 2)):
-        figures = loss_at([2.0, 1, 1], torch.full([3], -2.0), beta=0.1, use_bias_correction_kl=corrected)[2]
-        assert figures["kl"].item() == pytest.approx(factor * kl / 3)
+        metrics = loss_at([2.0, 1, 1], torch.full([3], -2.0), beta=0.1, use_bias_correction_kl=corrected)[2]
+        assert metrics["kl"].item() == pytest.approx(factor * kl / 3)
     loss, gradient, _ = loss_at([1e-44, 1, 1], torch.zeros(3), beta=0.1)
     assert math.isfinite(loss) and gradient.isfinite().all()
 
@@ -159,13 +170,13 @@ def test_engine_correction_and_stale_tokens(mode, versions, expected):
     config = make_config(loss=settings if mode else {"vllm_importance_sampling_correction": False})
     tokens = make_tokens(config, [3], [1], versions)
     old = torch.tensor([8, 0.1, 2]).log() - 2
-    assert engine_correction(config.loss, tokens, old).tolist() == pytest.approx(expected)
+    assert PolicyGradient(config.loss).engine_correction(tokens, old).tolist() == pytest.approx(expected)
 
 
 def test_mismatch_covers_fresh_tokens_and_the_margin_compares_completions():
     tokens = make_tokens(make_config(), [2, 2, 2], [1, -1, 0], versions=[0, 1])
     tokens.old_logprobs = torch.tensor([-1.0, -2, -5, -4, -9, -3])
-    sums = old_policy_sums(tokens, make_config().loss)
+    sums = {name: term.sum() for name, term in PolicyGradient(make_config().loss).old_policy_sums(tokens).items()}
     assert [sums[name] / sums[f"{name}/count"] for name in ("mismatch", "above", "below")] == [1, -1.5, -4.5]
 
 
@@ -180,20 +191,19 @@ def test_microbatches_only_add_up(loss_type, level, lengths, cut):
     logprobs = torch.randn(sum(lengths), generator=torch.Generator().manual_seed(0)) / 3 - 2
     values = [(-1) ** i * (i + 1) for i in range(len(lengths))]
 
-    def figures(start, stop):
+    def metrics(start, stop):
         tokens = make_tokens(config, lengths[start:stop], values[start:stop])
         part = logprobs[sum(lengths[:start]) : sum(lengths[:stop])]
         tokens.reference_logprobs = part / 2
-        return microbatch_loss(config.loss, Update(len(lengths), sum(lengths), 6, 0.1), tokens, part, -part)[1]
+        return summed_loss(config, Update(len(lengths), np.array(lengths)[:, None], 6, 0.1), tokens, part, -part)[1]
 
-    first, second = figures(0, cut), figures(cut, 6)
-    torch.testing.assert_close({name: first[name] + second[name] for name in first}, figures(0, 6))
+    first, second = metrics(0, cut), metrics(cut, 6)
+    torch.testing.assert_close({name: first[name] + second[name] for name in first}, metrics(0, 6))
 
 
 def test_a_users_function_with_a_wrong_result_is_named():
-    config = make_config(loss={"token_weight_function": "builtins:dict"})
-    with pytest.raises(InputError, match="token_weight_function builtins:dict should return 2 finite numbers"):
-        make_tokens(config, [2], [1])
+    with pytest.raises(InputError, match="token_weight_function builtins:dict should return 1 finite numbers"):
+        loss_at([1.0, 1, 1], token_weight_function="builtins:dict")
     with pytest.raises(InputError, match=r"loss\.function builtins:dict should return a tensor"):
         loss_at([1.0, 1, 1], function="builtins:dict")
 

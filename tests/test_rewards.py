@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import FUNCTIONS, make_config, read_lines
+from support import FUNCTIONS, make_completion, make_config, read_lines
 
 from megatron_grpo import GRPOError, InputError
 from megatron_grpo.config.data import DataConfig, DatasetConfig
@@ -18,8 +18,8 @@ from megatron_grpo.rewards import exact_match, format_reward, math_reward, regex
 from megatron_grpo.rewards.answers import vote
 from megatron_grpo.rewards.calling import Request
 from megatron_grpo.rewards.pool import RewardPool
-from megatron_grpo.rollout.records import Completion, Group
-from megatron_grpo.sampling.filter import judge
+from megatron_grpo.rollout.records import Group
+from megatron_grpo.rollout.sources.metrics import RolloutMetrics
 from megatron_grpo.sampling.messages import Verdict
 
 
@@ -89,8 +89,8 @@ def test_the_maths_reward_agrees_with_gsm8ks_labels_and_the_filter_keeps_the_mix
         solutions = [value for value in row.values() if isinstance(value, dict)]
         rewards = math_reward(completions=[each["solution"] for each in solutions], answer=[row["ground_truth"]] * 4)
         agreed += [reward == each["is_correct"] for reward, each in zip(rewards, solutions, strict=True)]
-        completions = [Completion([1], [0], "stop", {"r": float(each["is_correct"])}) for each in solutions]
-        verdicts[judge(0, Group(1, [1], completions), config).verdict] += 1
+        completions = [make_completion([1], rewards={"r": float(each["is_correct"])}) for each in solutions]
+        verdicts[RolloutMetrics(config).filter.judge(0, Group(1, [1], completions)).verdict] += 1
     assert sum(agreed) == len(agreed) == 5276
     assert verdicts == {Verdict.USEFUL: 731, Verdict.ALL_WRONG: 432, Verdict.ALL_RIGHT: 156}
 

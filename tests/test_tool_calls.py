@@ -5,14 +5,14 @@ from concurrent.futures import Future
 
 import published
 import pytest
-from support import FUNCTIONS, make_config
+from support import FUNCTIONS, make_completion, make_config
 from test_data import user
 
 from megatron_grpo.data.tokenizer import load_tokenizer
 from megatron_grpo.data.tool_calls import ToolCall, read_reply
 from megatron_grpo.rollout.environments.conversation import Conversations
 from megatron_grpo.rollout.environments.pool import EnvironmentPool
-from megatron_grpo.rollout.records import Completion, Group
+from megatron_grpo.rollout.records import NO_IDS, Completion, Group
 
 TOOLS = [{"function": {"name": "f", "parameters": {"properties": {"a": {"type": "integer"}, "b": {"type": "string"}}}}}]
 
@@ -26,17 +26,20 @@ def pool():
 
 def converse(pool, tokenizer, prompt, replies):
     """Play the model's part in a conversation. Returns the completion, and what it read before each reply."""
-    completion, contexts, replies = Completion([], [], None, {}), [], iter(replies)
+    completion, contexts, replies = Completion.started(), [], iter(replies)
     conversations = Conversations(pool, tokenizer, {tokenizer.end_id}, 10_000, 8)
-    script, sent = conversations.script("key", {"prompt": prompt}, Group(1, [], [completion]), completion, 999), None
+    script, sent = (
+        conversations.script("key", {"prompt": prompt}, Group(1, NO_IDS, [completion]), completion, 999),
+        None,
+    )
     with contextlib.suppress(StopIteration):
         while True:
             if isinstance(asked := script.send(sent), Future):
                 sent = asked.result()
                 continue
             completion.turns.append(asked)
-            contexts.append(completion.context([]))
-            completion.token_ids += [*tokenizer.encode_rendered(next(replies)), tokenizer.end_id]
+            contexts.append(completion.context(NO_IDS))
+            completion.extend(make_completion([*tokenizer.encode_rendered(next(replies)), tokenizer.end_id]))
             sent = "stop"
     return completion, contexts
 

@@ -11,9 +11,9 @@ from megatron_grpo.checkpoint.export import export
 from megatron_grpo.checkpoint.model_files import ModelFiles
 from megatron_grpo.checkpoint.stored_weights import HuggingFaceWeights, MegatronWeights, open_weights
 from megatron_grpo.checkpoint.tensors import write_tensors
-from megatron_grpo.config.architecture import Architecture
 from megatron_grpo.config.locate import RELEASE
 from megatron_grpo.errors import GRPOError, InputError
+from megatron_grpo.model.families import Architecture
 from megatron_grpo.model.weights.mapping import CheckpointChunk
 
 
@@ -31,19 +31,19 @@ def to_megatron(source: Path, model: Architecture, target: Path) -> None:
     if not isinstance(weights, HuggingFaceWeights):
         raise InputError(f"{source} is already in Megatron's format")
     dtypes = {key: weights.dtype(key) for key in {mapping.key for mapping in weights.table}}
-    pieces: list[CheckpointChunk] = []
+    chunks: list[CheckpointChunk] = []
     for mapping in weights.table:
-        pieces += mapping.pieces(torch.empty(mapping.shape, dtype=dtypes[mapping.key], device="meta").view(-1), 0, 1)
+        chunks += mapping.chunks(torch.empty(mapping.shape, dtype=dtypes[mapping.key], device="meta").view(-1), 0, 1)
 
     def fetch(number: int) -> Tensor:
-        mapping, like = weights.table[number], pieces[number].tensor
+        mapping, like = weights.table[number], chunks[number].tensor
         return weights.read(mapping)[: mapping.shape[0]].to(like.dtype).view(like.shape)
 
     partial = disk.partial_name(target / RELEASE)
     shutil.rmtree(partial, ignore_errors=True)
     try:
         partial.mkdir(parents=True)
-        files = [*ModelFiles(source, source).write(partial), *write_tensors(partial, 0, pieces, fetch=fetch)]
+        files = [*ModelFiles(source, source).write(partial), *write_tensors(partial, 0, chunks, fetch=fetch)]
         manifest = folder.Manifest(folder.FORMAT_VERSION, 0, None, folder.seal_files(partial, files))
         folder.commit(partial, target / RELEASE, manifest, RELEASE)
     except OSError as error:

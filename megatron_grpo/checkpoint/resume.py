@@ -11,14 +11,13 @@ from typing import Any
 import msgspec
 
 from megatron_grpo.checkpoint import disk, folder
-from megatron_grpo.checkpoint.saver import part_file
-from megatron_grpo.checkpoint.stored_weights import MegatronWeights
-from megatron_grpo.config.architecture import read_architecture
 from megatron_grpo.config.locate import TRACKER, iteration_name, read_json, tracked_checkpoint
 from megatron_grpo.config.secrets import may_be_same, public_settings
 from megatron_grpo.errors import InputError
 from megatron_grpo.launch.job import Job
+from megatron_grpo.model.families import read_architecture
 from megatron_grpo.parallel.world import World
+from megatron_grpo.state import SavedState
 
 _MODEL_RECORD = "model.json"
 
@@ -30,34 +29,19 @@ class Origin(msgspec.Struct):
     settings: dict[str, Any]
 
 
-class SavedRun:
-    """A checkpoint whose files have been checked."""
-
-    def __init__(self, job: Job, step: int) -> None:
-        self.step, self.folder = step, job.checkpoints / iteration_name(step)
-        self.origin: Origin = self.part("origin", Origin)
-        before, now = dict(_flatten(self.origin.settings)), dict(_flatten(public_settings(job.config)))
-        self.changes = {
-            key: (before[key], now[key]) for key in now if not may_be_same(before.get(key, now[key]), now[key])
-        }
-        """Each changed setting's old and new value."""
-        self._architecture = job.architecture
-
-    @functools.cached_property
-    def weights(self) -> MegatronWeights:
-        return MegatronWeights(self.folder, self._architecture)
-
-    def has(self, name: str) -> bool:
-        return part_file(self.folder, name).exists()
-
-    def part(self, name: str, kind: Any) -> Any:
-        return msgspec.msgpack.decode(part_file(self.folder, name).read_bytes(), type=kind)
+def saved_state(job: Job, step: int) -> SavedState:
+    """The job's checkpoint of that step, whose files must have been checked."""
+    checkpoint = job.checkpoints / iteration_name(step)
+    before = dict(_flatten(SavedState(checkpoint).get("origin", Origin).settings))
+    now = dict(_flatten(public_settings(job.config)))
+    changed = [key for key in now if key in before and not may_be_same(before[key], now[key])]
+    return SavedState(checkpoint, step, {key: (before[key], now[key]) for key in changed})
 
 
-def open_run(job: Job, world: World, fingerprint: str, notify: Callable[[str], None]) -> SavedRun | None:
+def open_run(job: Job, world: World, fingerprint: str, notify: Callable[[str], None]) -> SavedState | None:
     """The checkpoint to go on from, if there is one. Nothing in the folder changes unless it is accepted."""
     step = _newest_sound(job.checkpoints, world, notify)
-    saved = SavedRun(job, step) if step else None
+    saved = saved_state(job, step) if step else None
     if saved:
         _check_checkpoint(job, saved, fingerprint)
         notify(f"Resuming after step {step}, from {saved.folder}")
@@ -75,7 +59,7 @@ def open_run(job: Job, world: World, fingerprint: str, notify: Callable[[str], N
 
 
 def _newest_sound(root: Path, world: World, notify: Callable[[str], None]) -> int:
-    """Its step, or 0 where there are no checkpoints. As in Megatron-LM, the tracker file can name an older one."""
+    """The step of the newest whole checkpoint, or 0. As in Megatron-LM, the tracker file can name an older one."""
     steps = folder.saved_steps(root)
     tracked = tracked_checkpoint(root) or ""
     if tracked.isdecimal():
@@ -97,18 +81,19 @@ def _check_share(checkpoint: Path, world: World) -> None:
     folder.check_files(checkpoint, folder.read_manifest(checkpoint), world.rank, world.size)
 
 
-def _check_checkpoint(job: Job, saved: SavedRun, fingerprint: str) -> None:
+def _check_checkpoint(job: Job, saved: SavedState, fingerprint: str) -> None:
     theirs, ours = dataclasses.asdict(read_architecture(saved.folder)), dataclasses.asdict(job.architecture)
     # Neither of these changes what the weights compute.
-    differing = [name for name in ours if ours[name] != theirs[name] and name not in ("stop_ids", "context")]
-    if differing or saved.origin.fingerprint != fingerprint:
-        raise _another_model(job, saved.origin.settings["model"]["path"], ", ".join(differing) or "weights")
+    differing = [name for name in ours if ours[name] != theirs.get(name) and name not in ("stop_ids", "context")]
+    origin: Origin = saved.get("origin", Origin)
+    if differing or origin.fingerprint != fingerprint:
+        raise _another_model(job, origin.settings["model"]["path"], ", ".join(differing) or "weights")
     if saved.step > job.config.max_steps:
         raise InputError(f"max_steps is {job.config.max_steps}, but {saved.folder} is already past that")
 
 
 def _has_unsaved_steps(job: Job, fingerprint: str) -> bool:
-    """Without a checkpoint, only an unfinished run of the same model is started again."""
+    """Whether a folder without a checkpoint holds an unfinished run of this model. Any other run's is refused."""
     output, record = job.config.output_dir, job.checkpoints / _MODEL_RECORD
     found = [name for name in ("hf", "metrics.jsonl", "rollouts.jsonl") if (output / name).exists()]
     if found and ("hf" in found or not record.exists()):

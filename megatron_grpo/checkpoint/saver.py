@@ -8,8 +8,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
 from megatron_grpo.checkpoint import disk, folder
 from megatron_grpo.checkpoint.model_files import ModelFiles
 from megatron_grpo.checkpoint.tensors import write_tensors
@@ -18,10 +16,8 @@ from megatron_grpo.errors import GRPOError
 from megatron_grpo.launch.job import Job
 from megatron_grpo.model.weights.mapping import CheckpointChunk
 from megatron_grpo.parallel.world import World
-
-
-def part_file(checkpoint: Path, name: str) -> Path:
-    return checkpoint / "state" / f"{name}.msgpack"
+from megatron_grpo.serialization import encode_state
+from megatron_grpo.state import record_file
 
 
 class Saver:
@@ -48,15 +44,19 @@ class Saver:
         regular = settings.save_steps is not None and step % settings.save_steps == 0
         return any(self._world.all_gather_object(late or best or regular, bool))
 
-    def save(self, step: int, score: float | None, pieces: Iterable[CheckpointChunk], parts: Mapping[str, Any]) -> None:
-        """`parts` is the state apart from tensors that this rank writes, by name."""
+    def save(
+        self, step: int, score: float | None, chunks: Iterable[CheckpointChunk], records: Mapping[str, Any]
+    ) -> None:
+        """Start a save of this rank's tensors and `state_dict` records, once the last save has ended."""
         self.wait()
         self._last_start = time.monotonic()
         self._best = max(self._best, -math.inf if score is None else score)
         if self._settings.background:
-            pieces = (piece._replace(tensor=piece.tensor.to("cpu", copy=True)) for piece in pieces)
-        encoded = {name: msgspec.msgpack.encode(part) for name, part in parts.items()}
-        self._writing = self._thread.submit(self._write, step, score, list(pieces), encoded)
+            chunks = (chunk._replace(tensor=chunk.tensor.to("cpu", copy=True)) for chunk in chunks)
+        names = self._world.all_gather_object(list(records), list[str])
+        taken = {name for earlier in names[: self._world.rank] for name in earlier}
+        encoded = {name: encode_state(record) for name, record in records.items() if name not in taken}
+        self._writing = self._thread.submit(self._write, step, score, list(chunks), encoded)
         if not self._settings.background:
             self.wait()
 
@@ -65,23 +65,23 @@ class Saver:
         if writing:
             writing.result()
 
-    def _write(self, step: int, score: float | None, pieces: list[CheckpointChunk], parts: dict[str, bytes]) -> None:
+    def _write(self, step: int, score: float | None, chunks: list[CheckpointChunk], records: dict[str, bytes]) -> None:
         target, first = self._root / iteration_name(step), self._world.rank == 0
         partial = disk.partial_name(target)
         files: list[Path] = []
         entries: dict[str, tuple[int, int]] = {}
 
         def write_state() -> None:
-            for name, content in parts.items():
-                files.append(part_file(partial, name))
+            for name, content in records.items():
+                files.append(record_file(partial, name))
                 files[-1].parent.mkdir(parents=True, exist_ok=True)
                 files[-1].write_bytes(content)
             if self._files:
                 files.extend(self._files.write(partial))
 
         def write_weights() -> None:
-            files.extend(write_tensors(partial, step, pieces, self._writers.host_group))
-            pieces.clear()
+            files.extend(write_tensors(partial, step, chunks, self._writers.host_group))
+            chunks.clear()
             entries.update(folder.seal_files(partial, files))
 
         def commit() -> None:

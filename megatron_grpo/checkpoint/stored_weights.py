@@ -14,9 +14,9 @@ from torch import Tensor
 
 from megatron_grpo.checkpoint.folder import MANIFEST, DamagedError, check_files, read_manifest
 from megatron_grpo.checkpoint.tensors import INDEX, TensorReader
-from megatron_grpo.config.architecture import Architecture
 from megatron_grpo.config.locate import read_json
 from megatron_grpo.errors import InputError
+from megatron_grpo.model.families import Architecture
 from megatron_grpo.model.weights.mapping import EMBEDDING, OUTPUT, ParamMapping, param_mappings
 
 _DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
@@ -124,10 +124,11 @@ class MegatronWeights(Weights):
                 raise _surplus(folder, key)
 
     def has(self, prefix: str) -> bool:
-        return prefix + EMBEDDING in self._reader.stored
+        return any(key.startswith(prefix) for key in self._reader.stored)
 
     def read(self, mapping: ParamMapping, rank: int = 0, ranks: int = 1, prefix: str = "") -> Tensor:
-        """`prefix` names another set of tensors with the weights' shapes."""
+        """`prefix` names another set of tensors with the shapes of the trained weights."""
+        prefix *= mapping.trained
         if (stored := self._reader.stored.get(prefix + mapping.key)) is None:
             raise DamagedError(f"{self.folder} lacks {prefix + mapping.key}")
         shard = torch.zeros(mapping.shard_shape(ranks), dtype=stored.properties.dtype)
@@ -136,8 +137,8 @@ class MegatronWeights(Weights):
 
     def fill(self, mapping: ParamMapping, flat: Tensor, rank: int, ranks: int, start: int, prefix: str) -> None:
         """Read a range of a flattened shard."""
-        for piece in mapping.pieces(flat, rank, ranks, start, prefix):
-            self._reader.fill(piece, len(mapping.stack))
+        for chunk in mapping.chunks(flat, rank, ranks, start, prefix):
+            self._reader.fill(chunk, len(mapping.stack))
 
 
 def _check_shape(folder: Path, name: str, found: list[int] | None, shape: tuple[int, ...]) -> None:

@@ -50,15 +50,15 @@ _RECORDS = {
 def write_tensors(
     folder: Path,
     step: int,
-    pieces: Sequence[CheckpointChunk],
+    chunks: Sequence[CheckpointChunk],
     group: ProcessGroup | None = None,
     fetch: Callable[[int], Tensor] | None = None,
 ) -> list[Path]:
-    """Write this rank's pieces, together with all ranks of `group` if there is one. Returns this rank's files.
+    """Write this rank's chunks, together with all ranks of `group` if there is one. Returns this rank's files.
 
-    With `fetch`, the pieces hold meta tensors, and `fetch(i)` makes the i-th when its turn comes.
+    With `fetch`, the chunks hold meta tensors, and `fetch(i)` makes the i-th when its turn comes.
     """
-    planner = _SavePlanner(pieces, fetch or (lambda index: pieces[index].tensor))
+    planner = _SavePlanner(chunks, fetch or (lambda index: chunks[index].tensor))
     try:
         with warnings.catch_warnings(action="ignore"):  # that there is only one process
             writer = _Writer(folder, per_thread_copy_ahead=0)
@@ -93,24 +93,24 @@ class _Writer(dcp.FileSystemWriter):
 
 
 class _SavePlanner(dcp.DefaultSavePlanner):
-    def __init__(self, pieces: Sequence[CheckpointChunk], fetch: Callable[[int], Tensor]) -> None:
+    def __init__(self, chunks: Sequence[CheckpointChunk], fetch: Callable[[int], Tensor]) -> None:
         super().__init__(flatten_state_dict=False)
-        self._pieces, self._fetch = pieces, fetch
-        self._numbers = {MetadataIndex(piece.key, piece.offset): number for number, piece in enumerate(pieces)}
+        self._chunks, self._fetch = chunks, fetch
+        self._numbers = {MetadataIndex(chunk.key, chunk.offset): number for number, chunk in enumerate(chunks)}
 
     def create_local_plan(self) -> dcp.SavePlan:
         items = []
-        for piece in self._pieces:
-            data = TensorWriteData(_box(piece), TensorProperties(piece.tensor.dtype), torch.Size(piece.size))
-            items.append(dcp.WriteItem(MetadataIndex(piece.key, piece.offset), WriteItemType.SHARD, tensor_data=data))
+        for chunk in self._chunks:
+            data = TensorWriteData(_box(chunk), TensorProperties(chunk.tensor.dtype), torch.Size(chunk.size))
+            items.append(dcp.WriteItem(MetadataIndex(chunk.key, chunk.offset), WriteItemType.SHARD, tensor_data=data))
         return dcp.SavePlan(items)
 
     def create_global_plan(self, all_plans: list[dcp.SavePlan]) -> tuple[list[dcp.SavePlan], dcp.Metadata]:
-        """torch's check compares all pairs of a tensor's pieces, which takes minutes for a stack of experts."""
+        """torch's check compares all pairs of a tensor's chunks, which takes minutes for a stack of experts."""
         plans, index = create_default_global_save_plan(all_plans)
         for key, stored in _tensors(index).items():
             if sum(math.prod(chunk.sizes) for chunk in stored.chunks) != math.prod(stored.size):
-                raise RuntimeError(f"the ranks' pieces do not cover {key} once")
+                raise RuntimeError(f"the ranks' chunks do not cover {key} once")
         return plans, index
 
     def resolve_data(self, write_item: dcp.WriteItem) -> Tensor:
@@ -147,27 +147,27 @@ class TensorReader:
             raise DamagedError(f"cannot read {folder / INDEX}: {error}") from None
         self._chunks: dict[str, dict[tuple[int, ...], list[dcp.ChunkStorageMetadata]]] = {}
 
-    def fill(self, piece: CheckpointChunk, stacked_axes: int) -> None:
-        """A piece lies at one place along its first `stacked_axes`, and so does each stored one."""
-        if piece.key not in self.stored:
-            raise DamagedError(f"{self._folder} lacks {piece.key}")
-        stored = self.stored[piece.key]
-        if piece.key not in self._chunks:
-            self._chunks[piece.key] = defaultdict(list)
-            for chunk in stored.chunks:
-                self._chunks[piece.key][tuple(chunk.offsets[:stacked_axes])].append(chunk)
-        near = dataclasses.replace(stored, chunks=self._chunks[piece.key][piece.offset[:stacked_axes]])
-        items = create_read_items_for_chunk_list(piece.key, near, [_box(piece)])
-        if sum(math.prod(item.lengths) for item in items) != piece.tensor.numel():
-            raise DamagedError(f"{self._folder} lacks a part of {piece.key}")
+    def fill(self, chunk: CheckpointChunk, stacked_axes: int) -> None:
+        """A chunk lies at one place along its first `stacked_axes`, and so does each stored one."""
+        if chunk.key not in self.stored:
+            raise DamagedError(f"{self._folder} lacks {chunk.key}")
+        stored = self.stored[chunk.key]
+        if chunk.key not in self._chunks:
+            self._chunks[chunk.key] = defaultdict(list)
+            for box in stored.chunks:
+                self._chunks[chunk.key][tuple(box.offsets[:stacked_axes])].append(box)
+        near = dataclasses.replace(stored, chunks=self._chunks[chunk.key][chunk.offset[:stacked_axes]])
+        items = create_read_items_for_chunk_list(chunk.key, near, [_box(chunk)])
+        if sum(math.prod(item.lengths) for item in items) != chunk.tensor.numel():
+            raise DamagedError(f"{self._folder} lacks a part of {chunk.key}")
         try:
-            self._files.read_data(dcp.LoadPlan(items), _LoadPlanner(piece.tensor))  # with weights_only
+            self._files.read_data(dcp.LoadPlan(items), _LoadPlanner(chunk.tensor))  # with weights_only
         except Exception as error:
-            raise DamagedError(f"cannot read {piece.key} in {self._folder}: {error}") from None
+            raise DamagedError(f"cannot read {chunk.key} in {self._folder}: {error}") from None
 
 
-def _box(piece: CheckpointChunk) -> dcp.ChunkStorageMetadata:
-    return dcp.ChunkStorageMetadata(torch.Size(piece.offset), piece.tensor.shape)
+def _box(chunk: CheckpointChunk) -> dcp.ChunkStorageMetadata:
+    return dcp.ChunkStorageMetadata(torch.Size(chunk.offset), chunk.tensor.shape)
 
 
 def _tensors(index: dcp.Metadata) -> dict[str, dcp.TensorStorageMetadata]:

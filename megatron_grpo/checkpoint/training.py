@@ -16,10 +16,15 @@ REFERENCE = "reference."
 _MASTER = "optimizer.state.param."
 
 
-def training_pieces(optimizer: Optimizer, reference: ShardedModel | None) -> Iterator[CheckpointChunk]:
+def training_chunks(optimizer: Optimizer, reference: ShardedModel | None) -> Iterator[CheckpointChunk]:
     """The optimizer's ranges also decide who writes which weights, so all ranks write about as much."""
     group = parallel_state.get_tensor_model_parallel_group()
     anchors = {shard.mapping.place: shard.values for shard in reference.shards} if reference else {}
+    dense_copy = parallel_state.get_data_parallel_rank(with_context_parallel=True)
+    for shard in optimizer.shards:  # Frozen weights are in no range, so their first copy is written.
+        copy = dense_copy if shard.mapping.expert is None else parallel_state.get_expert_data_parallel_rank()
+        if not (shard.mapping.trained or shard.is_copy or copy):
+            yield from shard.mapping.chunks(shard.values.view(-1), group.rank(), group.size())
     for shard, start, master, state in optimizer.ranges():
         if shard.is_copy:
             continue
@@ -32,7 +37,7 @@ def training_pieces(optimizer: Optimizer, reference: ShardedModel | None) -> Ite
         if reference:
             ranges[REFERENCE] = anchors[mapping.place].view(-1)[span]
         for prefix, flat in ranges.items():
-            yield from mapping.pieces(flat, group.rank(), group.size(), start, prefix)
+            yield from mapping.chunks(flat, group.rank(), group.size(), start, prefix)
 
 
 def policy_reader(saved: MegatronWeights) -> ShardReader:

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from megatron_grpo.checkpoint.stored_weights import MegatronWeights
 from megatron_grpo.config import load_config
-from megatron_grpo.config.architecture import Architecture
 from megatron_grpo.errors import GRPOError
 from megatron_grpo.launch.placement import Placement, prepare_rank
+from megatron_grpo.model.families import Architecture
+from megatron_grpo.model.kernels import choose_kernels
 from megatron_grpo.model.packing.pack import build_pack
 from megatron_grpo.model.sharded import ShardedModel
 from megatron_grpo.parallel.groups import destroy_distributed, init_distributed
@@ -39,8 +40,9 @@ def _megatron_logits(folder: Path, model: Architecture, ids: Tensor) -> Tensor:
         placement = Placement(0, 1, 0, 1, f"file://{meeting}/rendezvous")
         prepare_rank(placement)
         device = init_distributed(config, placement)[0].device
-        (chunk,) = ShardedModel(config, model, MegatronWeights(folder, model).read, device).chunks
-        hidden = chunk.hidden_states(build_pack([(ids.tolist(), [])], 1, device)).squeeze(1)
+        read, kernels = MegatronWeights(folder, model).read, choose_kernels(config.model, config.parallel)
+        (chunk,) = ShardedModel(read, config.model, config.parallel, model, kernels, device).chunks
+        hidden = chunk.hidden_states(build_pack([(ids.int().numpy(), [])], 1, device)).squeeze(1)
         logits = hidden @ chunk.output_weight()[: model.vocab].T
         destroy_distributed()
     return logits

@@ -5,10 +5,10 @@ import os
 import warnings
 from pathlib import Path
 
-from megatron_grpo.config.architecture import read_architecture
 from megatron_grpo.config.load import anchored_path
 from megatron_grpo.config.locate import checkpoint_folder, model_folder
 from megatron_grpo.errors import InputError
+from megatron_grpo.model.families import read_architecture
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from megatron_grpo.config import Config
-from megatron_grpo.config.architecture import Architecture
-from megatron_grpo.config.layout import layer_stages, layout_errors, with_sequence_for_experts
+from megatron_grpo.launch.layout import layout_errors, with_sequence_for_experts
+from megatron_grpo.model.families import Architecture
 from megatron_grpo.model.weights.mapping import param_mappings
 
 GIB = 2**30
@@ -20,7 +20,7 @@ _LOGIT_BLOCK = 3 * 4 * 2**26
 # A layout is tight above this share of a device. Estimates err, and a card of "80 GB" has 79.6 GiB.
 _COMFORTABLE = 0.9
 # For each completion token of a step: the loss's inputs and scores on the device, and the rollouts on the host.
-_DEVICE_TOKEN_BYTES, _HOST_TOKEN_BYTES = 45, 77
+_DEVICE_TOKEN_BYTES, _HOST_TOKEN_BYTES = 45, 12
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ class Plan:
 class Planner:
     def __init__(self, model: Architecture, device_bytes: int) -> None:
         self._model, self._device = model, device_bytes
-        self._sizes: dict[int, Counter[tuple[int, bool]]] = {}
+        self._sizes: dict[tuple[int, bool], Counter[tuple[int, bool]]] = {}
 
     def plan(self, config: Config) -> Plan:
         model, rollout = self._model, config.rollout
@@ -105,7 +105,7 @@ class Planner:
         cache = (rollout.vllm_kv_cache_gib or 0) * GIB or max(0, rollout.engine_memory_share * self._device - engine)
         per_token = 2 * model.layers * math.ceil(model.kv_heads / ranks) * model.head_dim * width
         stages = [self._stage(config, stage, width, sequence) for stage in range(config.parallel.pipeline)]
-        checkpoint = sizes.total() * _saved_bytes(config, width)
+        checkpoint = sizes.total() * width + self._parameters(1, True).total() * _saved_bytes(config, width)
         return Plan(config, stages, engine, int(cache), int(cache // per_token), sequence, self._device, checkpoint)
 
     def layouts(self, config: Config, devices: int, per_node: int) -> list[Plan]:
@@ -139,28 +139,31 @@ class Planner:
                 if not any(layout_errors(candidate, self._model)):
                     yield candidate.changed("model", recompute=recompute)
 
-    def _parameters(self, tensor: int) -> Counter[tuple[int, bool]]:
+    def _parameters(self, tensor: int, trained_only: bool = False) -> Counter[tuple[int, bool]]:
         """On one tensor rank, by layer and by whether they are experts'."""
-        if tensor not in self._sizes:
-            self._sizes[tensor] = Counter()
+        if not (sizes := self._sizes.setdefault((tensor, trained_only), Counter())):
             for mapping in param_mappings(self._model, tensor):
-                self._sizes[tensor][mapping.layer, mapping.expert is not None] += math.prod(mapping.shard_shape(tensor))
-        return self._sizes[tensor]
+                if mapping.trained or not trained_only:
+                    sizes[mapping.layer, mapping.expert is not None] += math.prod(mapping.shard_shape(tensor))
+        return sizes
 
     def _stage(self, config: Config, stage: int, width: int, sequence: int) -> Stage:
         model, parallel, sizes = self._model, config.parallel, self._parameters(config.parallel.tensor)
-        layers = [layer for layer, holder in enumerate(layer_stages(parallel, model.layers)) if holder == stage]
-        first, last = stage == 0, stage == parallel.pipeline - 1
-        dense = sum(sizes[layer, False] for layer in layers) + last * sizes[model.layers, False]
-        dense += sizes[-1, False] if first or (last and model.tied) else 0
-        experts = sum(sizes[layer, True] for layer in layers) // parallel.expert
-        copies = parallel.context * (parallel.data or 1)
-        owned = dense / copies + experts * parallel.expert / (copies * parallel.tensor)
+        layers = [layer for layer, holder in enumerate(parallel.layer_stages(model.layers)) if holder == stage]
+        first, last, copies = stage == 0, stage == parallel.pipeline - 1, parallel.context * (parallel.data or 1)
 
-        total, optimizer = dense + experts, round(owned * (12 if width == 2 else 8))
+        def held_and_owned(sizes: Counter[tuple[int, bool]]) -> tuple[int, float]:
+            dense = sum(sizes[layer, False] for layer in layers) + last * sizes[model.layers, False]
+            dense += sizes[-1, False] if first or (last and model.tied) else 0
+            experts = sum(sizes[layer, True] for layer in layers) // parallel.expert
+            return dense + experts, dense / copies + experts * parallel.expert / (copies * parallel.tensor)
+
+        total, owned = held_and_owned(sizes)
+        trained, owned_trained = held_and_owned(self._parameters(parallel.tensor, True))
+        optimizer = round(owned_trained * (12 if width == 2 else 8))
         reference = total * width * bool(config.loss.beta)
 
-        tokens = max(parallel.max_tokens_per_microbatch, sequence * (1 + (config.loss.loss_type == "dpo")))
+        tokens = max(parallel.max_tokens_per_microbatch, sequence * config.loss.objective.compares)
         tokens //= parallel.context
         kept, boundary = (size * tokens for size in _layer_activations(config, model, width))
         # Interleaving keeps more micro-batches in flight, by this share.
@@ -185,9 +188,9 @@ class Planner:
 
         host = _HOST_RESERVE + _HOST_TOKEN_BYTES * step_tokens + config.offloads(on_gpu=True) * (optimizer + reference)
         if config.checkpoint.save and config.checkpoint.background:
-            host += int(owned * _saved_bytes(config, width))
+            host += int(owned * width + owned_trained * _saved_bytes(config, width))
         estimates = map(int, (activations, fp8_weights, workspace, host))
-        return Stage(total, total * width, total * 4, optimizer, reference, *estimates)
+        return Stage(total, total * width, trained * 4, optimizer, reference, *estimates)
 
 
 def _uses_fp8_kernels(config: Config) -> bool:
@@ -195,9 +198,9 @@ def _uses_fp8_kernels(config: Config) -> bool:
 
 
 def _saved_bytes(config: Config, width: int) -> int:
-    """For each parameter in a checkpoint: its weight, any master weight, Adam's moments, and a reference that moves."""
+    """What a checkpoint holds beside each trained weight: any master weight, Adam's moments, a reference that moves."""
     moves = bool(config.loss.beta and (config.reference.sync_ref_model or config.guards.resets))
-    return width * (1 + moves) + 4 * (width == 2) + 8
+    return width * moves + 4 * (width == 2) + 8
 
 
 def _layer_activations(config: Config, model: Architecture, width: int) -> tuple[float, float]:

@@ -4,10 +4,11 @@ import argparse
 from collections.abc import Sequence
 
 from megatron_grpo.config import load_config
-from megatron_grpo.config.architecture import read_architecture
-from megatron_grpo.config.layout import AXES, layout_errors
 from megatron_grpo.config.locate import model_folder
+from megatron_grpo.config.model import AXES
 from megatron_grpo.errors import InputError
+from megatron_grpo.launch.layout import layout_errors
+from megatron_grpo.model.families import read_architecture
 
 _SHOWN_LAYOUTS = 10
 _CLUSTER = argparse.ArgumentParser("megatron-grpo plan CONFIG", add_help=False, allow_abbrev=False)

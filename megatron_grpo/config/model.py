@@ -4,6 +4,8 @@ from typing import Literal
 
 from megatron_grpo.config.base import Count, Natural, Positive, Section
 
+AXES = ("tensor", "pipeline", "context", "expert", "data")
+
 
 class ModelConfig(Section):
     """The model to train."""
@@ -68,3 +70,12 @@ class ParallelConfig(Section):
     @property
     def ranks(self) -> int:
         return self.model_ranks * (self.data or 1)
+
+    def stage_layers(self, layers: int) -> list[int]:
+        """Layers in each pipeline chunk. Spare ones go to early chunks, as the last also has the output layer."""
+        chunks = self.pipeline * self.virtual_pipeline
+        return self.layers_per_stage or [layers // chunks + (i < layers % chunks) for i in range(chunks)]
+
+    def layer_stages(self, layers: int) -> list[int]:
+        """The pipeline stage that holds each layer."""
+        return [chunk % self.pipeline for chunk, count in enumerate(self.stage_layers(layers)) for _ in range(count)]

@@ -10,11 +10,9 @@ import cloudpickle
 import msgspec
 
 from megatron_grpo.config import Config
-from megatron_grpo.config.architecture import Architecture, read_architecture
 from megatron_grpo.config.data import DatasetConfig
 from megatron_grpo.config.files import overwrite_errors
 from megatron_grpo.config.functions import function_errors
-from megatron_grpo.config.layout import layout_errors, with_sequence_for_experts
 from megatron_grpo.config.locate import model_folder, tokenizer_path
 from megatron_grpo.config.model import ParallelConfig
 from megatron_grpo.config.rollout import RewardConfig
@@ -22,8 +20,11 @@ from megatron_grpo.config.rules import setting_errors
 from megatron_grpo.config.secrets import secret_errors
 from megatron_grpo.data.checking import check_first_rows
 from megatron_grpo.errors import InputError
+from megatron_grpo.launch.layout import layout_errors, with_sequence_for_experts
 from megatron_grpo.launch.placement import disable_telemetry, external_placement
 from megatron_grpo.launch.signals import find_deadline
+from megatron_grpo.model.families import Architecture, read_architecture
+from megatron_grpo.state import SavedState
 
 
 @dataclass(frozen=True)
@@ -83,11 +84,10 @@ def _with_saved_correction(config: Config) -> Config:
     """A resumed run keeps its importance-sampling mode, whatever the default is now. FP8 always had this default."""
     key = "vllm_importance_sampling_mode"
     if key not in config.loss.model_fields_set and not config.uses_fp8:
-        for file in sorted(config.output_dir.glob("checkpoints/iter_*[0-9]/state/origin.msgpack"), reverse=True):
+        for checkpoint in sorted(config.output_dir.glob("checkpoints/iter_*[0-9]"), reverse=True):
             with contextlib.suppress(OSError, KeyError, TypeError, msgspec.DecodeError):  # Resuming names the damage.
-                return config.changed(
-                    "loss", **{key: msgspec.msgpack.decode(file.read_bytes())["settings"]["loss"][key]}
-                )
+                saved = SavedState(checkpoint).get("origin", dict)["settings"]["loss"]
+                return config.changed("loss", **{key: saved[key]})
     return config
 
 

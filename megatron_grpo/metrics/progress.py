@@ -28,8 +28,8 @@ class ProgressBar:
         now = time.monotonic()
         steps_before, start = self._start = self._start or (step - 1, now - metrics["time/step"])
         left = tqdm.format_interval((now - start) / (step - steps_before) * (self._steps - step))
-        figures = [f"{label} {metrics[name]:.3g}" for name, label in _SHOWN.items() if name in metrics]
-        text = "  ".join([*figures, f"{metrics['time/step']:.1f} s/step", f"{left} left"])
+        shown = [f"{label} {metrics[name]:.3g}" for name, label in _SHOWN.items() if name in metrics]
+        text = "  ".join([*shown, f"{metrics['time/step']:.1f} s/step", f"{left} left"])
         if not self._console.isatty():
             self.say(f"step {step}/{self._steps}  {text}")
             return

@@ -3,15 +3,13 @@
 import json
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Protocol, TextIO
 
-import msgspec
-
 from megatron_grpo.config import Config
 from megatron_grpo.config.files import LOG_FILES, save_settings
-from megatron_grpo.config.layout import AXES
+from megatron_grpo.config.model import AXES
 from megatron_grpo.config.secrets import public_settings, scrubbed
 from megatron_grpo.config.unused import unused_settings
 from megatron_grpo.config.yaml_text import dump_yaml
@@ -19,8 +17,8 @@ from megatron_grpo.metrics.alerts import alerts
 from megatron_grpo.metrics.progress import ProgressBar
 from megatron_grpo.metrics.rewind import rewind
 from megatron_grpo.metrics.weights_and_biases import start_wandb
-from megatron_grpo.rollout.files import append_groups
 from megatron_grpo.rollout.records import Group, Sample
+from megatron_grpo.serialization import encode_json
 from megatron_grpo.text import printable
 
 _BOARD, _WANDB = "TensorBoard", "Weights & Biases"
@@ -45,7 +43,7 @@ class Reporter:
         self._alerted: set[str] = set()
 
     def start(self, device: str, steps_done: int, config_file: Path | None = None) -> None:
-        """Whatever an earlier job logged after `steps_done` is dropped, as those steps are run again."""
+        """Save the settings and open the loggers. What an earlier job logged after `steps_done` is dropped."""
         if not self._active:
             return
         from torch.utils.tensorboard import SummaryWriter
@@ -92,15 +90,15 @@ class Reporter:
         self._record(step, metrics)
         k = self._config.eval.num_generations
         names = [name for name in ("reward", f"avg@{k}", f"pass@{k}", f"maj@{k}") if f"eval/{name}" in metrics]
-        figures = "  ".join(f"{name} {metrics[f'eval/{name}']:.3f}" for name in names)
-        self.notice(f"evaluation at step {step} on {metrics['eval/prompts']:g} prompts: {figures}")
+        shown = "  ".join(f"{name} {metrics[f'eval/{name}']:.3f}" for name in names)
+        self.notice(f"evaluation at step {step} on {metrics['eval/prompts']:g} prompts: {shown}")
         for name in self._config.reward_weights:
             if (key := f"eval/rewards/{name}/avg@{k}") in metrics:
                 self.notice(f"  by {name} alone: avg@{k} {metrics[key]:.3f}")
 
     def reset(self, step: int, cause: str) -> None:
         if self._active:
-            self._append({"step": step, "reset": cause})
+            self._append("metrics.jsonl", [json.dumps({"step": step, "reset": cause}).encode()])
             self._log(_BOARD, lambda board: board.add_text("reset", cause, step))
             self.notice(f"step {step}: reset, because {cause}")
 
@@ -111,12 +109,11 @@ class Reporter:
             lines = printable("\n\n".join(parts)).split("\n")
             text = "\n".join(f"    {line}" for line in lines)
             self._log(_BOARD, lambda board: board.add_text("completions", text, sample.step))
-            with (self._config.output_dir / "samples.jsonl").open("ab") as file:
-                file.write(msgspec.json.encode(sample) + b"\n")
+            self._append("samples.jsonl", [encode_json(sample)])
 
-    def rollouts(self, groups: Mapping[int, Group]) -> None:
+    def rollouts(self, groups: list[Group]) -> None:
         if self._active:
-            append_groups(self._config.output_dir / "rollouts.jsonl", [groups[index] for index in sorted(groups)])
+            self._append("rollouts.jsonl", map(encode_json, groups))
 
     def finish(self, text: str) -> None:
         if self._active:
@@ -126,8 +123,8 @@ class Reporter:
             self.notice(text)
 
     def _record(self, step: int, metrics: Mapping[str, float]) -> None:
-        # JSON has no NaN.
-        self._append({"step": step} | {name: x if math.isfinite(x) else None for name, x in metrics.items()})
+        finite = {name: x if math.isfinite(x) else None for name, x in metrics.items()}  # JSON has no NaN.
+        self._append("metrics.jsonl", [json.dumps({"step": step} | finite).encode()])
 
         def add_scalars(board: Any) -> None:
             for name, value in metrics.items():
@@ -138,7 +135,7 @@ class Reporter:
         self._log(_WANDB, lambda run: run.log({"step": step, **metrics}))
 
     def _log(self, name: str, write: Callable[[Any], object]) -> None:
-        """A logger that fails is dropped. The signal that asks for a save also ends W&B's process, for example."""
+        """Write to a logger, and drop it if it fails: the signal that asks for a save also ends W&B's process."""
         try:
             if name in self._loggers:
                 write(self._loggers[name])
@@ -148,13 +145,13 @@ class Reporter:
             self.notice(f"warning: {name} failed, and gets no more of this job's metrics ({cause}). See metrics.jsonl")
 
     def _show(self, write: Callable[[], None]) -> None:
-        """The run goes on without a console, as when the same signal has ended the `tee` behind it."""
+        """Write to the console. If that is gone, as when a signal has ended a `tee`, the run goes on without it."""
         try:
             write()
         except OSError:
             with open(os.devnull, "w") as nowhere:
                 os.dup2(nowhere.fileno(), self._console.fileno())
 
-    def _append(self, line: Mapping[str, object]) -> None:
-        with (self._config.output_dir / "metrics.jsonl").open("a") as file:
-            print(json.dumps(line), file=file)
+    def _append(self, name: str, lines: Iterable[bytes]) -> None:
+        with (self._config.output_dir / name).open("ab") as file:
+            file.writelines(line + b"\n" for line in lines)

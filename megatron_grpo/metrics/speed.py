@@ -1,22 +1,24 @@
 """Tokens a second, and model FLOPs utilisation."""
 
-import time
+import timeit
 from collections.abc import Mapping, Sequence
 
 import torch
 
-from megatron_grpo.config.architecture import Architecture
+from megatron_grpo.compat.processor import matmul_types
+from megatron_grpo.config.model import ModelConfig
+from megatron_grpo.config.training import ProfileConfig
+from megatron_grpo.model.families import Architecture
 
 
-def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
-    """FLOP/s of the fastest of a few large products."""
+def peak_flops(profile: ProfileConfig, model: ModelConfig, device: torch.device) -> float:
+    """One device's FLOP/s: as the user gave it, or that of the fastest of a few large products."""
+    if profile.peak_tflops:
+        return 1e12 * profile.peak_tflops
     size = 8192 if device.type == "cuda" else 1024
-    left, right = torch.ones(2, size, size, dtype=dtype, device=device)
-    result, times = torch.empty_like(left), []
-    for _ in range(8):
-        start = time.perf_counter()
-        torch.mm(left, right.T, out=result)[0, 0].item()
-        times.append(time.perf_counter() - start)
+    left, right, result = torch.ones(3, size, size, dtype=getattr(torch, model.dtype), device=device)
+    with matmul_types(model.dtype):
+        times = timeit.repeat(lambda: torch.mm(left, right.T, out=result)[0, 0].item(), number=1, repeat=8)
     return 2 * size**3 / min(times)
 
 

@@ -16,15 +16,16 @@ from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 from torch import Tensor
 
-from megatron_grpo.config.architecture import Architecture
+from megatron_grpo.compat.megatron import patch_dispatch
+from megatron_grpo.model.families import Architecture
 from megatron_grpo.model.layers.attention import SharedPromptAttention
 from megatron_grpo.model.layers.elementwise import RMSNorm, SwiGLU
-from megatron_grpo.model.layers.experts import GroupedExperts, patch_dispatch
+from megatron_grpo.model.layers.experts import GroupedExperts, permute, unpermute
 from megatron_grpo.model.layers.logprobs import Scores, token_logprobs
 from megatron_grpo.model.packing.pack import Pack
 from megatron_grpo.model.weights.mapping import padded_vocab
 
-patch_dispatch()
+patch_dispatch(permute, unpermute)
 
 
 def _layer_spec(config: TransformerConfig) -> tuple[ModuleSpec, type]:
@@ -96,6 +97,8 @@ class PackedGPT(GPTModel):
 
     def hidden_states(self, pack: Pack) -> Tensor:
         embedded = self.embedding(pack.token_ids.unsqueeze(0), None) if self.pre_process else None
+        if embedded is not None and torch.is_grad_enabled():
+            embedded.requires_grad_()  # If it is frozen, activation checkpointing would skip the backward pass.
         angles = torch.outer(pack.positions.float(), self.rotary_pos_emb.inv_freq).unsqueeze(1)
         if self.config.apply_rope_fusion:
             whole = angles.repeat(1, 1, 2).unsqueeze(1)

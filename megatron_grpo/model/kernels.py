@@ -6,10 +6,9 @@ from types import ModuleType
 
 import torch
 
-from megatron_grpo.config import Config
-from megatron_grpo.config.architecture import Architecture
-from megatron_grpo.config.model import ModelConfig
+from megatron_grpo.config.model import ModelConfig, ParallelConfig
 from megatron_grpo.errors import InputError
+from megatron_grpo.model.families import Architecture
 
 # In float32 its matrix products would round to TF32.
 TRANSFORMER_ENGINE_DTYPES = ("bfloat16",)
@@ -21,7 +20,6 @@ class Kernels:
     transformer_engine: bool = False
     fused_accumulation: bool = False
     overlap: bool = False
-    offload: bool = False
 
 
 def optional_module(name: str) -> ModuleType | None:
@@ -42,23 +40,26 @@ def fp8_obstacle(recipe: str) -> str | None:
     return None if available else f"on {torch.cuda.get_device_name()}, {reason.rstrip('.')}"
 
 
-def choose_kernels(config: Config) -> Kernels:
-    model, on_gpu = config.model, torch.cuda.is_available()
+def check_fp8_rollouts(model: ModelConfig, wanted: bool) -> None:
+    capable = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 9)
+    if wanted and not (model.fp8_emulate or capable):
+        raise InputError(f"rollout.fp8 needs a GPU of compute capability 8.9 or higher. {_EMULATE}")
+
+
+def choose_kernels(model: ModelConfig, parallel: ParallelConfig) -> Kernels:
+    on_gpu = torch.cuda.is_available()
     if model.fp8 and not model.fp8_emulate:
         if obstacle := fp8_obstacle(model.fp8):
             raise InputError(f"model.fp8 is {model.fp8}, but {obstacle}. {_EMULATE}")
         if not model.fused_kernels:
             raise InputError("model.fp8 needs Transformer Engine's layers, but model.fused_kernels is false")
-    if config.rollout.fp8 and not model.fp8_emulate and not (on_gpu and torch.cuda.get_device_capability() >= (8, 9)):
-        raise InputError(f"rollout.fp8 needs a GPU of compute capability 8.9 or higher. {_EMULATE}")
     emulates = model.fp8 and model.fp8_emulate
     fused = on_gpu and model.fused_kernels and model.dtype in TRANSFORMER_ENGINE_DTYPES and not emulates
-    on_cpu = not on_gpu and model.fused_kernels and model.dtype == "float32" and not model.fp8  # See `parallel.cpu`.
+    on_cpu = not on_gpu and model.fused_kernels and model.dtype == "float32" and not model.fp8  # See `megatron_cpu`.
     return Kernels(
         transformer_engine=fused and optional_module("transformer_engine.pytorch") is not None,
         fused_accumulation=on_cpu or (fused and optional_module("fused_weight_gradient_mlp_cuda") is not None),
-        overlap=on_gpu if config.parallel.overlap is None else config.parallel.overlap,
-        offload=config.offloads(on_gpu),
+        overlap=on_gpu if parallel.overlap is None else parallel.overlap,
     )
 
 
@@ -68,17 +69,17 @@ def groups_experts(kernels: Kernels, settings: ModelConfig, model: Architecture)
     return bool(model.experts) and settings.fused_kernels and plain and model.hidden % 8 == model.intermediate % 8 == 0
 
 
-def describe(kernels: Kernels, config: Config, adam: str) -> str:
+def describe(kernels: Kernels, model: ModelConfig, adam: str, offload: bool, fp8_rollouts: bool) -> str:
     """The start-up line."""
-    model, on_gpu = config.model, torch.cuda.is_available()
+    on_gpu = torch.cuda.is_available()
     emulated = " (EMULATED: its rounding, not its speed)" if model.fp8_emulate else ""
     parts = {
         "layers": "Transformer Engine" if kernels.transformer_engine else "megatron-core and torch",
         "Adam": adam,
         "gradient accumulation": f"fused ({'Apex' if on_gpu else 'torch'})" if kernels.fused_accumulation else "plain",
         "communication": "overlapped" if kernels.overlap else "not overlapped",
-        "offload": "on" if kernels.offload else "off",
+        "offload": "on" if offload else "off",
         "FP8 training": model.fp8 + emulated if model.fp8 else "off",
-        "FP8 rollouts": "on" + emulated if config.rollout.fp8 else "off",
+        "FP8 rollouts": "on" + emulated if fp8_rollouts else "off",
     }
     return "In use: " + "; ".join(f"{name}: {value}" for name, value in parts.items())

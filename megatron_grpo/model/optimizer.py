@@ -8,6 +8,7 @@ import torch
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.optimizer import OptimizerConfig, clip_grads, get_megatron_optimizer
 
+from megatron_grpo.compat.megatron import allow_all_gather, owned_range
 from megatron_grpo.config import training
 from megatron_grpo.model.sharded import ShardedModel
 from megatron_grpo.model.weights.shards import Shard
@@ -31,7 +32,7 @@ def _sum_gradients(modules: list[torch.nn.Module], _tokens: torch.Tensor, **opti
 
 class Optimizer:
     def __init__(self, policy: ShardedModel, settings: training.OptimizerConfig) -> None:
-        self._settings, self._shards = settings, policy.shards
+        self._settings, self.shards = settings, policy.shards
         self.updates = 0
         """Adam's step count."""
         config = policy.megatron_config
@@ -92,19 +93,14 @@ class Optimizer:
                     clip_grads.clip_grad_by_total_norm_fp32(part.get_parameters(), limit, norm)
             self._optimizer.step_with_ready_grads()
             self.updates += 1
-            self._forget_all_gathers()
+            for wrapper in self._wrappers if self._overlap else ():
+                allow_all_gather(wrapper)
         return norm
 
     def gather_weights(self) -> None:
         """With overlap, an update reaches the other data ranks only in the next forward pass, or here."""
         for wrapper in self._wrappers if self._overlap else ():
             wrapper.start_param_sync(force_sync=True)
-
-    def _forget_all_gathers(self) -> None:
-        """DDP allows one all-gather after each backward pass. A forward pass before the update would use it up."""
-        for wrapper in self._wrappers if self._overlap else ():
-            for buckets in (*wrapper.bucket_groups, *wrapper.expert_parallel_bucket_groups):
-                buckets.param_gather_dispatched = False
 
     def state_tensors(self) -> Iterator[torch.Tensor]:
         """The moments, and the master weights where they are apart from the model's."""
@@ -118,10 +114,10 @@ class Optimizer:
 
     def ranges(self) -> Iterator[Range]:
         for part in self._parts:
-            for shard in self._shards:
+            for shard in self.shards:
                 if place := part.model_param_group_index_map.get(shard.parameter):
                     master = part.optimizer.param_groups[place[0]]["params"][place[1]]
-                    owned, size = part._get_model_param_range_map(shard.parameter)["param"], shard.values.numel()
+                    owned, size = owned_range(part, shard.parameter), shard.values.numel()
                     first = (shard.slot or 0) * size
                     start, stop = max(owned.start, first), min(owned.end, first + size)
                     span, state = slice(start - owned.start, stop - owned.start), part.optimizer.state[master]

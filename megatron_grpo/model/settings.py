@@ -6,23 +6,23 @@ import torch
 import torch.nn.functional as F
 from megatron.core.transformer import TransformerConfig
 
-from megatron_grpo.config import Config
-from megatron_grpo.config.architecture import Architecture
-from megatron_grpo.config.layout import stage_layers
-from megatron_grpo.config.model import ModelConfig
+from megatron_grpo.config.model import ModelConfig, ParallelConfig
+from megatron_grpo.model.families import Architecture
 from megatron_grpo.model.kernels import Kernels
 
 
-def transformer_config(config: Config, model: Architecture, kernels: Kernels) -> TransformerConfig:
-    parallel, dtype = config.parallel, getattr(torch, config.model.dtype)
-    options: dict[str, Any] = {}
+def transformer_config(
+    settings: ModelConfig, parallel: ParallelConfig, model: Architecture, kernels: Kernels
+) -> TransformerConfig:
+    dtype = getattr(torch, settings.dtype)
+    options = model.layer_options()
     if parallel.pipeline > 1:
-        layout = [["decoder"] * count for count in stage_layers(parallel, model.layers)]
+        layout = [["decoder"] * count for count in parallel.stage_layers(model.layers)]
         layout[0].insert(0, "embedding")
         layout[-1].append("loss")
         options["pipeline_model_parallel_layout"] = layout
     if kernels.transformer_engine:
-        options.update(_transformer_engine_options(config.model, model))
+        options.update(_transformer_engine_options(settings, model))
     else:
         options["use_te_activation_func"] = True  # The MLPs then leave their gate to one function, which `gpt` sets.
     if model.experts:
@@ -30,13 +30,12 @@ def transformer_config(config: Config, model: Architecture, kernels: Kernels) ->
             num_moe_experts=model.experts,
             moe_ffn_hidden_size=model.intermediate,
             moe_router_topk=model.experts_per_token,
-            moe_router_pre_softmax=not model.normalize_top_k,
             moe_router_dtype="fp32",
-            moe_router_load_balancing_type="none",  # megatron's losses depend on the micro-batches. See `balance`.
+            moe_router_load_balancing_type="none",  # megatron's losses depend on the micro-batches. See `aux_loss`.
         )
-    if config.model.recompute == "full":
+    if settings.recompute == "full":
         options.update(recompute_granularity="full", recompute_method="uniform", recompute_num_layers=1)
-    elif config.model.recompute == "selective":
+    elif settings.recompute == "selective":
         options.update(recompute_granularity="selective")
     result = TransformerConfig(
         num_layers=model.layers,
@@ -45,12 +44,8 @@ def transformer_config(config: Config, model: Architecture, kernels: Kernels) ->
         num_attention_heads=model.heads,
         num_query_groups=model.kv_heads,
         kv_channels=model.head_dim,
-        normalization="RMSNorm",
         layernorm_epsilon=model.norm_epsilon,
-        gated_linear_unit=True,
         activation_func=F.silu,
-        add_bias_linear=False,
-        add_qkv_bias=model.qkv_bias,
         qk_layernorm=model.qk_norm,  # Each tensor rank sees only its heads, so these norms' gradients are summed.
         hidden_dropout=0.0,
         attention_dropout=0.0,
@@ -59,7 +54,7 @@ def transformer_config(config: Config, model: Architecture, kernels: Kernels) ->
         bf16=dtype == torch.bfloat16,
         params_dtype=dtype,
         pipeline_dtype=dtype,
-        # Weights are loaded next. This also skips marking them as sharded, which `weights.load` makes up for.
+        # Weights are loaded next. This also skips marking them as sharded, which `mark_sharded` makes up for.
         perform_initialization=False,
         tensor_model_parallel_size=parallel.tensor,
         sequence_parallel=parallel.sequence,
@@ -77,8 +72,8 @@ def transformer_config(config: Config, model: Architecture, kernels: Kernels) ->
         **options,
     )
     # Only now, as the constructor refuses more than one stage's layers, though it counts them over the whole model.
-    result.num_layers_at_start_in_bf16 = config.model.bf16_first_layers
-    result.num_layers_at_end_in_bf16 = config.model.bf16_last_layers
+    result.num_layers_at_start_in_bf16 = settings.bf16_first_layers
+    result.num_layers_at_end_in_bf16 = settings.bf16_last_layers
     return result
 
 
@@ -94,7 +89,7 @@ def _transformer_engine_options(settings: ModelConfig, model: Architecture) -> d
         options.update(
             fp8="hybrid" if settings.fp8 in ("delayed", "tensorwise") else "e4m3",
             fp8_recipe=settings.fp8,
-            fp8_amax_history_len=1,  # `scales` keeps the history.
+            fp8_amax_history_len=1,  # `DelayedScales` keeps the history.
             first_last_layers_bf16=bool(settings.bf16_first_layers or settings.bf16_last_layers),
             num_layers_at_start_in_bf16=0,
             num_layers_at_end_in_bf16=0,

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from megatron_grpo.config import Config
 from megatron_grpo.config.functions import import_function
 from megatron_grpo.config.objective import AdvantageConfig
 from megatron_grpo.errors import InputError
@@ -16,21 +15,21 @@ Array = NDArray[np.float64]
 _EPSILON = 1e-4
 
 
-def length_penalty(completion: CompletionSummary, config: Config) -> float:
+def length_penalty(completion: CompletionSummary, settings: AdvantageConfig, max_length: int) -> float:
     """What length shaping takes from a completion's reward."""
-    settings = config.advantage
     penalty = settings.truncation_penalty * completion.truncated
     if buffer := settings.overlong_buffer_length:
-        excess = completion.length - (config.rollout.max_completion_length - buffer)
+        excess = completion.length - (max_length - buffer)
         penalty += settings.overlong_penalty * max(0, excess) / buffer
     return penalty
 
 
-def completion_advantages(summaries: Sequence[GroupSummary], config: Config) -> list[Array]:
-    """One array for each group, with a value for each completion. Where steps have values, it is the reward."""
-    settings = config.advantage
-    tables = [_reward_table(summary, config) for summary in summaries]
-    weights = np.array([*config.reward_weights.values(), 1.0])
+def completion_advantages(
+    summaries: Sequence[GroupSummary], settings: AdvantageConfig, reward_weights: dict[str, float], max_length: int
+) -> list[Array]:
+    """[completions] for each group: the advantages or, where steps have values, the shaped rewards."""
+    tables = [_reward_table(summary, settings, list(reward_weights), max_length) for summary in summaries]
+    weights = np.array([*reward_weights.values(), 1.0])
     if settings.multi_objective_aggregation == "normalize_then_sum":
         tables = [
             np.stack([_centre(column, settings) / (_deviation(column) + _EPSILON) for column in table.T], axis=1)
@@ -61,14 +60,14 @@ def token_advantages(advantage: float, length: int, settings: AdvantageConfig) -
     GAE takes the discounted baseline as each state's value. Every temporal difference but the
     last is then 0, and the sum leaves (gamma x lambda) ^ (tokens still to come) of the last.
     """
-    return advantage * (settings.gamma * settings.gae_lambda) ** np.arange(length - 1, -1, -1, dtype=np.float64)
+    decay = settings.gamma * settings.gae_lambda
+    return np.full(length, advantage) if decay == 1 else advantage * decay ** np.arange(length - 1.0, -1, -1)
 
 
-def _reward_table(summary: GroupSummary, config: Config) -> Array:
-    """[completions, rewards + 1] The last column is length shaping."""
-    names = list(config.reward_weights)
+def _reward_table(summary: GroupSummary, settings: AdvantageConfig, names: list[str], max_length: int) -> Array:
+    """[completions, names + 1] Each of these rewards, and in the last column length shaping."""
     table = np.array([[each.rewards[name] for name in names] for each in summary.completions], dtype=np.float64)
-    shaping = np.array([-length_penalty(each, config) for each in summary.completions])
+    shaping = np.array([-length_penalty(each, settings, max_length) for each in summary.completions])
     return np.column_stack([table, np.where(np.isnan(table).all(1), np.nan, shaping)])
 
 
@@ -99,7 +98,7 @@ def _custom(spec: str, rewards: Array, summary: GroupSummary) -> Array:
     return advantages
 
 
-def checked_numbers(result: object, count: int, source: str) -> Array:
+def checked_numbers(result: object, count: int, origin: str) -> Array:
     """A user's result as `count` finite numbers."""
     try:
         numbers = np.asarray(result, dtype=np.float64)
@@ -107,4 +106,4 @@ def checked_numbers(result: object, count: int, source: str) -> Array:
             return numbers
     except (TypeError, ValueError):
         pass
-    raise InputError(f"{source} should return {count} finite numbers, but returned {result!r:.200}")
+    raise InputError(f"{origin} should return {count} finite numbers, but returned {result!r:.200}")

@@ -1,42 +1,43 @@
 """Direct preference optimisation (Rafailov et al., 2023), on each group's best and worst completion."""
 
+from collections.abc import Mapping
+
 import numpy as np
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron_grpo.objective.advantages import Array
-from megatron_grpo.objective.loss import Update, kl_estimate
-from megatron_grpo.objective.tokens import Tokens
+from megatron_grpo.model.layers.logprobs import Scores
+from megatron_grpo.objective.base import Metrics, Objective, Unit, Update, kl_estimate
+from megatron_grpo.objective.inputs import LossInputs
+from megatron_grpo.rollout.records import CompletionSummary, is_scored
 
 
-def choose_pair(advantages: Array, eligible: list[int]) -> list[int]:
-    """The chosen and the rejected member, or neither if they would be equally good."""
-    if not eligible or np.ptp(advantages[eligible]) == 0:
-        return []
-    return [eligible[int(advantages[eligible].argmax())], eligible[int(advantages[eligible].argmin())]]
+class DPO(Objective):
+    def select(self, completions: Mapping[int, CompletionSummary], advantages: np.ndarray) -> list[Unit]:
+        """The chosen and then the rejected completion, or no pair if they would be equally good."""
+        scored = [member for member, completion in completions.items() if is_scored(completion.rewards)]
+        if not scored or np.ptp(advantages[scored]) == 0:
+            return []
+        return [{scored[advantages[scored].argmax()]: 1.0, scored[advantages[scored].argmin()]: -1.0}]
 
-
-def dpo_loss(
-    update: Update, tokens: Tokens, logprobs: Tensor, entropy: Tensor, is_likeliest: Tensor, mean_logit: Tensor
-) -> tuple[Tensor, dict[str, Tensor]]:
-    """As `microbatch_loss`, on completions that are chosen and rejected in turn. The figures have TRL's names."""
-    assert tokens.reference_logprobs is not None
-    pairs, chosen = max(1, update.sequences // 2), tokens.sequence % 2 == 0
-    sums = tokens.totals(logprobs).view(-1, 2)
-    rewards = update.beta * tokens.totals(logprobs - tokens.reference_logprobs).view(-1, 2)
-    margins = rewards[:, 0] - rewards[:, 1]
-    loss = -F.logsigmoid(margins).sum() / pairs
-    metrics = {
-        "loss": loss,
-        "entropy": entropy / max(1, update.tokens),
-        "kl": kl_estimate(tokens.reference_logprobs, logprobs) / max(1, update.tokens),
-        "rewards/margins": margins / pairs,
-        "rewards/accuracies": (margins > 0) / pairs,
-        "mean_token_accuracy": is_likeliest[chosen] / max(1, update.chosen_tokens),
-        "logits/chosen": mean_logit[chosen] / max(1, update.chosen_tokens),
-        "logits/rejected": mean_logit[~chosen] / max(1, update.tokens - update.chosen_tokens),
-    }
-    for column, side in enumerate(("chosen", "rejected")):
-        metrics |= {f"rewards/{side}": rewards[:, column] / pairs, f"logps/{side}": sums[:, column] / pairs}
-    return loss, {name: torch.sum(values.detach()) for name, values in metrics.items()}
+    def loss(self, update: Update, inputs: LossInputs, scores: Scores) -> tuple[Tensor, Metrics]:
+        """-log sigmoid(beta x (the chosen log-ratio - the rejected one)), as a mean over pairs, with TRL's metrics."""
+        logprobs, reference = scores.logprobs, inputs.reference_logprobs
+        assert reference is not None
+        pairs, tokens = max(1, len(update.lengths)), max(1, update.tokens)
+        sums = inputs.totals(logprobs).view(-1, 2)
+        rewards = update.beta * inputs.totals(logprobs - reference).view(-1, 2)
+        margins = rewards[:, 0] - rewards[:, 1]
+        metrics = {
+            "entropy": scores.entropy / tokens,
+            "kl": kl_estimate(reference, logprobs) / tokens,
+            "rewards/margins": margins / pairs,
+            "rewards/accuracies": (margins > 0) / pairs,
+        }
+        for column, side in enumerate(("chosen", "rejected")):
+            own, count = inputs.sequence % 2 == column, max(1, int(update.lengths[:, column].sum()))
+            metrics[f"rewards/{side}"], metrics[f"logps/{side}"] = rewards[:, column] / pairs, sums[:, column] / pairs
+            metrics[f"logits/{side}"] = scores.mean_logit[own] / count
+            if side == "chosen":
+                metrics["mean_token_accuracy"] = scores.is_likeliest[own] / count
+        return -F.logsigmoid(margins).sum() / pairs, metrics

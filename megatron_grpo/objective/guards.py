@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from megatron_grpo.config.objective import GuardsConfig
+from megatron_grpo.state import SavedState
 
 _MAX_KL_ERROR = 0.2
 
@@ -21,9 +22,13 @@ class Guards:
     best_score: float | None = None
     stalled: int = 0
 
-    def state(self) -> dict[str, Any]:
-        """The arguments after `settings` that make these guards again."""
-        return {name: value for name, value in vars(self).items() if name != "settings"}
+    def state_dict(self) -> dict[str, Any]:
+        return {"guards": {name: value for name, value in vars(self).items() if name != "settings"}}
+
+    def load_state_dict(self, saved: SavedState) -> None:
+        """`loss.beta` holds unless the run adapts it, and the user has left it as it was."""
+        adapts = self.settings.adaptive_kl_target and "loss.beta" not in saved.changes
+        vars(self).update(saved.get("guards", dict[str, Any]) | ({} if adapts else {"beta": self.beta}))
 
     def observe(self, metrics: Mapping[str, float]) -> str | None:
         """Take in a step's metrics, with its evaluation's if it had one. Returns the cause if a reset is due."""

@@ -10,19 +10,18 @@ from torch import Tensor
 from megatron_grpo.config.functions import import_function
 from megatron_grpo.config.objective import LossConfig
 from megatron_grpo.errors import InputError
-from megatron_grpo.objective.tokens import Tokens
+from megatron_grpo.objective.base import MAX_LOG_RATIO, Metrics
+from megatron_grpo.objective.inputs import LossInputs
 
-# Log-ratios are cut here before exp(), far beyond any clip, so that one rare token cannot overflow.
-MAX_LOG_RATIO = 20.0
 _VESPO_MIN_LOG_WEIGHT = math.log(1e-8)
 
 
 @dataclass
-class Inputs:
+class TermInputs:
     """Tensors are [tokens]."""
 
     settings: LossConfig
-    tokens: Tokens
+    tokens: LossInputs
     logprobs: Tensor
     old_logprobs: Tensor
     ratio: Tensor
@@ -31,11 +30,11 @@ class Inputs:
     """Of the old policy to the engine."""
 
 
-# The term with its correction, and figures whose mean is logged.
-Term = tuple[Tensor, dict[str, Tensor]]
+# The term with its correction, and metrics whose mean is logged.
+Term = tuple[Tensor, Metrics]
 
 
-def _clipped(x: Inputs) -> Term:
+def _clipped(x: TermInputs) -> Term:
     low, high, advantages = 1 - x.settings.epsilon, 1 + x.settings.upper_epsilon, x.tokens.advantages
     ratio = x.ratio.clamp(max=x.settings.delta) if x.settings.delta else x.ratio
     loss = -torch.minimum(ratio * advantages, x.ratio.clamp(low, high) * advantages)
@@ -46,20 +45,20 @@ def _clipped(x: Inputs) -> Term:
     return loss * x.correction, metrics
 
 
-def _cispo(x: Inputs) -> Term:
+def _cispo(x: TermInputs) -> Term:
     weight = x.ratio.detach().clamp(max=x.settings.upper_epsilon)
     clipped = (x.ratio > x.settings.upper_epsilon) & (x.tokens.advantages > 0)
     return -weight * x.tokens.advantages * x.logprobs * x.correction, {"cispo_clip_ratio": clipped}
 
 
-def _sapo(x: Inputs) -> Term:
+def _sapo(x: TermInputs) -> Term:
     advantages = x.tokens.advantages
     temperature = torch.where(advantages > 0, x.settings.sapo_temperature_pos, x.settings.sapo_temperature_neg)
     gate = 4 / temperature * torch.sigmoid(temperature * (x.ratio - 1))
     return -gate * advantages * x.correction, {}
 
 
-def _vespo(x: Inputs) -> Term:
+def _vespo(x: TermInputs) -> Term:
     """The correction goes inside the completion's weight, and tokens that it zeroes are left out."""
     settings, tokens, kept = x.settings, x.tokens, x.correction > 0
     drift = (x.logprobs.detach() - x.old_logprobs).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
@@ -71,7 +70,7 @@ def _vespo(x: Inputs) -> Term:
     return -kernel * tokens.advantages * x.logprobs * kept, {"vespo/phi_seq_mean": kernel}
 
 
-def _custom(x: Inputs) -> Term:
+def _custom(x: TermInputs) -> Term:
     spec = x.settings.function
     assert spec is not None
     if not len(x.logprobs):
@@ -84,9 +83,9 @@ def _custom(x: Inputs) -> Term:
     return loss * x.correction, {}
 
 
-_TERMS: dict[str, Callable[[Inputs], Term]] = {"cispo": _cispo, "sapo": _sapo, "vespo": _vespo}
+_TERMS: dict[str, Callable[[TermInputs], Term]] = {"cispo": _cispo, "sapo": _sapo, "vespo": _vespo}
 
 
-def policy_term(inputs: Inputs) -> Term:
+def policy_term(inputs: TermInputs) -> Term:
     settings = inputs.settings
     return (_custom if settings.function else _TERMS.get(settings.loss_type, _clipped))(inputs)

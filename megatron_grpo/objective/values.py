@@ -9,7 +9,7 @@ from megatron_grpo.config.objective import AdvantageConfig
 
 
 def step_starts(pieces: Sequence[str], settings: AdvantageConfig) -> list[int]:
-    """From each token's text, the tokens before each step. A run of separators ends one step."""
+    """The number of tokens before each step, from each token's text. A run of separators ends one step."""
     ends = [settings.step_separator in piece for piece in pieces]
     starts = [0, *(place for place in range(1, len(pieces)) if ends[place - 1] and not ends[place])]
     count = min(len(starts), settings.max_value_steps)
@@ -19,7 +19,7 @@ def step_starts(pieces: Sequence[str], settings: AdvantageConfig) -> list[int]:
 def step_advantages(
     reward: float, values: Sequence[tuple[int, float]], length: int, settings: AdvantageConfig
 ) -> NDArray[np.float64]:
-    """[length] `values` are expected rewards, without discount. A completion that has none gets 0."""
+    """[length] Each token's advantage, from each step's start and undiscounted value. Without values, it is 0."""
     advantages, later, running = np.zeros(length), reward, 0.0
     decay = 0.0 if settings.estimator == "vineppo" else settings.gamma * settings.gae_lambda
     for steps_after, (start, value) in enumerate(reversed(values)):

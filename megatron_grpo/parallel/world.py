@@ -1,6 +1,7 @@
-"""This rank's place in the job, and messages between ranks.
+"""This rank's place among its peers, and collectives on Python objects.
 
-Messages are MessagePack over gloo, on any device, so nothing from another rank is unpickled here.
+Objects travel as MessagePack over gloo, on any device, so nothing from another rank is unpickled. `kind` is the type
+as which they are decoded.
 """
 
 import itertools
@@ -13,6 +14,8 @@ import msgspec
 import torch
 import torch.distributed as dist
 
+from megatron_grpo.serialization import decode_json, decode_msgpack, encode_json, encode_message
+
 
 @dataclass(frozen=True)
 class World:
@@ -23,31 +26,29 @@ class World:
     timeout: timedelta
 
     def for_another_thread(self) -> "World":
-        """A copy whose messages cannot mix with this one's. All ranks must call this together."""
+        """A copy whose collectives cannot mix with this one's. All ranks must call this together."""
         return replace(self, host_group=dist.new_group(backend="gloo", timeout=self.timeout))
 
     def all_to_all_object(self, outgoing: Sequence[Any], kind: Any) -> list[Any]:
-        """Send `outgoing[r]` to rank r, and return what each rank sent here, decoded as `kind`."""
+        """Send `outgoing[r]` to rank r, and return what each rank sent here."""
         if self.size == 1:
             return list(outgoing)
-        messages = [msgspec.msgpack.encode(item) for item in outgoing]
+        messages = [encode_message(item) for item in outgoing]
         sending = torch.tensor([len(message) for message in messages])
-        receiving = torch.empty_like(sending)
+        receiving, options = torch.empty_like(sending), dist.AllToAllOptions()
         group: Any = self.host_group  # Called directly, as torch's functions do not know a bridge's group.
-        group.alltoall_base(receiving, sending, [], [], dist.AllToAllOptions()).wait()
+        group.alltoall_base(receiving, sending, [], [], options).wait()
         sizes = receiving.tolist()
         inbox = torch.empty(sum(sizes), dtype=torch.uint8)
-        group.alltoall_base(
-            inbox, as_tensor(b"".join(messages)), sizes, sending.tolist(), dist.AllToAllOptions()
-        ).wait()
+        group.alltoall_base(inbox, as_tensor(b"".join(messages)), sizes, sending.tolist(), options).wait()
         bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
-        return [msgspec.msgpack.decode(inbox[start:end].numpy().data, type=kind) for start, end in bounds]
+        return [decode_msgpack(inbox[start:end].numpy().data, type=kind) for start, end in bounds]
 
     def all_gather_object(self, item: Any, kind: Any) -> list[Any]:
         """Every rank's item, on every rank."""
         if self.size == 1:
             return [item]
-        return self.all_to_all_object([msgspec.Raw(msgspec.msgpack.encode(item))] * self.size, kind)
+        return self.all_to_all_object([msgspec.Raw(encode_message(item))] * self.size, kind)
 
     def from_first_rank(self, make: Callable[[], Any], kind: Any) -> Any:
         """Call `make` on rank 0 alone, and broadcast its result."""
@@ -65,18 +66,21 @@ class World:
             message = str(error)
         return next(filter(None, self.all_gather_object(message, str | None)), None)
 
-    def all_reduce_max(self, figures: dict[str, float]) -> dict[str, float]:
-        parts = self.all_gather_object(figures, dict[str, float])
-        return {name: max(part[name] for part in parts) for name in figures}
-
-    def all_reduce_sum(self, sums: dict[str, float]) -> dict[str, float]:
-        """Add up named figures. A rank may lack any of the names."""
-        totals: dict[str, float] = {}
-        for part in self.all_gather_object(sums, dict[str, float]):
-            for name, value in part.items():
-                totals[name] = totals.get(name, 0.0) + value
-        return totals
+    def all_reduce(self, metrics: dict[str, float], reduce: Callable[[list[float]], float] = sum) -> dict[str, float]:
+        """Each metric's sum, or other reduction, over the ranks that have it."""
+        parts = self.all_gather_object(metrics, dict[str, float])
+        names = dict.fromkeys(name for part in parts for name in part)
+        return {name: float(reduce([part[name] for part in parts if name in part])) for name in names}
 
 
 def as_tensor(message: bytes) -> torch.Tensor:
     return torch.frombuffer(bytearray(message), dtype=torch.uint8)
+
+
+def to_frame(item: Any) -> torch.Tensor:
+    """A small object as 2,048 bytes, for a collective whose size is known beforehand."""
+    return as_tensor(encode_json(item).ljust(2048))
+
+
+def from_frame(frame: torch.Tensor, kind: Any) -> Any:
+    return decode_json(frame.numpy().data, type=kind)

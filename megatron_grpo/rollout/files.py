@@ -2,64 +2,51 @@
 
 import codecs
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
 
 from megatron_grpo.config import Config
-from megatron_grpo.config.architecture import Architecture
 from megatron_grpo.errors import InputError
+from megatron_grpo.model.families import Architecture
 from megatron_grpo.rollout.records import Group, total_reward
+from megatron_grpo.serialization import decode_json
 
-_DECODER = msgspec.json.Decoder(Group)
-
-
-def append_groups(path: Path, groups: Iterable[Group]) -> None:
-    with path.open("ab") as file:
-        file.write(msgspec.json.Encoder().encode_lines(groups))
+_FORMAT = " (a rollout file is uncompressed JSON Lines, in UTF-8)"
 
 
 class RolloutFile:
-    """A rollout file, checked whole when opened and then read a step at a time."""
+    """A rollout file, checked whole against a run's settings when it is opened, and then read a group at a time."""
 
     def __init__(self, path: Path, config: Config, model: Architecture) -> None:
         self._path = path
-        self._offsets: dict[int, list[int]] = defaultdict(list)
+        self.offsets: dict[int, list[int]] = defaultdict(list)
+        """Where each step's groups begin."""
         with path.open("rb") as file:
-            start = file.read(len(codecs.BOM_UTF8))
-            if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-                raise InputError(f"{path} is UTF-16: save it as UTF-8")
-            if start.startswith(b"\x1f\x8b"):
-                raise InputError(f"{path} is gzipped: unpack it, as each step seeks its own lines")
-            offset = file.seek(len(start) if start == codecs.BOM_UTF8 else 0)
-            for number, line in enumerate(file, start=1):
-                if line.strip():
+            for number, raw in enumerate(file, start=1):
+                if (line := raw.removeprefix(codecs.BOM_UTF8)).strip():
                     try:
-                        group = _DECODER.decode(line)
-                        fault = next(_errors(group, config, model), None)
+                        group = decode_json(line, type=Group)
+                        problem = next(_errors(group, config, model), None)
                     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-                        fault = str(error)
-                    if fault:
-                        raise InputError(f"{path}, line {number}: {fault}")
-                    self._offsets[group.step].append(offset)
-                offset += len(line)
-        if (last := max(self._offsets, default=0)) < config.max_steps:
+                        problem = str(error) + _FORMAT * (number == 1)
+                    if problem:
+                        raise InputError(f"{path}, line {number}: {problem}")
+                    self.offsets[group.step].append(file.tell() - len(line))
+        if (last := max(self.offsets, default=0)) < config.max_steps:
             raise InputError(f"max_steps is {config.max_steps}, but {path} ends at step {last}")
         wanted = config.rollout.prompts_per_step
-        counts = {step: len(self._offsets[step]) for step in range(1, config.max_steps + 1)}
+        counts = {step: len(self.offsets[step]) for step in range(1, config.max_steps + 1)}
         for step, found in counts.items():
             if found > wanted and not config.sampling.dynamic:  # Only dynamic sampling picks among groups.
                 raise InputError(f"rollout.prompts_per_step is {wanted}, but {path} has {found} groups for step {step}")
         self.short_steps = [step for step, found in counts.items() if found < wanted]
 
-    def read(self, step: int) -> list[Group]:
-        groups = []
+    def read(self, offset: int) -> Group:
         with self._path.open("rb") as file:
-            for offset in self._offsets[step]:
-                file.seek(offset)
-                groups.append(_DECODER.decode(file.readline()))
-        return groups
+            file.seek(offset)
+            return decode_json(file.readline(), type=Group)
 
 
 def _errors(group: Group, config: Config, model: Architecture) -> Iterator[str]:
@@ -68,17 +55,18 @@ def _errors(group: Group, config: Config, model: Architecture) -> Iterator[str]:
         yield f"step is {group.step}, but steps count from 1"
     if count < rollout.num_generations:  # Resampling makes larger groups.
         yield f"the group has {count} completions, but rollout.num_generations is {rollout.num_generations}"
-    read = [turn.token_ids for completion in group.completions for turn in completion.turns if turn.token_ids]
+    read = [turn.token_ids for completion in group.completions for turn in completion.turns if len(turn.token_ids)]
     for ids in (group.prompt_ids, *(completion.token_ids for completion in group.completions), *read):
-        if not ids:
+        if not len(ids):
             yield "a prompt or completion has no tokens"
-        elif min(ids) < 0 or max(ids) >= vocab:
-            yield f"token id {min(ids) if min(ids) < 0 else max(ids)} is outside the model's vocabulary of {vocab}"
+        elif len(outside := ids[(ids < 0) | (ids >= vocab)]):
+            yield f"token id {outside[0]} is outside the model's vocabulary of {vocab}"
     for number, completion in enumerate(group.completions, start=1):
         length = len(completion.token_ids)
-        if len(completion.logprobs) != length:
-            yield f"completion {number} has {length} tokens but {len(completion.logprobs)} logprobs"
-        if completion.versions and (len(completion.versions) != length or max(completion.versions) > group.version):
+        for name, array in (completion.arrays() | {"versions": group.staleness(completion)}).items():
+            if len(array) != length:
+                yield f"completion {number} has {length} tokens but {len(array)} {name}"
+        if (group.staleness(completion) < 0).any():
             yield f"completion {number} needs one version for each token, none above the group's"
         if length > rollout.max_completion_length:
             yield f"completion {number} has {length} tokens, more than rollout.max_completion_length"
@@ -88,14 +76,11 @@ def _errors(group: Group, config: Config, model: Architecture) -> Iterator[str]:
         ):
             if starts != sorted(set(starts)) or not all(0 <= start < length for start in starts):
                 yield f"the {name} of completion {number} must start in order, and within its tokens"
-        if any(turn.follows == "nothing" and not turn.token_ids for turn in completion.turns):
+        if any(turn.follows == "nothing" and not len(turn.token_ids) for turn in completion.turns):
             yield f"completion {number} has a turn that follows nothing and has no tokens"
         valued = completion.values and completion.values[0][0] == 0
-        if (
-            config.advantage.continuations
-            and not valued
-            and total_reward(completion.rewards, config.reward_weights) is not None
-        ):
+        scored = total_reward(completion.rewards, config.reward_weights) is not None
+        if config.advantage.continuations and scored and not valued:
             yield f"completion {number} needs values that begin at token 0, for this advantage.estimator"
         if len(completion.context(group.prompt_ids)) > model.context:
             yield f"completion {number} and its prompt exceed the model's context of {model.context}"

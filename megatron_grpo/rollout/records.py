@@ -5,62 +5,88 @@ from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 import msgspec
+import numpy as np
 
 from megatron_grpo.errors import InputError
+from megatron_grpo.serialization import Floats, Ints
 
 Rewards = dict[str, float | None]
+FinishReason = Literal["stop", "length"]
+NO_IDS: Ints = np.empty(0, np.int32)
+
+
+class TokenData(msgspec.Struct, omit_defaults=True):
+    """Named arrays with a row for each token that the model wrote.
+
+    One that is added here is set where it is made and read where it is used. Partial rollouts, messages between
+    ranks, checkpoints and rollout files carry it with no change.
+    """
+
+    token_ids: Ints
+    logprobs: Floats
+    """The engine's, after temperature."""
+    versions: Ints | None = None
+    """The policy version that sampled each token. None means the group's."""
+
+    def arrays(self) -> dict[str, Any]:
+        return {name: array for name in TokenData.__struct_fields__ if (array := getattr(self, name)) is not None}
+
+    def extend(self, more: "TokenData") -> None:
+        for name, array in more.arrays().items():
+            setattr(self, name, np.concatenate([getattr(self, name), array]) if name in self.arrays() else array)
 
 
 class Turn(msgspec.Struct):
     """Tokens that the model read before one of its turns, and did not write."""
 
     start: int
-    """The model's own tokens before them."""
-    token_ids: list[int]
+    """The number of the model's own tokens before them."""
+    token_ids: Ints
     follows: Literal["history", "prompt", "nothing"] = "history"
-    """What stands before them. Anything but the history forks the conversation into another row."""
+    """What stands before them. Anything but the history forks the conversation into another sequence."""
 
-    def context(self, history: list[int], prompt_ids: list[int]) -> list[int]:
-        """What the model has before it when its turn begins."""
-        return {"history": history, "prompt": prompt_ids, "nothing": []}[self.follows] + self.token_ids
+    def context(self, history: Ints, prompt_ids: Ints) -> Ints:
+        """The model's input when this turn begins."""
+        before = {"history": history, "prompt": prompt_ids, "nothing": NO_IDS}[self.follows]
+        return np.concatenate([before, self.token_ids])
 
 
-class Completion(msgspec.Struct, omit_defaults=True):
-    token_ids: list[int]
-    """The model's own, over all its turns."""
-    logprobs: list[float]
-    """The engine's, after temperature."""
-    finish_reason: Literal["stop", "length"] | None
-    """None while it is being generated."""
+class Completion(TokenData, kw_only=True):
+    """One rollout. Its arrays cover the model's own tokens, over all its turns."""
+
+    finish_reason: FinishReason | None
+    """None while it is being generated, or waits as a partial rollout."""
     rewards: Rewards
     """Empty until it is scored. None means that a reward does not apply."""
-    versions: list[int] = []
-    """The policy version that sampled each token. Empty means the group's."""
     failed: bool = False
     """A reward function failed on it, so all its rewards are None."""
     extras: dict[str, float] = {}
-    """Further figures that reward functions reported."""
+    """Further metrics that reward functions reported."""
     turns: list[Turn] = []
     messages: list[dict[str, Any]] = []
     """With an environment or tools, the conversation after the prompt."""
     environment_reward: float | None = None
     values: list[tuple[int, float]] = []
-    """For each step, the tokens before it and the estimated value there."""
+    """For each reasoning step, the number of tokens before it and the estimated value there."""
+
+    @classmethod
+    def started(cls) -> "Completion":
+        return cls(NO_IDS, np.empty(0, np.float32), finish_reason=None, rewards={})
 
     @property
     def truncated(self) -> bool:
         return self.finish_reason == "length"
 
-    def context(self, prompt_ids: list[int]) -> list[int]:
-        """What the model has before it now."""
-        row, done = list(prompt_ids), 0
+    def context(self, prompt_ids: Ints) -> Ints:
+        """The model's input for its next token."""
+        ids, done = prompt_ids, 0
         for turn in self.turns:
-            row, done = turn.context(row + self.token_ids[done : turn.start], prompt_ids), turn.start
-        return row + self.token_ids[done:]
+            ids, done = turn.context(np.concatenate([ids, self.token_ids[done : turn.start]]), prompt_ids), turn.start
+        return np.concatenate([ids, self.token_ids[done:]])
 
     def last_text(self, decode: Callable[[list[int]], str]) -> str:
         """All its text, or in a conversation that of the last message."""
-        return self.messages[-1]["content"] if self.messages else decode(self.token_ids)
+        return self.messages[-1]["content"] if self.messages else decode(self.token_ids.tolist())
 
 
 class CompletionSummary(msgspec.Struct, array_like=True):
@@ -70,14 +96,11 @@ class CompletionSummary(msgspec.Struct, array_like=True):
     truncated: bool
     rewards: Rewards
     staleness: int = 0
+    """Policy versions by which its oldest token lags."""
     failed: bool = False
     extras: dict[str, float] = {}
     read: int = 0
-    """Tokens in its turns."""
-
-    @property
-    def scored(self) -> bool:
-        return is_scored(self.rewards)
+    """Tokens that it read between its turns."""
 
 
 class GroupSummary(msgspec.Struct, array_like=True):
@@ -91,13 +114,16 @@ class Group(msgspec.Struct, omit_defaults=True):
     """One prompt's completions. As a line of a rollout file, it names the step that trained on it."""
 
     step: int
-    prompt_ids: list[int]
+    prompt_ids: Ints
     completions: list[Completion]
     version: int = 0
     """The policy's version at that step: the number of earlier steps that had a batch."""
 
-    def staleness(self, completion: Completion) -> list[int]:
-        return [self.version - version for version in completion.versions] or [0] * len(completion.token_ids)
+    def staleness(self, completion: Completion) -> Ints:
+        """[tokens] The policy versions by which each of a completion's tokens lags."""
+        if completion.versions is None or not len(completion.versions):
+            return np.zeros_like(completion.token_ids)
+        return self.version - completion.versions
 
     def summary(self) -> GroupSummary:
         summaries = [
@@ -105,7 +131,7 @@ class Group(msgspec.Struct, omit_defaults=True):
                 length=len(completion.token_ids),
                 truncated=completion.truncated,
                 rewards=completion.rewards,
-                staleness=self.version - min(completion.versions, default=self.version),
+                staleness=int(self.staleness(completion).max(initial=0)),
                 failed=completion.failed,
                 extras=completion.extras,
                 read=sum(len(turn.token_ids) for turn in completion.turns),
@@ -119,7 +145,7 @@ class Batch(msgspec.Struct):
     """The groups that one step trains on."""
 
     summaries: list[GroupSummary]
-    """All of them, in order, the same on every rank."""
+    """Of all of them, in order, the same on every rank."""
     held: dict[int, Group]
     """Those whose tokens are on this rank, by their place in the batch. Each is on exactly one rank."""
     probes: list[Group] = []

@@ -14,7 +14,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from megatron_grpo.config import Config
+from megatron_grpo.config.rollout import RolloutConfig
 from megatron_grpo.config.sampling import SamplingConfig
 from megatron_grpo.sampling import buffer, history
 from megatron_grpo.sampling.messages import Order, Report, Status, Verdict
@@ -26,10 +26,10 @@ _DEFAULT_LOOKAHEAD_SHARE = 0.75
 _SHARE_MEMORY = 0.5
 
 
-def plain_controller(config: Config, prompts: int, completions: int) -> "Controller":
-    """One that takes each of that many prompts once, without dynamic sampling."""
-    plain = config.changed("rollout", prompts_per_step=prompts, num_generations=completions)
-    controller = Controller(plain.changed("sampling", dynamic=False), itertools.count().__next__)
+def plain_controller(rollout: RolloutConfig, prompts: int, completions: int) -> "Controller":
+    """A controller that orders one group for each of that many prompts, without dynamic sampling."""
+    sizes = rollout.model_copy(update={"prompts_per_step": prompts, "num_generations": completions})
+    controller = Controller(SamplingConfig(), sizes, 0, itertools.count().__next__)
     controller.begin(0)
     return controller
 
@@ -48,6 +48,7 @@ class Outcome:
     exhausted: bool
     fresh: list[int] = field(default_factory=list)
     reused: list[int] = field(default_factory=list)
+    """From the replay buffer."""
     counted: list[int] = field(default_factory=list)
     """Groups for this step's metrics. Every group that is started appears here in exactly one step."""
     released: list[int] = field(default_factory=list)
@@ -67,11 +68,11 @@ class Outcome:
 class Controller:
     """Call `begin`, then `advance` until `done`, then `finish`. Between steps, `state` is all there is to save."""
 
-    def __init__(self, config: Config, draw: Callable[[], int], state: State | None = None) -> None:
-        self._settings = config.sampling if config.sampling.dynamic else SamplingConfig(max_staleness=0)
-        self._rollout, self._seed, self._draw = config.rollout, config.seed, draw
-        self._bound = group_bound(self._settings, config.rollout.prompts_per_step)
-        self.state = state or State()
+    def __init__(self, settings: SamplingConfig, rollout: RolloutConfig, seed: int, draw: Callable[[], int]) -> None:
+        self._settings = settings if settings.dynamic else SamplingConfig(max_staleness=0)
+        self._rollout, self._seed, self._draw = rollout, seed, draw
+        self._bound = group_bound(self._settings, rollout.prompts_per_step)
+        self.state = State()
         self.lag = 0
         """Finished batches whose updates have not reached the engines. Only asynchronous runs have any."""
 
@@ -196,7 +197,7 @@ class Controller:
         return self._useful + share * self._pending < self._wanted
 
     def _carry_over(self, outcome: Outcome) -> None:
-        """Groups behind the batch go on in the next step, unless they would be too stale there."""
+        """Keep the groups behind the batch as partial rollouts for the next step, unless they would be too stale."""
         state = self.state
         for slot in [slot for slot in self._unread if slot.replica is not None]:
             live = slot.verdict in (None, Verdict.USEFUL)

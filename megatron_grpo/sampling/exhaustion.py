@@ -2,20 +2,27 @@
 
 from collections.abc import Mapping, Sequence
 
-from megatron_grpo.config import Config
+from megatron_grpo.config.sampling import SamplingConfig
 from megatron_grpo.sampling.controller import group_bound
+from megatron_grpo.state import SavedState
 
 
 class ExhaustionCheck:
-    def __init__(self, config: Config, empty_steps: list[dict[str, float]] | None = None) -> None:
-        self._config = config
-        self.empty_steps = empty_steps or []
+    def __init__(self, settings: SamplingConfig, batch_size: int, max_rejected_rate: float) -> None:
+        self._settings, self._batch_size, self._max_rejected_rate = settings, batch_size, max_rejected_rate
+        self._empty_steps: list[dict[str, float]] = []
         """The sampling metrics of the latest steps in a row that had no useful group."""
+
+    def state_dict(self) -> dict[str, object]:
+        return {"empty_steps": self._empty_steps}
+
+    def load_state_dict(self, saved: SavedState) -> None:
+        self._empty_steps = saved.get("empty_steps", list[dict[str, float]])
 
     def observe(self, step: int, metrics: Mapping[str, float]) -> str | None:
         """The reason to stop after this step, if there is one."""
-        settings, size = self._config.sampling, self._config.rollout.prompts_per_step
-        if (rate := metrics.get("data/rejected_rate", 0)) > self._config.data.max_rejected_rate:
+        settings, size = self._settings, self._batch_size
+        if (rate := metrics.get("data/rejected_rate", 0)) > self._max_rejected_rate:
             return f"{rate:.1%} of the prompts were rejected, more than data.max_rejected_rate. The first is above."
         if not settings.dynamic:
             return None
@@ -24,12 +31,11 @@ class ExhaustionCheck:
                 f"step {step} found fewer than {size} useful groups among {group_bound(settings, size)} "
                 f"(sampling.max_groups_per_step), and sampling.on_exhausted is error. {_diagnose([metrics])}"
             )
-        figures = {name: value for name, value in metrics.items() if name.startswith("sampling/")}
-        self.empty_steps = [] if metrics["sampling/groups_useful"] else [*self.empty_steps, figures]
-        if len(self.empty_steps) < settings.max_empty_steps:
+        own = {name: value for name, value in metrics.items() if name.startswith("sampling/")}
+        self._empty_steps = [] if metrics["sampling/groups_useful"] else [*self._empty_steps, own]
+        if (count := len(self._empty_steps)) < settings.max_empty_steps:
             return None
-        count = len(self.empty_steps)
-        return f"no useful group in {count} steps in a row (sampling.max_empty_steps). {_diagnose(self.empty_steps)}"
+        return f"no useful group in {count} steps in a row (sampling.max_empty_steps). {_diagnose(self._empty_steps)}"
 
 
 def _diagnose(steps: Sequence[Mapping[str, float]]) -> str:

@@ -18,7 +18,7 @@ def remember(state: State, slot: Slot, settings: SamplingConfig) -> None:
 
 
 def next_prompt(state: State, draw: Callable[[], int], settings: SamplingConfig, seed: int) -> int:
-    """This ends, and every prompt comes back, because none is passed over more than `max_skips` times in a row."""
+    """Draw until a prompt is not passed over. None is passed over more than `max_skips` times in a row."""
     while True:
         prompt = draw()
         state.draws += 1

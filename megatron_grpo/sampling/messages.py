@@ -1,11 +1,8 @@
-"""The small records that the controller reads and writes. Only a cue holds tokens."""
+"""The small records that the controller reads and writes. None holds tokens."""
 
 import enum
-from typing import Literal
 
 import msgspec
-
-from megatron_grpo.rollout.records import Turn
 
 
 class Verdict(enum.IntEnum):
@@ -21,7 +18,7 @@ class Verdict(enum.IntEnum):
 
 
 class Report(msgspec.Struct, array_like=True):
-    """A replica's word on a group whose completions so far are all scored."""
+    """The filter's verdict on a group whose completions so far are all scored."""
 
     position: int
     """The group's place in the order of issue, counted over the whole run."""
@@ -36,16 +33,7 @@ class Status(msgspec.Struct, array_like=True):
     """Completions that the replica is generating."""
     reports: list[Report]
     called: bool = False
-    """In an asynchronous run, the trainer wants something."""
-
-
-class NextTurn(msgspec.Struct, array_like=True):
-    """Within a replica, from its first rank: a conversation goes on with a turn, or has ended."""
-
-    position: int
-    member: int
-    turn: Turn | None
-    finish_reason: Literal["stop", "length"] | None = None
+    """In an asynchronous run, the trainer has a call waiting."""
 
 
 class Order(msgspec.Struct):

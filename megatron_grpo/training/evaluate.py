@@ -7,14 +7,14 @@ from megatron_grpo.checkpoint.stored_weights import open_weights
 from megatron_grpo.launch.job import Job
 from megatron_grpo.launch.watchdog import Watchdog
 from megatron_grpo.metrics.reporter import Reporter
-from megatron_grpo.model.kernels import choose_kernels
+from megatron_grpo.model.kernels import check_fp8_rollouts
 from megatron_grpo.parallel.world import World
 from megatron_grpo.rollout.sources.colocated import ColocatedSource
 
 
 def evaluate(job: Job, world: World, watchdog: Watchdog, console: TextIO) -> None:
     """Score `model.path` with the engine alone."""
-    choose_kernels(job.config.changed("model", fp8=None))  # It refuses FP8 rollouts that cannot run here.
+    check_fp8_rollouts(job.config.model, job.config.rollout.fp8)
     report = Reporter(job.config, console, active=world.rank == 0)
     source = ColocatedSource(job, world, watchdog, report)
     source.load_weights(open_weights(job.model_folder, job.architecture, world.rank, world.size).stream())

@@ -1,85 +1,70 @@
 """The training phase: from a batch of scored groups to new weights."""
 
-import dataclasses
 import functools
+import importlib
 import itertools
 import math
 import statistics
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 
 import msgspec
 import numpy as np
 import torch
 from torch import Tensor
 
-from megatron_grpo.checkpoint.resume import SavedRun
-from megatron_grpo.checkpoint.stored_weights import Weights
-from megatron_grpo.checkpoint.training import REFERENCE, policy_reader, restore_optimizer, training_pieces
+from megatron_grpo.checkpoint.stored_weights import MegatronWeights, Weights
+from megatron_grpo.checkpoint.training import REFERENCE, policy_reader, restore_optimizer, training_chunks
 from megatron_grpo.errors import GRPOError
 from megatron_grpo.launch.job import Job
 from megatron_grpo.model.fp8.delayed_scaling import DelayedScales, History
+from megatron_grpo.model.kernels import Kernels
 from megatron_grpo.model.layers.aux_loss import RouterAuxLoss
 from megatron_grpo.model.layers.logprobs import Scores
 from megatron_grpo.model.offload import OffloadedState
 from megatron_grpo.model.optimizer import Optimizer
 from megatron_grpo.model.sharded import ShardedModel
 from megatron_grpo.model.weights.mapping import CheckpointChunk
-from megatron_grpo.objective.dpo import dpo_loss
-from megatron_grpo.objective.loss import Update, microbatch_loss, old_policy_sums
+from megatron_grpo.objective.base import Metrics, Objective, mismatch_sums
 from megatron_grpo.objective.schedule import learning_rate
 from megatron_grpo.parallel.world import World
 from megatron_grpo.rollout.records import Batch, Group
+from megatron_grpo.serialization import Floats
+from megatron_grpo.state import SavedState
 from megatron_grpo.training.minibatch import Minibatch, build_minibatches, pack_probes
 
 
-class LearnerState(msgspec.Struct):
+class _State(msgspec.Struct):
     updates: int
     skipped_in_a_row: int
     fp8_history: History = {}
 
 
 class Learner:
-    def __init__(self, job: Job, world: World, initial: Weights, saved: SavedRun | None) -> None:
-        self._job, self._config, self._world = job, job.config, world
-        build = functools.partial(ShardedModel, job.config, job.architecture, device=world.device)
-        self.policy = build(policy_reader(saved.weights) if saved else initial.read)
-        self.optimizer = Optimizer(self.policy, job.config.optimizer)
-        self.reference, self._reference_moved = None, False
-        if job.config.loss.beta and saved and saved.weights.has(REFERENCE):
-            self.reference, self._reference_moved = build(functools.partial(saved.weights.read, prefix=REFERENCE)), True
-        elif job.config.loss.beta:
-            self.reference = build(initial.read)
-        self._balance = None
-        if job.config.loss.router_aux_loss_coef:
-            self._balance = RouterAuxLoss(self.policy.layers(), job.architecture.experts, world.device)
-        state: LearnerState = saved.part("learner", LearnerState) if saved else LearnerState(0, 0)
-        self._skipped_in_a_row = state.skipped_in_a_row
-        if saved:
-            restore_optimizer(self.optimizer, saved.weights, state.updates)
-        self._scales = None
-        if job.config.model.fp8 == "delayed":
-            others = [self.reference] if self.reference else []
-            self._scales = DelayedScales(self.policy, others, world, state.fp8_history)
-
-    def state(self) -> LearnerState:
-        return LearnerState(
-            self.optimizer.updates, self._skipped_in_a_row, self._scales.history if self._scales else {}
+    def __init__(
+        self, job: Job, world: World, kernels: Kernels, initial: Weights, stored: MegatronWeights | None
+    ) -> None:
+        """`stored` are the tensors of the checkpoint that the run resumes from."""
+        config = job.config
+        self._job, self._config, self._world, self._stored, self._skipped_in_a_row = job, config, world, stored, 0
+        module, name = config.loss.objective.implementation.split(":")
+        self._objective: Objective = getattr(importlib.import_module(f"megatron_grpo.objective.{module}"), name)(
+            config.loss
         )
-
-    def pieces(self) -> Iterator[CheckpointChunk]:
-        return training_pieces(self.optimizer, self.reference if self._reference_moved else None)
-
-    def offload(self, offloader: OffloadedState) -> None:
-        """Take all but the policy's weights off the device."""
-        reference = self.reference.parameters() if self.reference else ()
-        offloader.offload([*self.optimizer.state_tensors(), *reference], self.optimizer.gradient_buffers())
+        settings = config.model, config.parallel, job.architecture, kernels, world.device, config.rollout.temperature
+        self.policy = ShardedModel(policy_reader(stored) if stored else initial.read, *settings)
+        self.optimizer = Optimizer(self.policy, config.optimizer)
+        moved = functools.partial(stored.read, prefix=REFERENCE) if stored and stored.has(REFERENCE) else None
+        self.reference = ShardedModel(moved or initial.read, *settings) if config.loss.beta else None
+        self._reference_moved, self._aux_loss, self._scales = bool(moved), None, None
+        if config.loss.router_aux_loss_coef:
+            self._aux_loss = RouterAuxLoss(self.policy.layers(), job.architecture.experts, world.device)
+        if config.model.fp8 == "delayed":
+            self._scales = DelayedScales([self.policy, *filter(None, [self.reference])], world)
 
     def learn(self, step: int, batch: Batch, beta: float) -> dict[str, float]:
-        """Run a step's updates. Each figure is the mean over them, the same on every rank."""
-        if not batch.summaries:
-            return {"loss": 0.0, "grad_norm": 0.0}
-        minibatches = build_minibatches(batch, beta, self._job, self._world, self.policy)
+        """Run a step's updates. Each metric is the mean over them, the same on every rank."""
+        minibatches = build_minibatches(batch, beta, self._objective, self._job, self._world, self.policy)
         if self._scales and not self._scales.started:
             self._scales.start(functools.partial(self._trial_pass, minibatches[0]))
         probed = self._probe_sums(batch.probes) if batch.probes else []
@@ -94,18 +79,102 @@ class Learner:
             self._scales.end_step()
         done = [result for result in results if result]
         names = dict.fromkeys(name for result in done for name in result)
+        trained = (self._objective.old_policy_sums(inputs) for each in minibatches for inputs in each.inputs)
         return {
             "loss": 0.0,
             **{name: statistics.fmean(result.get(name, 0.0) for result in done) for name in names},
-            **self._old_policy_metrics(minibatches, probed),
+            **self._objective.old_policy_metrics(self._total(itertools.chain(trained, probed))),
             **self._work(minibatches),
             "skipped_updates": len(results) - len(done),
         }
+
+    def _update(self, minibatch: Minibatch, rate: float) -> dict[str, float] | None:
+        """One optimizer update and its metrics, or None if its gradient was not finite."""
+        microbatches, learning, weight = (
+            minibatch.microbatches,
+            minibatch.learning,
+            self._config.loss.router_aux_loss_coef,
+        )
+        update = self._objective.prepare(minibatch.update, functools.partial(self._entropies, minibatch))
+
+        def loss(index: int, scores: Scores) -> tuple[Tensor, Metrics]:
+            inputs = minibatch.inputs[index]
+            if inputs.old_logprobs is None:
+                inputs.old_logprobs = scores.logprobs.detach()
+            value, terms = self._objective.loss(update, inputs, scores)
+            return value, {name: term.detach().sum() for name, term in {"loss": value, **terms}.items()}
+
+        aux_loss = self._aux_loss.count(lambda: self.policy.score(microbatches), weight) if self._aux_loss else None
+        idle = self.policy.score(microbatches[learning:]) if microbatches[learning:] else []
+        idle_parts = [loss(index, scores)[1] for index, scores in enumerate(idle, learning)]
+        self.optimizer.zero_grad()
+        metrics = self._total(self.policy.backpropagate(microbatches[:learning], loss) + idle_parts)
+        if aux_loss is not None:
+            metrics |= {"aux_loss": aux_loss, "loss": metrics["loss"] + weight * aux_loss}
+        norm = self.optimizer.step(rate)
+        self._skipped_in_a_row = 0 if math.isfinite(norm) else self._skipped_in_a_row + 1
+        if self._skipped_in_a_row >= self._config.guards.max_nonfinite_updates:
+            raise GRPOError(
+                f"the gradient was not finite in {self._skipped_in_a_row} updates in a row "
+                "(guards.max_nonfinite_updates). Check the rewards' scale, the learning rate and any loss.function"
+            )
+        return {**metrics, "grad_norm": norm, "learning_rate": rate} if math.isfinite(norm) else None
 
     def move_reference(self, share: float) -> None:
         if self.reference:
             self.reference.move_toward(self.policy, share)
             self._reference_moved = True
+
+    def stream_weights(self) -> Iterator[tuple[str, Tensor]]:
+        return self.policy.stream_weights(self._config.rollout.transfer_bucket_mib * 2**20)
+
+    def offload(self, offloaded: OffloadedState) -> None:
+        """Take all but the policy's weights off the device."""
+        reference = self.reference.parameters() if self.reference else ()
+        offloaded.offload([*self.optimizer.state_tensors(), *reference], self.optimizer.gradient_buffers())
+
+    def chunks(self) -> Iterator[CheckpointChunk]:
+        """This rank's part of a checkpoint's tensors. A reference that never moved is not among them."""
+        return training_chunks(self.optimizer, self.reference if self._reference_moved else None)
+
+    def state_dict(self) -> dict[str, object]:
+        history = self._scales.history if self._scales else {}
+        return {"learner": _State(self.optimizer.updates, self._skipped_in_a_row, history)}
+
+    def load_state_dict(self, saved: SavedState) -> None:
+        assert self._stored
+        state: _State = saved.get("learner", _State)
+        self._skipped_in_a_row = state.skipped_in_a_row
+        restore_optimizer(self.optimizer, self._stored, state.updates)
+        if self._scales:
+            self._scales.history = state.fp8_history
+
+    def _score_before_updates(self, minibatches: list[Minibatch]) -> None:
+        """Set the reference's and the old log-probs. The first update's own forward pass supplies its old ones."""
+        for number, minibatch in enumerate(minibatches):
+            for index, scores in enumerate(self.reference.score(minibatch.microbatches) if self.reference else ()):
+                minibatch.inputs[index].reference_logprobs = scores.logprobs
+            for index, scores in enumerate(self.policy.score(minibatch.microbatches) if number else ()):
+                minibatch.inputs[index].old_logprobs = scores.logprobs
+
+    def _trial_pass(self, minibatch: Minibatch) -> None:
+        """A pass that changes no weight, with gradients as large as an advantage of 1 gives."""
+        if self.reference:
+            self.reference.score(minibatch.microbatches)
+        tokens = max(1, minibatch.update.tokens)
+        self.optimizer.zero_grad()
+        self.policy.backpropagate(minibatch.microbatches, lambda _, scores: (scores.logprobs.sum() / tokens, None))
+
+    def _entropies(self, minibatch: Minibatch) -> Floats:
+        """Run the policy forward, and all-gather the entropy at each of an update's tokens."""
+        scores = self.policy.score(minibatch.microbatches)
+        own = [torch.cat([each.entropy for each in scores]).cpu().numpy()] if self.policy.reports else []
+        return np.concatenate([part for parts in self._world.all_gather_object(own, list[Floats]) for part in parts])
+
+    def _probe_sums(self, probes: list[Group]) -> list[Metrics]:
+        """Sum |engine - trainer| log-probs over the probe groups. Only the last pipeline stage has them."""
+        microbatches, inputs = zip(*pack_probes(probes, self._job, self.policy), strict=True)
+        return [mismatch_sums(inputs[i], scores.logprobs) for i, scores in enumerate(self.policy.score(microbatches))]
 
     def _work(self, minibatches: list[Minibatch]) -> dict[str, float]:
         """The completion tokens trained on, and the FLOPs that the step's passes need at the least."""
@@ -115,93 +184,9 @@ class Learner:
             flops += passes * (whole + 2 * learning) + whole * (bool(self.reference) + bool(number))
         return {"train_tokens": passes * sum(each.update.tokens for each in minibatches), "train_flops": flops}
 
-    def _trial_pass(self, minibatch: Minibatch) -> None:
-        """A pass that changes no weight, with gradients as large as an advantage of 1 gives."""
-        if self.reference:
-            self.reference.score(minibatch.packs)
-        tokens = max(1, minibatch.update.tokens)
-        self.optimizer.zero_grad()
-        self.policy.backpropagate(minibatch.packs, lambda _, scores: (scores.logprobs.sum() / tokens, None))
-
-    def _score_before_updates(self, minibatches: list[Minibatch]) -> None:
-        """Only the last stage gets scores. The first update's own forward pass supplies its old log-probs."""
-        for number, minibatch in enumerate(minibatches):
-            if self.reference:
-                for index, (logprobs, *_) in enumerate(self.reference.score(minibatch.packs)):
-                    minibatch.tokens[index].reference_logprobs = logprobs
-            if number:
-                for index, (logprobs, *_) in enumerate(self.policy.score(minibatch.packs)):
-                    minibatch.tokens[index].old_logprobs = logprobs
-
-    def _update(self, minibatch: Minibatch, rate: float) -> dict[str, float] | None:
-        """One optimizer update and its figures, or None if it was skipped."""
-        update = self._with_entropy_threshold(minibatch)
-
-        def loss(index: int, scores: Scores) -> tuple[Tensor, dict[str, Tensor]]:
-            tokens = minibatch.tokens[index]
-            if tokens.old_logprobs is None:
-                tokens.old_logprobs = scores.logprobs.detach()
-            if self._config.loss.loss_type == "dpo":
-                return dpo_loss(update, tokens, *scores)
-            return microbatch_loss(self._config.loss, update, tokens, scores.logprobs, scores.entropy)
-
-        weight = self._config.loss.router_aux_loss_coef
-        imbalance = self._balance.count(lambda: self.policy.score(minibatch.packs), weight) if self._balance else None
-        idle = minibatch.packs[minibatch.learning :]
-        scored = enumerate(self.policy.score(idle) if idle else [], minibatch.learning)
-        idle_parts = [loss(index, scores)[1] for index, scores in scored]
-        self.optimizer.zero_grad()
-        figures = self._total(self.policy.backpropagate(minibatch.packs[: minibatch.learning], loss) + idle_parts)
-        if imbalance is not None:
-            figures |= {"aux_loss": imbalance, "loss": figures["loss"] + weight * imbalance}
-        norm = self.optimizer.step(rate)
-        if math.isfinite(norm):
-            self._skipped_in_a_row = 0
-            return {**figures, "grad_norm": norm, "learning_rate": rate}
-        self._skipped_in_a_row += 1
-        if self._skipped_in_a_row >= self._config.guards.max_nonfinite_updates:
-            raise GRPOError(
-                f"the gradient was not finite in {self._skipped_in_a_row} updates in a row "
-                "(guards.max_nonfinite_updates). Check the rewards' scale, the learning rate and any loss.function"
-            )
-        return None
-
-    def _with_entropy_threshold(self, minibatch: Minibatch) -> Update:
-        """The top-entropy mask needs a quantile over the whole update, and so a forward pass before it."""
-        share = self._config.loss.top_entropy_quantile
-        if share == 1 or not minibatch.update.tokens:
-            return minibatch.update
-        scores = self.policy.score(minibatch.packs)
-        own = torch.cat([each.entropy for each in scores]).cpu().numpy().tobytes() if self.policy.reports else b""
-        entropies = np.frombuffer(b"".join(self._world.all_gather_object(own, bytes)), dtype=np.float32)
-        threshold = float(np.float32(np.quantile(entropies, 1 - share)))
-        count = int((entropies >= threshold).sum())
-        return dataclasses.replace(minibatch.update, entropy_threshold=threshold, entropy_tokens=count)
-
-    def _probe_sums(self, probes: list[Group]) -> list[dict[str, float]]:
-        """What these add to the mismatch, on the last stage."""
-        packs, recorded = zip(*pack_probes(probes, self._job, self.policy), strict=True)
-        scored = zip(self.policy.score(packs), recorded, strict=False)
-        gaps = [(scores.logprobs.cpu() - torch.tensor(theirs)).abs() for scores, theirs in scored]
-        return [{"mismatch": float(gap.sum()), "mismatch/count": len(gap)} for gap in gaps]
-
-    def _old_policy_metrics(self, minibatches: list[Minibatch], probed: list[dict[str, float]]) -> dict[str, float]:
-        trained = (old_policy_sums(tokens, self._config.loss) for each in minibatches for tokens in each.tokens)
-        sums = self._total(itertools.chain(trained, probed))
-        means = {name: sums[name] / sums[f"{name}/count"] for name in sums if sums.get(f"{name}/count")}
-        metrics = {"logit_margin": means["above"] - means["below"] if {"above", "below"} <= means.keys() else 0.0}
-        if "mismatch" in means and not self._config.completion_columns:
-            metrics["rollout/logprob_mismatch"] = means["mismatch"]
-        if "weight" in means and self._config.loss.loss_type != "dpo":
-            effective = sums["weight"] ** 2 / sums["square"] if sums["square"] else 0.0  # Kish's
-            metrics["rollout/masked_share"], metrics["rollout/effective_sample_size"] = means["masked"], effective
-            metrics["rollout/effective_sample_share"] = effective / sums["weight/count"]
-        return metrics
-
-    def _total(self, parts: Iterable[Mapping[str, Tensor | float]]) -> dict[str, float]:
-        """Add up over micro-batches and data ranks. `parts` is read only on the ranks that report."""
+    def _total(self, parts: Iterable[Metrics]) -> dict[str, float]:
+        """Add up over tokens, micro-batches and data ranks. `parts` is read only on the ranks that report."""
         sums: Counter[str] = Counter()
-        if self.policy.reports:
-            for part in parts:
-                sums.update({name: float(value) for name, value in part.items()})
-        return self._world.all_reduce_sum(dict(sums))
+        for part in parts if self.policy.reports else ():
+            sums.update({name: float(values.sum()) for name, values in part.items()})
+        return self._world.all_reduce(dict(sums))

@@ -1,82 +1,154 @@
 """The one training loop."""
 
+import random
+from collections.abc import Mapping
 from typing import TextIO
 
-from megatron_grpo.config import Config
+import numpy as np
+import torch
+
+from megatron_grpo.checkpoint.stored_weights import open_weights
 from megatron_grpo.errors import GRPOError
 from megatron_grpo.launch.job import Job
 from megatron_grpo.launch.watchdog import Watchdog
-from megatron_grpo.metrics.speed import speed_metrics
+from megatron_grpo.metrics.reporter import Reporter
+from megatron_grpo.metrics.speed import peak_flops, speed_metrics
 from megatron_grpo.metrics.timing import PhaseTimer
 from megatron_grpo.metrics.trace import tracing
+from megatron_grpo.model.kernels import check_fp8_rollouts, choose_kernels, describe
+from megatron_grpo.objective.guards import Guards
 from megatron_grpo.parallel.bridge import Bridge
 from megatron_grpo.parallel.world import World
-from megatron_grpo.rollout.delivery import deliver
-from megatron_grpo.rollout.mismatch import check_mismatch
-from megatron_grpo.training.run import Run
+from megatron_grpo.rollout.delivery import gather_in_rounds
+from megatron_grpo.rollout.sources.base import BatchSource
+from megatron_grpo.rollout.sources.colocated import ColocatedSource
+from megatron_grpo.rollout.sources.offline import OfflineSource
+from megatron_grpo.rollout.sources.remote import RemoteSource
+from megatron_grpo.rollout.sources.replay import ReplaySource
+from megatron_grpo.sampling.exhaustion import ExhaustionCheck
+from megatron_grpo.training.checkpoints import Checkpoints
+from megatron_grpo.training.learner import Learner
+from megatron_grpo.training.residency import Residency
+
+_DEFAULT_MAX_MISMATCH = {"float32": 0.01, "bfloat16": 0.15, "fp8": 0.5}
 
 
-def train(job: Job, world: World, bridge: Bridge | None, watchdog: Watchdog, console: TextIO) -> str | None:
-    """Returns a message if the run saved and stopped early, and is to be resumed."""
-    config, run, failure = job.config, Run(job, world, bridge, watchdog, console), None
-    guards, report = run.guards, run.report
+class Trainer:
+    def __init__(self, job: Job, world: World, bridge: Bridge | None, watchdog: Watchdog, console: TextIO) -> None:
+        config, self._world = job.config, world
+        self._config, self._report = config, Reporter(config, console, active=world.rank == 0)
+        kernels, offload = choose_kernels(config.model, config.parallel), config.offloads(world.device.type == "cuda")
+        check_fp8_rollouts(config.model, config.rollout.fp8)
+        initial = open_weights(job.model_folder, job.architecture, world.rank, world.size)
+        self._checkpoints = Checkpoints(job, world, initial, self._report)
+        self._report.start(world.device.type, self._checkpoints.step, job.config_file)
+        source, stored = _source(job, world, bridge, watchdog, self._report), self._checkpoints.weights
+        self._device = Residency(source, lambda: Learner(job, world, kernels, initial, stored), offload)
+        self._guards = Guards(config.guards, config.loss.beta)
+        self._exhaustion = ExhaustionCheck(
+            config.sampling, config.rollout.prompts_per_step, config.data.max_rejected_rate
+        )
+        with self._device.trainer() as learner:
+            self._report.notice(describe(kernels, config.model, learner.optimizer.adam, offload, config.rollout.fp8))
+            self._checkpoints.track(source, learner, self._guards, self._exhaustion)
+        self._peak_flops = sum(world.all_gather_object(peak_flops(config.profile, config.model, world.device), float))
 
-    if config.eval.on_start and not run.steps_done and (scores := run.evaluate(0)):
-        guards.note_evaluation(scores)
-        report.evaluation(0, scores)
+    def train(self) -> str | None:
+        """Returns a message if the run saved and stopped early, and is to be resumed."""
+        config, checkpoints, report, failure = self._config, self._checkpoints, self._report, None
+        if config.eval.on_start and not checkpoints.step:
+            self._guards.note_evaluation(scores := self._evaluate(0))
+            report.evaluation(0, scores)
 
-    for step in range(run.steps_done + 1, config.max_steps + 1):
-        run.begin(step)
-        with tracing(config.profile, config.output_dir, world, step):
-            metrics = _step(step, config, world, run)
+        for step in checkpoints.steps():
+            with tracing(config.profile, config.output_dir, self._world, step):
+                metrics = self._step(step)
+            last = step == config.max_steps
+            scores = self._evaluate(step) if last or (config.eval.steps and step % config.eval.steps == 0) else {}
+            metrics |= self._move_reference(step, metrics | scores)
+            report.step(step, metrics)
+            report.evaluation(step, scores)
+            failure, interruption = self._exhaustion.observe(step, metrics), checkpoints.interruption()
+            if checkpoints.due(scores, last=bool(last or failure or interruption)):
+                with self._device.trainer() as learner:
+                    checkpoints.save(scores, learner.chunks())
+            if failure:
+                break
+            if interruption and not last:
+                checkpoints.wait()
+                return self._close(
+                    f"Saved and stopped after step {step}, because {interruption}. The same command resumes the run."
+                )
 
-        last = step == config.max_steps
-        scores = run.evaluate(step) if last or (config.eval.steps and step % config.eval.steps == 0) else {}
-        metrics |= _move_reference(step, {**metrics, **scores}, config, run)
-        report.step(step, metrics)
-        report.evaluation(step, scores)
-        failure, interruption = run.exhaustion.observe(step, metrics), run.interruption()
-        run.checkpoint(step, scores, last=bool(last or failure or interruption))
+        model = checkpoints.export(self._device.weights())
+        self._close(f"The model is in {model}")
         if failure:
-            break
-        if interruption and not last:
-            return run.suspend(step, interruption)
+            raise GRPOError(f"{failure} The model so far is in {model}")
+        return None
 
-    run.finish()
-    if failure:
-        raise GRPOError(f"{failure} The model so far is in {config.output_dir / 'hf'}")
-    return None
+    def _step(self, step: int) -> dict[str, float]:
+        """Sync the weights, collect a batch, and train on it."""
+        timer, metrics = PhaseTimer(), {"loss": 0.0, "grad_norm": 0.0}
+        # A user's functions may draw random numbers. Seeded by the step, they draw the same after a resume.
+        for set_seed in (random.seed, np.random.seed, torch.manual_seed):
+            set_seed(random.Random(f"{self._config.seed}/{step}").getrandbits(32))
+        with self._device.engine(timer("sync")) as source, timer("generate"):
+            batch, sampled = source.collect(step)
+        for groups in gather_in_rounds(self._world, batch) if self._config.rollout.save else ():
+            self._report.rollouts(groups)
+        with timer("train"):
+            if batch.summaries:
+                with self._device.trainer() as learner:
+                    metrics = learner.learn(step, batch, self._guards.beta)
+        self._check_mismatch(metrics.get("rollout/logprob_mismatch", 0.0))
+        metrics = sampled | metrics | self._world.all_reduce(timer.metrics(), max)
+        return metrics | speed_metrics(metrics, self._peak_flops)
+
+    def _evaluate(self, steps_done: int) -> dict[str, float]:
+        if not self._config.eval.datasets:
+            return {}
+        with self._device.engine() as source:
+            return source.evaluate(steps_done)
+
+    def _move_reference(self, step: int, metrics: Mapping[str, float]) -> dict[str, float]:
+        """Mix the policy into the reference where its schedule or a guard says so. Returns the guards' metrics."""
+        reference, guards, beta = self._config.reference, self._guards, self._guards.beta
+        if reference.sync_ref_model and step % reference.ref_model_sync_steps == 0:
+            with self._device.trainer() as learner:
+                learner.move_reference(reference.ref_model_mixup_alpha)
+        if cause := guards.observe(metrics):
+            with self._device.trainer() as learner:
+                learner.move_reference(guards.settings.reset_alpha)
+                if guards.settings.reset_optimizer:
+                    learner.optimizer.reset()
+            self._report.reset(step, cause)
+        averages = {f"guards/{name}_average": value for name, value in guards.averages.items()}
+        return {"beta": beta, "guards/resets": guards.resets, **averages}
+
+    def _check_mismatch(self, mismatch: float) -> None:
+        """Recorded log-probs may come from any weights, so only a live engine's are held to the limit."""
+        config = self._config
+        default = _DEFAULT_MAX_MISMATCH["fp8" if config.uses_fp8 else config.model.dtype]
+        if config.generates and not mismatch <= (limit := config.rollout.max_logprob_mismatch or default):
+            raise GRPOError(
+                f"rollout/logprob_mismatch is {mismatch:.3g}, above rollout.max_logprob_mismatch ({limit:g}): the "
+                "engine holds other weights than the trainer, or computes another model. If this model's rounding "
+                "alone explains that much, raise the limit"
+            )
+
+    def _close(self, message: str) -> str:
+        """The run's work is on disk by now, so a failure here must not change its exit status."""
+        self._report.finish(message)
+        try:
+            self._device.close()
+        except Exception as error:
+            self._report.notice(f"warning: the engine did not shut down cleanly: {type(error).__name__}: {error}")
+        return message
 
 
-def _step(step: int, config: Config, world: World, run: Run) -> dict[str, float]:
-    clock = PhaseTimer()
-    with clock("sync"):
-        run.turn_to_engine()
-    with clock("generate"):
-        batch, metrics = run.source.collect(step)
-    if config.rollout.save:
-        everything = set(range(len(batch.summaries)))
-        run.report.rollouts(deliver(world, batch.held, [everything] + [set()] * (world.size - 1)))
-    with clock("train"):
-        if batch.summaries:
-            run.turn_to_trainer()
-        metrics |= run.learner.learn(step, batch, run.guards.beta)
-    check_mismatch(metrics, config)
-    metrics |= world.all_reduce_max(clock.metrics())
-    return metrics | speed_metrics(metrics, run.peak_flops)
-
-
-def _move_reference(step: int, metrics: dict[str, float], config: Config, run: Run) -> dict[str, float]:
-    learner, guards = run.learner, run.guards
-    reference, settings, beta = config.reference, config.guards, guards.beta
-    if reference.sync_ref_model and step % reference.ref_model_sync_steps == 0:
-        run.turn_to_trainer()
-        learner.move_reference(reference.ref_model_mixup_alpha)
-    if cause := guards.observe(metrics):
-        run.turn_to_trainer()
-        learner.move_reference(settings.reset_alpha)
-        if settings.reset_optimizer:
-            learner.optimizer.reset()
-        run.report.reset(step, cause)
-    averages = {f"guards/{name}_average": value for name, value in guards.averages.items()}
-    return {"beta": beta, "guards/resets": guards.resets, **averages}
+def _source(job: Job, world: World, bridge: Bridge | None, watchdog: Watchdog, report: Reporter) -> BatchSource:
+    if path := job.config.rollout.replay:
+        return ReplaySource(path, job, world, report)
+    if job.config.completion_columns:
+        return OfflineSource(job, world, report)
+    return RemoteSource(bridge, report) if bridge else ColocatedSource(job, world, watchdog, report)

@@ -33,7 +33,7 @@ def run_rank(job: Job, placement: Placement, show_errors: bool) -> None:
             from megatron_grpo.parallel.groups import destroy_distributed, init_distributed
             from megatron_grpo.rollout.sources.remote import EngineServer
             from megatron_grpo.training.evaluate import evaluate
-            from megatron_grpo.training.loop import train
+            from megatron_grpo.training.loop import Trainer
 
             gc.freeze()
             gc.enable()
@@ -45,7 +45,7 @@ def run_rank(job: Job, placement: Placement, show_errors: bool) -> None:
             elif bridge and placement.rank >= bridge.trainers:
                 EngineServer(job, world, bridge, watchdog).serve()
             else:
-                stopped = train(job, world, bridge, watchdog, console)
+                stopped = Trainer(job, world, bridge, watchdog, console).train()
             destroy_distributed()
         except BaseException as error:
             watchdog.fail(error)

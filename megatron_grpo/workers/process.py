@@ -95,7 +95,7 @@ class Worker:
         self.stop()
 
     def _death(self) -> str:
-        """Say how the worker died. Its exit status comes a moment after its connection closes, and a standby's never."""
+        """Say how the worker died. The exit status comes just after the connection closes, and a standby's never."""
         if self._process and self._process.pid == self._pid:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 code = self._process.wait(_EXIT_SECONDS)

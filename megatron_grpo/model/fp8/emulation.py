@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from megatron_grpo.compat.megatron import wrap_product
+
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 # Rows and columns that share a scale, for activations and for weights. Other recipes scale whole tensors.
 _BLOCKS = {"blockwise": ((1, 128), (128, 128)), "mxfp8": ((1, 32), (1, 32))}
@@ -56,7 +58,7 @@ class _Replace(torch.autograd.Function):
 
 def emulate(linear: Any, recipe: str) -> None:
     """Change one of megatron's own linear layers. For delayed scaling it gets Transformer Engine's attributes."""
-    multiply, device = linear._forward_impl, linear.weight.device
+    device = linear.weight.device
     linear.fp8_meta = {
         name: SimpleNamespace(scale=torch.ones(n, device=device), amax_history=torch.zeros(1, n, device=device))
         for name, n in (("scaling_fwd", 3), ("scaling_bwd", 2))
@@ -69,7 +71,7 @@ def emulate(linear: Any, recipe: str) -> None:
         state.amax_history[0, slot] = state.amax_history[0, slot].maximum(tensor.detach().abs().max())
         return rounded(tensor, recipe, role, state.scale[slot])
 
-    def forward(input: Tensor, weight: Tensor, **options: Any) -> Tensor:
+    def forward(multiply: Any, input: Tensor, weight: Tensor, **options: Any) -> Tensor:
         input, weight = (
             _Replace.apply(x, cast(x.detach(), role)) for x, role in ((input, "input"), (weight, "weight"))
         )
@@ -80,4 +82,4 @@ def emulate(linear: Any, recipe: str) -> None:
             output.register_hook(lambda gradient: cast(gradient, "gradient"))
         return output
 
-    linear._forward_impl = forward
+    wrap_product(linear, forward)

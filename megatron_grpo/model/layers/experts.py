@@ -5,27 +5,19 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from megatron.core.transformer import TransformerConfig
-from megatron.core.transformer.moe import moe_utils, token_dispatcher
+from megatron.core.transformer.moe import moe_utils
 from torch import Tensor
 
 from megatron_grpo.model.layers.elementwise import SwiGLU
 
 
-def patch_dispatch() -> None:
-    """Make routing exact and repeatable, with both kinds of layers."""
-    # Transformer Engine's product for the router rounds float32 to TF32. Without this name, torch's is taken.
-    moe_utils.te_general_gemm = None
-    # megatron-core sums a token's experts by atomic adds in bfloat16, whose order changes from pass to pass.
-    token_dispatcher.permute, token_dispatcher.unpermute = _permute, _unpermute
-
-
-def _permute(tokens: Tensor, *args: Any, **options: Any) -> tuple[Any, ...]:
+def permute(tokens: Tensor, *args: Any, **options: Any) -> tuple[Any, ...]:
     """[tokens, h] -> a copy for each chosen expert, sorted by expert, and megatron's account of the copies."""
     _, weights, sources, *rest = moe_utils.permute(tokens.detach()[:, :0], *args, **options)
     return _Spread.apply(tokens, sources), weights, sources, *rest
 
 
-def _unpermute(copies: Tensor, sources: Tensor, restore_shape: torch.Size, **_: Any) -> Tensor:
+def unpermute(copies: Tensor, sources: Tensor, restore_shape: torch.Size, **_: Any) -> Tensor:
     return _Collect.apply(copies, sources, restore_shape[0])
 
 
@@ -95,7 +87,7 @@ class _GroupedProduct(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
         (tokens, weight, ends), grad = ctx.saved_tensors, grads[0].contiguous()
-        by_weight = F.grouped_mm(grad.T, tokens, offs=ends)
-        if ctx.idle:  # Not every back end writes the result of an empty sum.
+        by_weight = F.grouped_mm(grad.T, tokens, offs=ends) if ctx.needs_input_grad[1] else None
+        if by_weight is not None and ctx.idle:  # Not every back end writes the result of an empty sum.
             by_weight[ctx.idle] = 0
         return F.grouped_mm(grad, weight, offs=ends), by_weight, None, None

@@ -61,7 +61,7 @@ def _tempered(logits: Tensor, temperature: float) -> Tensor:
 
 
 @fused
-def _block_figures(logits: Tensor, columns: Tensor, temperature: float) -> Tensor:
+def _block_statistics(logits: Tensor, columns: Tensor, temperature: float) -> Tensor:
     """[5, n] as `_merge` takes them. This may overwrite the logits."""
     logits, column = _tempered(logits, temperature), columns.clamp(0, logits.shape[1] - 1)
     chosen = logits.gather(1, column.unsqueeze(1)).squeeze(1) * (column == columns)
@@ -93,7 +93,7 @@ def _block_gradient(
 
 
 def _merge(parts: Tensor) -> Tensor:
-    """Join [parts, 5, n] figures into [5, n]: log-sum-exp, the expected, target's and largest logit, and their sum."""
+    """[parts, 5, n] -> [5, n]: log-sum-exp, the expected, target's and largest logit, and their sum."""
     normalizer = parts[:, 0].logsumexp(0)
     expected = ((parts[:, 0] - normalizer).exp() * parts[:, 1]).sum(0)
     return torch.stack([normalizer, expected, parts[:, 2].sum(0), parts[:, 3].amax(0), parts[:, 4].sum(0)])
@@ -112,15 +112,15 @@ class _LogProbs(torch.autograd.Function):
         total: Tensor | None,
     ) -> tuple[Tensor, ...]:
         # Float64 keeps the rounding of hundreds of merges out of the entropy.
-        figures = hidden.new_zeros(5, len(hidden), dtype=torch.float64)
-        figures[0] = figures[3] = torch.finfo(torch.float32).min
+        merged = hidden.new_zeros(5, len(hidden), dtype=torch.float64)
+        merged[0] = merged[3] = torch.finfo(torch.float32).min
         for _, logits, columns in _blocks(hidden, weight, targets, real_rows):
-            figures = _merge(torch.stack([figures, _block_figures(logits, columns, temperature)]))
+            merged = _merge(torch.stack([merged, _block_statistics(logits, columns, temperature)]))
         if group and group.size() > 1 and len(hidden):
-            shards = [torch.empty_like(figures) for _ in range(group.size())]
-            dist.all_gather(shards, figures, group=group)
-            figures = _merge(torch.stack(shards))
-        normalizer, expected, chosen, peak, logit_sum = figures
+            shards = [torch.empty_like(merged) for _ in range(group.size())]
+            dist.all_gather(shards, merged, group=group)
+            merged = _merge(torch.stack(shards))
+        normalizer, expected, chosen, peak, logit_sum = merged
         ctx.save_for_backward(hidden, weight, targets, normalizer.float(), expected.float())
         ctx.temperature, ctx.real_rows, ctx.total = temperature, real_rows, total
         ctx.set_materialize_grads(False)
@@ -133,11 +133,12 @@ class _LogProbs(torch.autograd.Function):
         by_logprob, by_entropy, *_ = grads
         by_logprob = torch.zeros_like(normalizer) if by_logprob is None else by_logprob
         grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
-        grad_weight = torch.zeros_like(weight) if ctx.total is None else ctx.total
+        grad_weight = torch.zeros_like(weight) if ctx.total is None and ctx.needs_input_grad[1] else ctx.total
         for rows, logits, columns in _blocks(hidden, weight, targets, ctx.real_rows):
             grad = _block_gradient(logits, columns, ctx.temperature, normalizer, expected, by_logprob, by_entropy)
             _add_product(grad_hidden, grad, weight[rows])
-            _add_product(grad_weight[rows], grad.T, hidden)
+            if grad_weight is not None:
+                _add_product(grad_weight[rows], grad.T, hidden)
         return grad_hidden.to(hidden.dtype), grad_weight if ctx.total is None else None, *[None] * 5
 
 

@@ -10,7 +10,8 @@ import torch
 from megatron.core.packed_seq_params import PackedSeqParams
 from torch import Tensor
 
-from megatron_grpo.rollout.records import Completion, Turn
+from megatron_grpo.rollout.records import NO_IDS, Completion, Turn
+from megatron_grpo.serialization import Ints
 
 
 class Sequences(NamedTuple):
@@ -67,7 +68,7 @@ class Pack:
 
 
 # A prompt's ids, and its completions.
-Packed = tuple[Sequence[int], Sequence[Completion]]
+Packed = tuple[Ints, Sequence[Completion]]
 # For each of an attention call's sequences, the runs of the row's tokens that make it up.
 _Runs = list[list[range]]
 
@@ -75,17 +76,11 @@ _Runs = list[list[range]]
 def pack_length(groups: Sequence[Packed], alignment: int) -> int:
     """The tokens of `build_pack`'s row, over all context ranks."""
     branches = (ids for _, completions in groups for each in completions for _, ids, _ in _branches(each))
-    tokens = sum(len(prompt_ids) for prompt_ids, _ in groups) + sum(len(ids) - 1 for ids in branches if ids)
+    tokens = sum(len(prompt_ids) for prompt_ids, _ in groups) + sum(len(ids) - 1 for ids in branches if len(ids))
     return max(1, -(-tokens // alignment)) * alignment
 
 
-def build_pack(
-    groups: Sequence[Packed],
-    alignment: int,
-    device: torch.device,
-    rank: int = 0,
-    ranks: int = 1,
-) -> Pack:
+def build_pack(groups: Sequence[Packed], alignment: int, device: torch.device, rank: int = 0, ranks: int = 1) -> Pack:
     """Pack (prompt, completions) pairs, padded to a multiple of `alignment`. No groups give a pack of padding.
 
     With several context `ranks`, the row is cut into twice as many chunks, and each takes an
@@ -94,10 +89,9 @@ def build_pack(
     tokens = pack_length(groups, alignment)
     token_ids, positions, uses = np.zeros((3, tokens), np.int64)
     spans: list[tuple[range, range]] = []
-    rows: list[int] = []
-    targets: list[int] = []
+    rows, targets = [NO_IDS], [NO_IDS]
 
-    def add_segment(ids: Sequence[int], sequences: int, prefix: range = range(0)) -> range:
+    def add_segment(ids: Ints, sequences: int, prefix: range = range(0)) -> range:
         start = spans[-1][1].stop if spans else 0
         here = slice(start, start + len(ids))
         token_ids[here], positions[here], uses[here] = ids, np.arange(len(ids)) + len(prefix), sequences
@@ -109,21 +103,22 @@ def build_pack(
         for completion in completions:
             for after_prompt, ids, places in _branches(completion):
                 span = add_segment(ids[:-1], 1, prompt if after_prompt else range(0))
-                rows += [span.start + place - 1 if place else prompt[-1] for place in places]
-            targets += completion.token_ids
-    add_segment([0] * (tokens - (spans[-1][1].stop if spans else 0)), 0)
+                rows.append(np.where(places, places + (span.start - 1), prompt[-1]))
+            targets.append(completion.token_ids)
+    add_segment(np.zeros(tokens - (spans[-1][1].stop if spans else 0), np.int32), 0)
 
     shares = _shares(tokens, ranks)
     order = _joined([chunk for share in shares for chunk in share])
-    gathered_place, mine = order.argsort(), order.reshape(ranks, -1)[rank]
+    gathered_place, mine = np.empty_like(order), order.reshape(ranks, -1)[rank]
+    gathered_place[order] = np.arange(tokens)
     local_place = gathered_place - rank * len(mine)
     calls = [
         Call(_sequences(queries, local_place, device), _sequences(keys, gathered_place, device), causal=not number)
         for number, (queries, keys) in enumerate(_attention_calls(spans, shares[rank]))
     ]
-    local = local_place[np.array(rows, np.int64)]
+    local = local_place[np.concatenate(rows)]
     own = (local >= 0) & (local < len(mine))
-    parts = token_ids[mine], positions[mine], uses[mine], local[own], np.array(targets, np.int64)[own], own
+    parts = token_ids[mine], positions[mine], uses[mine], local[own], np.concatenate(targets, dtype=np.int64)[own], own
     ids_here, positions_here, uses_here, *predictions = (_on(device, part) for part in parts)
     # Any format but "thd" makes megatron apply any rotary angles that it is given token by token.
     return Pack(ids_here, positions_here, Segments(qkv_format="sbhd", calls=calls, uses=uses_here), *predictions)
@@ -153,18 +148,19 @@ def _sequences(runs: _Runs, place: np.ndarray, device: torch.device) -> Sequence
     return Sequences(slice(int(rows[0]), int(rows[-1]) + 1) if adjacent else _on(device, rows), lengths, bounds)
 
 
-def _branches(completion: Completion) -> list[tuple[bool, list[int], list[int]]]:
+def _branches(completion: Completion) -> list[tuple[bool, Ints, Ints]]:
     """For each row of a conversation: whether it follows the prompt, its tokens, and where the model's own stand."""
-    branches: list[tuple[bool, list[int], list[int]]] = [(True, [], [])]
-    turns = [Turn(0, []), *completion.turns, Turn(len(completion.token_ids), [])]
+    branches, length = [(True, [NO_IDS], [NO_IDS])], 0
+    turns = [Turn(0, NO_IDS), *completion.turns, Turn(len(completion.token_ids), NO_IDS)]
     for turn, following in itertools.pairwise(turns):
         if turn.follows != "history":
             branches.append((turn.follows == "prompt", [], []))
-        _, ids, own = branches[-1]
-        ids += turn.token_ids
-        own += range(len(ids), len(ids) + following.start - turn.start)
-        ids += completion.token_ids[turn.start : following.start]
-    return branches
+            length = 0
+        written = completion.token_ids[turn.start : following.start]
+        length += len(turn.token_ids) + len(written)
+        branches[-1][1].extend([turn.token_ids, written])
+        branches[-1][2].append(np.arange(length - len(written), length, dtype=np.int32))
+    return [(after_prompt, np.concatenate(ids), np.concatenate(own)) for after_prompt, ids, own in branches]
 
 
 def _shares(tokens: int, ranks: int) -> list[list[range]]:

@@ -1,17 +1,18 @@
 """Decide which completions go into which micro-batch on which data rank. Only lengths are needed."""
 
+import heapq
 import math
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from megatron_grpo.config import Config
+from megatron_grpo.config.model import ParallelConfig
 
 _FP8_TOKENS = {None: 1, "delayed": 16, "tensorwise": 16, "mxfp8": 32, "blockwise": 128}
 
 
 class Item(NamedTuple):
-    """What stays in one micro-batch: a completion with all its turns, or one of DPO's pairs."""
+    """What stays in one micro-batch: the completions that one term of the loss reads, with all their turns."""
 
     group: int
     member: int
@@ -37,10 +38,9 @@ def token_count(items: Sequence[Item]) -> int:
     return sum({item.group: item.prompt_length for item in items}.values()) + sum(item.cost for item in items)
 
 
-def pack_alignment(config: Config) -> int:
+def pack_alignment(parallel: ParallelConfig, fp8: str | None) -> int:
     """What a pack's tokens must be a multiple of, so that every rank gets an equal share that suits the FP8 recipe."""
-    parallel = config.parallel
-    each = (parallel.tensor if parallel.sequence else 1) * _FP8_TOKENS[config.model.fp8]
+    each = (parallel.tensor if parallel.sequence else 1) * _FP8_TOKENS[fp8]
     return parallel.context * math.lcm(each, 2 if parallel.context > 1 else 1)
 
 
@@ -60,17 +60,11 @@ def plan_microbatches(
     for another. Where there is too little to go round, some are empty.
     """
     shares = [_pieces(share, budget) for share in _spread(items, ranks, span)]
-    plans = [_first_fit([(piece, token_count(piece)) for piece in pieces], budget) for pieces in shares]
-    count = -(-max(1, *map(len, plans)) // multiple) * multiple
-    plans = [_level(pieces, count, budget, span) or plan for pieces, plan in zip(shares, plans, strict=True)]
-    for plan in plans:
-        while len(plan) < count:
-            largest = max((batch for batch in plan if len(batch) > 1), key=token_count, default=None)
-            if largest is None:
-                plan.append([])
-            else:
-                plan.remove(largest)
-                plan += _spread(largest, 2, span)
+    tight = [_bin_pack([(token_count(piece), 0, piece) for piece in pieces], budget) for pieces in shares]
+    count, plans = -(-max(1, *map(len, tight)) // multiple) * multiple, []
+    for pieces, fallback in zip(shares, tight, strict=True):
+        level = _bin_pack([(token_count(piece), work(piece, span), piece) for piece in pieces], budget, count)
+        plans.append(_split_up(level if len(level) <= count else fallback, count, span))
     return plans
 
 
@@ -91,33 +85,32 @@ def _pieces(items: Sequence[Item], budget: int) -> list[list[Item]]:
     """Cut each group into as few pieces as fit, as each piece repeats the prompt."""
     pieces = []
     for group in by_group(items):
-        pieces += _first_fit([([item], item.cost) for item in group], budget - group[0].prompt_length)
+        pieces += _bin_pack([(item.cost, 0, [item]) for item in group], budget - group[0].prompt_length)
     return pieces
 
 
-def _level(pieces: list[list[Item]], count: int, budget: int, span: float) -> list[list[Item]] | None:
-    """Give each piece, costliest first, to the cheapest of `count` micro-batches with room. None if one fits none."""
-    batches: list[list[Item]] = [[] for _ in range(count)]
-    costs, sizes = [0.0] * count, [0] * count
-    for cost, piece in sorted(((work(piece, span), piece) for piece in pieces), reverse=True):
-        size = token_count(piece)
-        roomy = [i for i in range(count) if not sizes[i] or sizes[i] + size <= budget]
-        if not roomy:
-            return None
-        index = min(roomy, key=costs.__getitem__)
-        batches[index] += piece
-        costs[index], sizes[index] = costs[index] + cost, sizes[index] + size
-    return [sorted(batch) for batch in batches if batch]
+def _bin_pack(pieces: list[tuple[int, float, list[Item]]], capacity: int, count: int = 0) -> list[list[Item]]:
+    """Put each (size, cost, items), largest first, into the cheapest bin with room. With no costs, that is first fit.
 
-
-def _first_fit(pieces: list[tuple[list[Item], int]], capacity: int) -> list[list[Item]]:
-    bins: list[list[Item]] = []
-    room: list[int] = []
-    for piece, size in sorted(pieces, key=lambda entry: -entry[1]):
-        index = next((i for i, free in enumerate(room) if size <= free), len(bins))
+    `count` bins are open from the start. One that was just used waits in `full` until the pieces are small enough.
+    """
+    bins: list[list[Item]] = [[] for _ in range(count)]
+    roomy, full = [(0.0, index, 0) for index in range(count)], list[tuple[int, int, float]]()
+    for size, cost, piece in sorted(pieces, key=lambda each: -each[0]):
+        while full and full[0][0] + size <= capacity:
+            heapq.heappush(roomy, heapq.heappop(full)[::-1])
+        total, index, load = heapq.heappop(roomy) if roomy else (0.0, len(bins), 0)
         if index == len(bins):
             bins.append([])
-            room.append(capacity)
         bins[index] += piece
-        room[index] -= size
-    return [sorted(batch) for batch in bins]
+        heapq.heappush(full, (load + size, index, total + cost))
+    return [sorted(batch) for batch in bins if batch]
+
+
+def _split_up(plan: list[list[Item]], count: int, span: float) -> list[list[Item]]:
+    """Halve the largest micro-batches until there are `count`. Where none can be halved, add empty ones."""
+    heap = sorted((len(batch) < 2, -token_count(batch), batch) for batch in plan)
+    while len(heap) < count:
+        for batch in _spread(heapq.heappop(heap)[2], 2, span) if heap and not heap[0][0] else [[]]:
+            heapq.heappush(heap, (len(batch) < 2, -token_count(batch), batch))
+    return [batch for *_, batch in sorted(heap)]

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from torch import Tensor
 
-from megatron_grpo.config.architecture import Architecture
+from megatron_grpo.model.families import Architecture
 from megatron_grpo.model.weights.mapping import ParamMapping, param_mappings
 from megatron_grpo.model.weights.shards import Shard
 
@@ -54,7 +54,7 @@ def stream_weights(
 def _buckets(
     table: list[ParamMapping], owner: Callable[[ParamMapping], object], elements: float
 ) -> Iterator[list[ParamMapping]]:
-    """Runs of param_mappings with one owner that fit a bucket when gathered."""
+    """Runs of mappings with one owner that fit a bucket when gathered."""
     bucket: list[ParamMapping] = []
     filled = 0
     for mapping in table:

@@ -1,18 +1,18 @@
 """The table between Hugging Face's tensors and megatron-core's shards, in both directions."""
 
+import fnmatch
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from megatron_grpo.config.architecture import Architecture
+from megatron_grpo.model.families import Architecture
 
 EMBEDDING, OUTPUT = "embedding.word_embeddings.weight", "output_layer.weight"
-LAYERS, EXPERTS = "decoder.layers.", "mlp.experts.experts."
-ATTENTION_NORM, MLP_NORM = "self_attention.linear_qkv.layer_norm_weight", "mlp.linear_fc1.layer_norm_weight"
+LAYERS = "decoder.layers."
 _VOCAB_ALIGNMENT = 128
 
 
@@ -46,10 +46,11 @@ class ParamMapping:
     interleave: int = 1
     """Over all ranks, the sources alternate this many times: once for each key-value head in attention."""
     padded_rows: int | None = None
-
     index: tuple[int, ...] = ()
     """Its place in the stack: none, (layer,) or (layer, expert)."""
     stack: tuple[int, ...] = ()
+    trained: bool = True
+    """If not, it has no gradient, master weight or Adam state."""
 
     @property
     def place(self) -> tuple[str, tuple[int, ...]]:
@@ -98,12 +99,12 @@ class ParamMapping:
         for name, part in zip(self.hf_shapes, parts, strict=True):
             yield name, part.flatten(0, 1)
 
-    def pieces(
+    def chunks(
         self, flat: Tensor, rank: int, ranks: int, start: int = 0, prefix: str = ""
     ) -> Iterator[CheckpointChunk]:
-        """Where elements `start` onward of a rank's flattened shard lie in a checkpoint. The pieces are views.
+        """Where elements `start` onward of a rank's flattened shard lie in a checkpoint. The chunks are views.
 
-        The optimizer's ranges begin and end in mid-row, so a run of rows gives up to three pieces.
+        The optimizer's ranges begin and end in mid-row, so a run of rows gives up to three chunks.
         """
         dims, width = len(self.shape), math.prod(self.shard_shape(ranks)[1:])
         column, first = rank * width if self.axis == 1 else 0, 0
@@ -135,38 +136,13 @@ def param_mappings(model: Architecture, tensor_ranks: int) -> list[ParamMapping]
     h, rows = model.hidden, padded_vocab(model, tensor_ranks)
     table = [ParamMapping(EMBEDDING, {"model.embed_tokens.weight": (model.vocab, h)}, -1, 0, padded_rows=rows)]
     for layer in range(model.layers):
-        for name, sources, axis, interleave, *expert in _layer_table(model):
-            kind = "bias" if name.endswith("bias") else "weight"
+        for key, sources, axis, interleave, expert in model.layer_tensors():
+            kind, index = "bias" if key.endswith("bias") else "weight", (layer,) if expert is None else (layer, expert)
             shapes = {f"model.layers.{layer}.{source}.{kind}": shape for source, shape in sources.items()}
-            stack = (model.layers, model.experts)[: 1 + len(expert)]
-            table.append(
-                ParamMapping(LAYERS + name, shapes, layer, axis, interleave, index=(layer, *expert), stack=stack)
-            )
+            stack = (model.layers, model.experts)[: len(index)]
+            table.append(ParamMapping(LAYERS + key, shapes, layer, axis, interleave, index=index, stack=stack))
     table.append(ParamMapping("decoder.final_layernorm.weight", {"model.norm.weight": (h,)}, model.layers))
     if not model.tied:
         table.append(ParamMapping(OUTPUT, {"lm_head.weight": (model.vocab, h)}, model.layers, 0, padded_rows=rows))
-    return table
-
-
-def _layer_table(model: Architecture) -> Iterator[tuple[Any, ...]]:
-    """megatron's name, Hugging Face's tensors, the split axis, how often the tensors alternate, and the expert."""
-    h, mlp, q, kv = model.hidden, model.intermediate, model.heads * model.head_dim, model.kv_heads * model.head_dim
-    qkv = {"self_attn.q_proj": q, "self_attn.k_proj": kv, "self_attn.v_proj": kv}
-    yield ATTENTION_NORM, {"input_layernorm": (h,)}, None, 1
-    yield "self_attention.linear_qkv.weight", {name: (n, h) for name, n in qkv.items()}, 0, model.kv_heads
-    if model.qkv_bias:
-        yield "self_attention.linear_qkv.bias", {name: (n,) for name, n in qkv.items()}, 0, model.kv_heads
-    if model.qk_norm:
-        yield "self_attention.q_layernorm.weight", {"self_attn.q_norm": (model.head_dim,)}, None, 1
-        yield "self_attention.k_layernorm.weight", {"self_attn.k_norm": (model.head_dim,)}, None, 1
-    yield "self_attention.linear_proj.weight", {"self_attn.o_proj": (h, q)}, 1, 1
-    yield "pre_mlp_layernorm.weight" if model.experts else MLP_NORM, {"post_attention_layernorm": (h,)}, None, 1
-    if model.experts:
-        yield "mlp.router.weight", {"mlp.gate": (model.experts, h)}, None, 1
-    else:
-        yield "mlp.linear_fc1.weight", {"mlp.gate_proj": (mlp, h), "mlp.up_proj": (mlp, h)}, 0, 1
-        yield "mlp.linear_fc2.weight", {"mlp.down_proj": (h, mlp)}, 1, 1
-    for expert in range(model.experts):
-        gate, up, down = (f"mlp.experts.{expert}.{part}_proj" for part in ("gate", "up", "down"))
-        yield f"{EXPERTS}linear_fc1.weight", {gate: (mlp, h), up: (mlp, h)}, None, 1, expert
-        yield f"{EXPERTS}linear_fc2.weight", {down: (h, mlp)}, None, 1, expert
+    frozen = {key for pattern in model.frozen for key in fnmatch.filter({each.key for each in table}, pattern)}
+    return [replace(each, trained=False) if each.key in frozen else each for each in table]

@@ -6,20 +6,13 @@ from typing import NamedTuple
 
 import torch
 from megatron.core import parallel_state
+from megatron.core.models.gpt import GPTModel
 from torch import Tensor
 
-from megatron_grpo.config.architecture import Architecture
-from megatron_grpo.model.gpt import PackedGPT
-from megatron_grpo.model.weights.mapping import (
-    ATTENTION_NORM,
-    EMBEDDING,
-    EXPERTS,
-    LAYERS,
-    MLP_NORM,
-    OUTPUT,
-    ParamMapping,
-    param_mappings,
-)
+from megatron_grpo.compat.megatron import mark_sharded
+from megatron_grpo.model.families import Architecture
+from megatron_grpo.model.families.base import ATTENTION_NORM, EXPERTS, MLP_NORM
+from megatron_grpo.model.weights.mapping import EMBEDDING, LAYERS, OUTPUT, ParamMapping, param_mappings
 
 _IN_LAYER = re.compile(r"decoder\.layers\.(\d+)\.(.+)")
 # An expert's weight, as megatron-core's layers and Transformer Engine's name it.
@@ -30,7 +23,7 @@ ShardReader = Callable[[ParamMapping, int, int], Tensor]
 
 
 class Shard(NamedTuple):
-    """This rank's part of an mapping: a parameter, or one expert in a stacked parameter."""
+    """This rank's part of a mapping: a parameter, or one expert in a stacked parameter."""
 
     mapping: ParamMapping
     parameter: torch.nn.Parameter
@@ -51,7 +44,6 @@ def checkpoint_place(name: str, layers: Sequence[int], experts: Sequence[int]) -
     layer, name = layers[int(in_layer[1])], in_layer[2]
     if expert := _EXPERT.fullmatch(name):
         return LAYERS + EXPERTS + expert[2], (layer, experts[int(expert[1] or expert[3])])
-    # Transformer Engine fuses these norms with the linear layer behind them, and checkpoints use its names.
     if name == "input_layernorm.weight":
         name = ATTENTION_NORM
     elif name == "pre_mlp_layernorm.weight" and not experts:
@@ -59,7 +51,7 @@ def checkpoint_place(name: str, layers: Sequence[int], experts: Sequence[int]) -
     return LAYERS + name, (layer,)
 
 
-def find_shards(chunks: Sequence[PackedGPT], model: Architecture) -> list[Shard]:
+def find_shards(chunks: Sequence[GPTModel], model: Architecture) -> list[Shard]:
     group, spread = parallel_state.get_tensor_model_parallel_group(), parallel_state.get_expert_model_parallel_group()
     table = {mapping.place: mapping for mapping in param_mappings(model, group.size())}
     count = model.experts // spread.size()
@@ -83,9 +75,6 @@ def load_shards(shards: Sequence[Shard], read: ShardReader) -> None:
     for shard in shards:
         mapping, parameter = shard.mapping, shard.parameter
         shard.values.copy_(read(mapping, group.rank(), group.size()))
+        parameter.requires_grad_(mapping.trained)
         if mapping.axis is not None or mapping.expert is not None:
-            # Unmarked, a shard counts as a copy of rank 0's, and is left out of the gradient norm.
-            vars(parameter).update(tensor_model_parallel=True, partition_dim=mapping.axis or 0, partition_stride=1)
-        if mapping.expert is not None:
-            # Each tensor rank gives its experts other tokens. megatron sums those only under expert parallelism.
-            vars(parameter).update(allreduce=False)
+            mark_sharded(parameter, mapping.axis or 0, mapping.expert is not None)

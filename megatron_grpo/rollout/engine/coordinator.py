@@ -1,20 +1,21 @@
-"""Carry statuses between the replicas, while their engines go on."""
+"""Run the controller and the replicas together, so that every rank's copy of the controller decides alike."""
 
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import msgspec
 import torch
 import torch.distributed as dist
 
-from megatron_grpo.parallel.world import World, as_tensor
+from megatron_grpo.parallel.world import World, as_tensor, from_frame, to_frame
 from megatron_grpo.rollout.engine.replica import Replica
+from megatron_grpo.rollout.environments.scheduler import NextTurn
 from megatron_grpo.sampling.controller import Controller
-from megatron_grpo.sampling.messages import NextTurn, Status
+from megatron_grpo.sampling.messages import Status
+from megatron_grpo.serialization import decode_msgpack, encode_message
 
 # A status travels in a frame of fixed size. Reports that do not fit wait for the next one.
-_MAX_REPORTS, _FRAME_BYTES, _LENGTH_BYTES = 32, 1024, 2
+_MAX_REPORTS = 32
 _News = tuple[list[Status] | None, list[NextTurn]]
 
 
@@ -28,7 +29,7 @@ class Times:
 
 
 class Coordinator:
-    """Shares the replicas' statuses in the background, while the engines go on.
+    """All-gathers the replicas' statuses in the background, while the engines go on.
 
     A replica is a run of consecutive ranks, as in vLLM. Its first rank leads: it takes part in the
     exchange, and tells the others before each engine step whether news came, so all act at the same step.
@@ -44,7 +45,7 @@ class Coordinator:
         self._members = None
         if replica_size > 1:
             self._members, _ = dist.new_subgroups(replica_size, timeout=world.timeout, backend="gloo")
-        self._frames = [torch.empty(_FRAME_BYTES, dtype=torch.uint8) for _ in range(self.replicas)]
+        self._frames = [to_frame(None) for _ in range(self.replicas)]
         self._exchange: dist.Work | None = None
 
     def generate(
@@ -61,14 +62,15 @@ class Coordinator:
         """
         entered = time.perf_counter()
         while True:
-            statuses, cues = self._relay(
-                (self._poll(replica, called, alone), replica.cues(self._lockstep)) if self.leads else (None, [])
-            )
+            own: _News = (None, [])
+            if self.leads:
+                own = self._poll(replica, called, alone), replica.next_turns(self._lockstep)
+            statuses, next_turns = self._relay(own)
             start = time.perf_counter()
             orders = [] if statuses is None else controller.advance(statuses)
             decided = time.perf_counter()
-            for cue in cues:
-                replica.take(cue)
+            for next_turn in next_turns:
+                replica.take(next_turn)
             for order in orders:
                 if alone or order.replica == self.replica:
                     replica.follow(order)
@@ -89,29 +91,23 @@ class Coordinator:
             status.called = called()
             if alone or self.replicas == 1:
                 return [status]
-            message = msgspec.msgpack.encode(status)
-            frame = as_tensor((len(message).to_bytes(_LENGTH_BYTES) + message).ljust(_FRAME_BYTES))
-            self._exchange = dist.all_gather(self._frames, frame, self._leaders, async_op=True)
+            self._exchange = dist.all_gather(self._frames, to_frame(status), self._leaders, async_op=True)
         assert self._exchange is not None
         if replica.busy and not self._lockstep and not self._exchange.is_completed():
             return None
         self._exchange.wait()
         self._exchange = None
-        return [_unframe(frame.numpy().data) for frame in self._frames]
+        return [from_frame(frame, Status) for frame in self._frames]
 
     def _relay(self, news: _News) -> _News:
+        """Broadcast the leader's news within its replica."""
         if self._members is None:
             return news
-        message = msgspec.msgpack.encode(news) if any(news) else b""
+        message = encode_message(news) if any(news) else b""
         size = torch.tensor(len(message))
         dist.broadcast(size, self._leader, self._members)
         if not size:
             return news
         content = as_tensor(message.ljust(int(size)))
         dist.broadcast(content, self._leader, self._members)
-        return msgspec.msgpack.decode(content.numpy().data, type=_News)
-
-
-def _unframe(frame: memoryview) -> Status:
-    length = int.from_bytes(frame[:_LENGTH_BYTES])
-    return msgspec.msgpack.decode(frame[_LENGTH_BYTES : _LENGTH_BYTES + length], type=Status)
+        return decode_msgpack(content.numpy().data, type=_News)

@@ -6,15 +6,17 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from megatron_grpo.data.rows import Row
 from megatron_grpo.data.tokenizer import Tokenizer
 from megatron_grpo.rewards.calling import Request
 from megatron_grpo.rewards.pool import RewardPool, Scored
-from megatron_grpo.rollout.engine.vllm_engine import Decoding, Engine
+from megatron_grpo.rollout.engine.vllm_engine import Decoding, Engine, Generated
 from megatron_grpo.rollout.environments.conversation import Conversations, forked
-from megatron_grpo.rollout.environments.scheduler import ConversationScheduler, Place
-from megatron_grpo.rollout.records import Completion, Group
-from megatron_grpo.sampling.messages import NextTurn, Order, Report, Status
+from megatron_grpo.rollout.environments.scheduler import ConversationScheduler, NextTurn, Place
+from megatron_grpo.rollout.records import NO_IDS, Completion, Group, TokenData
+from megatron_grpo.sampling.messages import Order, Report, Status
 
 _IDLE_WAIT_SECONDS = 0.02
 
@@ -32,7 +34,7 @@ class RolloutResources:
 
     @property
     def first_failure(self) -> str | None:
-        """Of an environment or a reward function on this rank."""
+        """The message of the first environment or reward function that failed on this rank."""
         pools = (self.conversations.pool if self.conversations else None, self.rewards)
         return next((pool.first_failure for pool in pools if pool and pool.first_failure), None)
 
@@ -57,16 +59,16 @@ class Task:
     seed: str
     judge: Callable[[int, Group], Report]
     max_steps: int
-    prefixes: Sequence[list[int]] = ()
+    prefixes: Sequence[TokenData] = ()
     """For each row, tokens with which its completions begin."""
 
 
 class Replica:
     """All ranks of a replica generate in lockstep. Only the first scores, talks to environments, and reports."""
 
-    def __init__(self, task: Task, equipment: RolloutResources) -> None:
-        self._task, self._equipment = task, equipment
-        self._engine, self._tokenizer, self._pool = equipment.engine, equipment.tokenizer, equipment.rewards
+    def __init__(self, task: Task, resources: RolloutResources) -> None:
+        self.task, self.resources = task, resources
+        self._engine, self._tokenizer, self._pool = resources.engine, resources.tokenizer, resources.rewards
         self.groups: dict[int, Group] = {}
         self.rows: dict[int, Row] = {}
         self._running: dict[str, Place] = {}
@@ -74,16 +76,16 @@ class Replica:
         """Conversations between two turns."""
         self._scoring: dict[int, Future[list[Scored]]] = {}
         self._steps_done = self._version = 0
-        self._dialogues = None
-        if equipment.conversations:
-            self._dialogues = ConversationScheduler(equipment.conversations, task.seed, task.decoding.max_tokens)
+        self._scheduler = None
+        if resources.conversations:
+            self._scheduler = ConversationScheduler(resources.conversations, task.seed, task.decoding.max_tokens)
 
     @property
     def busy(self) -> bool:
         return bool(self._running)
 
     def resume(self, steps_done: int, version: int) -> None:
-        """Go on with unfinished completions, under the weights that the engine has now."""
+        """Go on with the partial rollouts, under the policy `version` that the engine has now."""
         self._steps_done, self._version = steps_done, version
         under_way = {*self._running.values(), *self._waiting}
         for position, group in sorted(self.groups.items()):
@@ -93,79 +95,64 @@ class Replica:
 
     def adopt(self, position: int, prompt: int, group: Group, steps_done: int) -> None:
         """Take a group from a checkpoint. Awaited scores are asked for again, and open conversations start again."""
-        self.groups[position], self.rows[position], self._steps_done = group, self._task.rows[prompt], steps_done
+        self.groups[position], self.rows[position], self._steps_done = group, self.task.rows[prompt], steps_done
         for member, completion in enumerate(group.completions):
-            if self._equipment.multi_turn and not completion.finish_reason:
-                group.completions[member] = Completion([], [], None, {})
+            if self.resources.multi_turn and not completion.finish_reason:
+                group.completions[member] = Completion.started()
                 self._begin(position, member)
         self._score_if_finished(position)
 
     def pause(self) -> None:
-        """Empty the engine. Unfinished completions keep their tokens."""
-        self._engine.abort(self._running)
-        self._running.clear()
+        """Empty the engine. Unfinished completions keep their tokens, as partial rollouts."""
+        for generated in self._engine.abort(list(self._running)):
+            self._receive(generated)
 
     def follow(self, order: Order) -> None:
         if order.position not in self.groups:
-            row = self.rows[order.position] = self._task.rows[order.prompt]
+            row = self.rows[order.position] = self.task.rows[order.prompt]
             # A conversation's prompt is known only after its environment's reset.
-            prompt_ids = [] if self._equipment.multi_turn else self._tokenizer.encode(row["prompt"])
-            self.groups[order.position] = Group(0, prompt_ids, [])
+            prompt_ids = NO_IDS if self.resources.multi_turn else self._tokenizer.encode(row["prompt"])
+            self.groups[order.position] = Group(0, np.array(prompt_ids, np.int32), [])
         completions = self.groups[order.position].completions
         for _ in range(order.count):
-            completions.append(
-                Completion(list(self._task.prefixes[order.prompt] if self._task.prefixes else []), [], None, {})
-            )
-            (self._begin if self._equipment.multi_turn else self._submit)(order.position, len(completions) - 1)
+            completions.append(Completion.started())
+            if self.task.prefixes:
+                completions[-1].extend(self.task.prefixes[order.prompt])
+            (self._begin if self.resources.multi_turn else self._submit)(order.position, len(completions) - 1)
 
-    def cues(self, await_all: bool) -> list[NextTurn]:
-        return self._dialogues.cues(await_all) if self._dialogues else []
+    def next_turns(self, await_all: bool) -> list[NextTurn]:
+        return self._scheduler.next_turns(await_all) if self._scheduler else []
 
-    def take(self, cue: NextTurn) -> None:
-        group, turn = self.groups[cue.position], cue.turn
-        completion = group.completions[cue.member]
-        self._waiting.remove((cue.position, cue.member))
+    def take(self, next_turn: NextTurn) -> None:
+        group, turn = self.groups[next_turn.position], next_turn.turn
+        completion = group.completions[next_turn.member]
+        self._waiting.remove((next_turn.position, next_turn.member))
         if turn is None:
-            completion.finish_reason = cue.finish_reason
-            self._score_if_finished(cue.position)
+            completion.finish_reason = next_turn.finish_reason
+            self._score_if_finished(next_turn.position)
             return
         if not turn.start:
-            group.prompt_ids = group.prompt_ids or turn.token_ids
+            group.prompt_ids = group.prompt_ids if len(group.prompt_ids) else turn.token_ids
             turn = forked(0, turn.token_ids, group.prompt_ids)
-        if turn.start or turn.token_ids:
+        if turn.start or len(turn.token_ids):
             completion.turns.append(turn)
-        self._submit(cue.position, cue.member)
+        self._submit(next_turn.position, next_turn.member)
 
     def step(self) -> None:
-        for progress in self._engine.step():
-            position, member = place = self._running[progress.request]
-            completion = self.groups[position].completions[member]
-            completion.token_ids += progress.token_ids
-            completion.logprobs += progress.logprobs
-            completion.versions += [self._version] * len(progress.token_ids)
-            if not progress.finish_reason:
-                continue
-            del self._running[progress.request]
-            if not self._equipment.multi_turn:
-                completion.finish_reason = progress.finish_reason
-                self._score_if_finished(position)
-                continue
-            self._waiting.add(place)
-            if self._dialogues:
-                self._dialogues.go_on(place, progress.finish_reason)
+        for generated in self._engine.step():
+            self._receive(generated)
 
     def status(self, max_reports: int, await_all: bool) -> Status:
-        awaited: list[Future[Any]] = [
-            *self._scoring.values(),
-            *(self._dialogues.awaited.values() if self._dialogues else ()),
-        ]
+        """The replica's load, and the verdicts on groups that have been scored since the last call."""
+        awaited: list[Future[Any]] = list(self._scoring.values())
+        awaited += self._scheduler.awaited.values() if self._scheduler else ()
         if await_all:
             wait(self._scoring.values())
         elif awaited and not self.busy:
             wait(awaited, _IDLE_WAIT_SECONDS, FIRST_COMPLETED)
         scored = sorted(position for position, future in self._scoring.items() if future.done())[:max_reports]
         self.await_scores(scored)
-        reports = [self._task.judge(position, self.groups[position]) for position in scored]
+        reports = [self.task.judge(position, self.groups[position]) for position in scored]
         return Status(len(self._running) + len(self._waiting), reports)
 
     def await_scores(self, positions: Iterable[int]) -> None:
@@ -182,23 +169,35 @@ class Replica:
             group = self.groups.pop(position, None)
             for member in range(len(group.completions) if group else 0):
                 self._waiting.discard((position, member))
-                if self._dialogues:
-                    self._dialogues.drop((position, member))
+                if self._scheduler:
+                    self._scheduler.drop((position, member))
+
+    def _receive(self, generated: Generated) -> None:
+        position, member = place = self._running.pop(generated.request)
+        completion = self.groups[position].completions[member]
+        completion.extend(generated.tokens)
+        if generated.finish_reason and self.resources.multi_turn:
+            self._waiting.add(place)
+            if self._scheduler:
+                self._scheduler.go_on(place, generated.finish_reason)
+        elif generated.finish_reason:
+            completion.finish_reason = generated.finish_reason
+            self._score_if_finished(position)
 
     def _begin(self, position: int, member: int) -> None:
         self._waiting.add((position, member))
-        if self._dialogues:
-            self._dialogues.begin((position, member), self.rows[position], self.groups[position])
+        if self._scheduler:
+            self._scheduler.begin((position, member), self.rows[position], self.groups[position])
 
     def _submit(self, position: int, member: int) -> None:
-        group, decoding = self.groups[position], self._task.decoding
+        group, decoding = self.groups[position], self.task.decoding
         completion, request = group.completions[member], f"{position}.{member}"
         # Each completion has its own seed, whichever replica samples it, and a new one when it is resumed.
-        key = f"{self._task.seed}/{request}/{len(completion.token_ids)}"
+        key = f"{self.task.seed}/{request}/{len(completion.token_ids)}"
         seed = int.from_bytes(hashlib.blake2b(key.encode(), digest_size=7).digest())
         context = completion.context(group.prompt_ids)
-        left = min(decoding.max_tokens - len(completion.token_ids), self._equipment.max_length - len(context))
-        self._engine.add(request, context, left, decoding, seed)
+        left = min(decoding.max_tokens - len(completion.token_ids), self.resources.max_length - len(context))
+        self._engine.add(request, context, left, decoding, seed, self._version)
         self._running[request] = position, member
 
     def _score_if_finished(self, position: int) -> None:
@@ -212,10 +211,10 @@ class Replica:
     def _request(self, position: int) -> Request:
         completions = self._unscored(position)
         texts = [each.last_text(self._tokenizer.decode) for each in completions]
-        ids = [each.token_ids for each in completions]
-        request = Request(self.rows[position], texts, ids, self._steps_done, self._task.max_steps)
-        request.openings = [self._equipment.opening(self.rows[position], each) for each in completions]
-        if self._equipment.multi_turn:
+        ids = [each.token_ids.tolist() for each in completions]
+        request = Request(self.rows[position], texts, ids, self._steps_done, self.task.max_steps)
+        request.openings = [self.resources.opening(self.rows[position], each) for each in completions]
+        if self.resources.multi_turn:
             request.conversations = [each.messages for each in completions]
             request.environment_rewards = [each.environment_reward for each in completions]
         return request

@@ -1,18 +1,21 @@
 """vLLM inside the trainer's process, driven request by request."""
 
-import os
-from collections.abc import Iterable, Sequence
+import contextlib
+from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from megatron_grpo.compat.vllm import cpu_executor, forget_expert_kernels, inspect_in_process, repack_output_layer
 from megatron_grpo.errors import GRPOError, InputError
 from megatron_grpo.launch.job import Job
 from megatron_grpo.launch.watchdog import Watchdog
 from megatron_grpo.rollout.engine.options import engine_options
+from megatron_grpo.rollout.records import FinishReason, TokenData
+from megatron_grpo.serialization import Ints
 
 
 @dataclass(frozen=True)
@@ -23,13 +26,13 @@ class Decoding:
     top_k: int = 0
 
 
-class Progress(NamedTuple):
-    """What one step added to one request."""
+class Generated(NamedTuple):
+    """All that one request wrote."""
 
     request: str
-    token_ids: Sequence[int]
-    logprobs: Sequence[float]
-    finish_reason: Literal["stop", "length"] | None
+    tokens: TokenData
+    finish_reason: FinishReason | None
+    """None if it was aborted."""
 
 
 class Engine:
@@ -39,26 +42,21 @@ class Engine:
         """`name` is the same on a replica's ranks, and apart from any other replica's or job's."""
         from vllm import EngineArgs, LLMEngine
         from vllm.usage.usage_lib import UsageContext
+        from vllm.v1.executor.uniproc_executor import ExecutorWithExternalLauncher
 
         self._watchdog, self._stop_ids = watchdog, sorted(stop_ids)
-        self._asleep = False
-        self._on_cpu = not torch.cuda.is_available()
+        self._asleep, self._on_cpu = False, not torch.cuda.is_available()
+        self._requests: dict[str, tuple[int, list[int], list[float]]] = {}
+        """Each running request's policy version, and its tokens and log-probs so far."""
         _check_build("cpu" if self._on_cpu else "cuda")
-        _inspect_models_here()
-        environment = dict(os.environ)
-        # `LLM()`'s defaults suit the device. With any other context, an engine step has only 2,048 tokens.
-        settings = EngineArgs(**engine_options(job, max_length, not self._on_cpu)).create_engine_config(
-            UsageContext.LLM_CLASS
-        )
-        self._engine = LLMEngine(settings, _executor(name if self._on_cpu else None), log_stats=False)
-        if self._on_cpu:
-            for path in Path("/dev/shm").glob(f"{name}*"):  # All ranks have mapped these. A kill would leave them.
-                path.unlink(missing_ok=True)
-            # vLLM sets LD_PRELOAD and more, for worker processes that it does not start here.
-            os.environ.clear()
-            os.environ.update(environment)
+        inspect_in_process()
+        with cpu_executor(name) if self._on_cpu else contextlib.nullcontext(ExecutorWithExternalLauncher) as executor:
+            arguments = EngineArgs(**engine_options(job, max_length, not self._on_cpu))
+            # `LLM()`'s defaults suit the device. With any other context, an engine step has only 2,048 tokens.
+            self._engine = LLMEngine(arguments.create_engine_config(UsageContext.LLM_CLASS), executor, log_stats=False)
 
-    def add(self, request: str, token_ids: list[int], max_tokens: int, decoding: Decoding, seed: int) -> None:
+    def add(self, request: str, context: Ints, max_tokens: int, decoding: Decoding, seed: int, version: int) -> None:
+        """Start a request. `version` is that of the weights in the engine, which each of its tokens records."""
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
         parameters = SamplingParams(
@@ -72,22 +70,27 @@ class Engine:
             detokenize=False,
             output_kind=RequestOutputKind.DELTA,
         )
-        self._engine.add_request(request, {"prompt_token_ids": token_ids}, parameters)
+        self._engine.add_request(request, {"prompt_token_ids": context.tolist()}, parameters)
+        self._requests[request] = version, [], []
 
-    def step(self) -> list[Progress]:
+    def step(self) -> list[Generated]:
+        """Run one engine step, and return the requests that ended in it."""
         with self._watchdog.guard("the engine's step"):
             outputs: list[Any] = self._engine.step()
-        progress = []
+        ended = []
         for output in outputs:
-            (new,) = output.outputs
+            (new,), (_, ids, logprobs) = output.outputs, self._requests[output.request_id]
             if new.finish_reason not in (None, "stop", "length"):
                 raise GRPOError(f"vLLM ended a request with the reason {new.finish_reason!r}")
-            logprobs = [choices[token].logprob for token, choices in zip(new.token_ids, new.logprobs, strict=True)]
-            progress.append(Progress(output.request_id, new.token_ids, logprobs, new.finish_reason))
-        return progress
+            ids += new.token_ids
+            logprobs += [choices[token].logprob for token, choices in zip(new.token_ids, new.logprobs, strict=True)]
+            if new.finish_reason:
+                ended.append(self._take(output.request_id, new.finish_reason))
+        return ended
 
-    def abort(self, requests: Iterable[str]) -> None:
-        self._engine.abort_request(list(requests))
+    def abort(self, requests: list[str]) -> list[Generated]:
+        self._engine.abort_request(requests)
+        return [self._take(request, None) for request in requests]
 
     def sleep(self) -> None:
         """Give up the memory of the weights and the cache, until the next `load_weights`. A CPU keeps it."""
@@ -96,14 +99,14 @@ class Engine:
             self._asleep = True
 
     def load_weights(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
-        """Take whole Hugging Face tensors, of which each rank keeps its shard. No request may be running."""
+        """The weight sync: each rank keeps its shard of whole Hugging Face tensors. No request may be running."""
         if self._asleep:
             self._engine.wake_up(tags=["weights"])
         if self._on_cpu:
-            self._engine.apply_model(_forget_expert_kernels)
+            self._engine.apply_model(forget_expert_kernels)
         self._engine.collective_rpc("reload_weights", kwargs={"weights_iterator": tensors})
         if self._on_cpu:
-            self._engine.apply_model(_repack_output_layer)
+            self._engine.apply_model(repack_output_layer)
         if self._asleep:  # Only now, when the transfer's buckets no longer need the room.
             torch.cuda.empty_cache()
             self._engine.wake_up(tags=["kv_cache"])
@@ -115,22 +118,15 @@ class Engine:
             raise GRPOError("vLLM could not clear its prefix cache, which holds results of the old weights")
 
     def close(self) -> None:
-        """This also destroys torch's default process group."""
+        """Shut vLLM down, which also destroys torch's default process group."""
         if self._asleep:  # Freeing its tensors would unmap their memory a second time.
             self._engine.wake_up()
         self._engine.engine_core.shutdown()
 
-
-def _executor(shared_memory: str | None) -> Any:
-    from vllm.v1.executor.uniproc_executor import ExecutorWithExternalLauncher
-
-    class Executor(ExecutorWithExternalLauncher):
-        def _distributed_args(self) -> tuple[str, int, int]:
-            # The group exists, so the address goes unused, but the CPU worker names its shared memory after it.
-            _, rank, local_rank = super()._distributed_args()
-            return f"env:{shared_memory}", rank, local_rank
-
-    return Executor if shared_memory else ExecutorWithExternalLauncher
+    def _take(self, request: str, finish_reason: FinishReason | None) -> Generated:
+        version, ids, logprobs = self._requests.pop(request)
+        arrays = np.array(ids, np.int32), np.array(logprobs, np.float32), np.full(len(ids), version, np.int32)
+        return Generated(request, TokenData(*arrays), finish_reason)
 
 
 def _check_build(device: str) -> None:
@@ -143,23 +139,3 @@ def _check_build(device: str) -> None:
         )
     if device == "cpu" and not current_platform.is_cpu():
         raise InputError("torch sees no GPU, and vLLM is not built for CPUs: `megatron-grpo doctor` says what to do")
-
-
-def _inspect_models_here() -> None:
-    """vLLM would import the model's class in a new process, where the libraries that this one hides are in its way."""
-    from vllm.model_executor.models import registry
-
-    registry._run_in_subprocess = lambda inspect: inspect()
-
-
-def _forget_expert_kernels(model: Any) -> None:
-    """The CPU back end packs the experts' weights only when it makes their kernel, which a reload would keep."""
-    for module in model.modules():
-        if hasattr(module, "w13_weight"):
-            module.quant_method.moe_kernel = None
-
-
-def _repack_output_layer(model: Any) -> None:
-    """The CPU back end multiplies by a packed copy of a tied output layer, which a reload leaves as it was."""
-    if model.config.tie_word_embeddings:
-        model.lm_head.quant_method.process_weights_after_loading(model.lm_head)

@@ -2,7 +2,9 @@
 
 from collections.abc import Collection, Generator
 from concurrent.futures import Future
-from typing import Any, Literal
+from typing import Any
+
+import numpy as np
 
 from megatron_grpo.data.messages import Message, is_prefilled, with_text_added
 from megatron_grpo.data.rows import Row
@@ -10,11 +12,11 @@ from megatron_grpo.data.tokenizer import Tokenizer
 from megatron_grpo.data.tool_calls import Reply
 from megatron_grpo.errors import InputError
 from megatron_grpo.rollout.environments.pool import Answer, EnvironmentPool
-from megatron_grpo.rollout.records import Completion, Group, Turn
+from megatron_grpo.rollout.records import Completion, FinishReason, Group, Turn
+from megatron_grpo.serialization import Ints
 
-Ending = Literal["stop", "length"]
 # It yields a future and gets its result, or yields a turn and gets how the model's reply ended.
-Script = Generator[Future[Answer] | Turn, Any, Ending]
+Script = Generator[Future[Answer] | Turn, Any, FinishReason]
 
 
 class Conversations:
@@ -25,7 +27,7 @@ class Conversations:
         self._max_turns, self._has_tools = max_turns, bool(pool.schemas)
 
     def script(self, key: str, row: Row, group: Group, completion: Completion, max_tokens: int) -> Script:
-        """The first turn has the whole prompt. The caller adds each turn, and the model's tokens, to `completion`."""
+        """Play one conversation, from its prompt on. The caller adds each turn and each reply to `completion`."""
         if isinstance(row["prompt"], str):
             raise InputError("an environment or tools need prompts that are chat messages: set data.chat: true")
         opening: Answer = yield self.pool.reset(key, row)
@@ -33,17 +35,20 @@ class Conversations:
         if opening.text:  # As in TRL, it is added to the last message.
             history = [*history[:-1], with_text_added(history[-1], opening.text)]
         rendered = self._render(key, history)
-        turn = Turn(0, self._tokenizer.encode_rendered(rendered or ""), "nothing")
+        turn = Turn(0, self._encode(rendered or ""), "nothing")
         if len(turn.token_ids) >= self._max_length:
             cause = f"with the text from reset, a prompt has {len(turn.token_ids)} tokens (environment.max_length)"
             self.pool.give_up(key, cause)
         if rendered is None or len(turn.token_ids) >= self._max_length:
-            turn, completion.failed = Turn(0, self._tokenizer.encode(row["prompt"]), "nothing"), True
+            turn, completion.failed = (
+                Turn(0, np.array(self._tokenizer.encode(row["prompt"]), np.int32), "nothing"),
+                True,
+            )
         counts = {"environment/turns": 0, "environment/rows": 1, "tools/call_frequency": 0, "tools/failures": 0}
         while True:
-            ending: Ending = yield turn
+            ending: FinishReason = yield turn
             counts["environment/turns"] += 1
-            own = completion.token_ids[turn.start :]
+            own = completion.token_ids[turn.start :].tolist()
             said = self._tokenizer.decode(own[:-1] if ending == "stop" else own)
             reply = (
                 self._tokenizer.read_reply(own, history) if self._has_tools and ending == "stop" else Reply(said, [])
@@ -78,7 +83,7 @@ class Conversations:
                 break
             start = len(completion.token_ids)
             if (added := self._added(before, said, rendered, structured)) is None:
-                turn = forked(start, self._tokenizer.encode_rendered(rendered), group.prompt_ids)
+                turn = forked(start, self._encode(rendered), group.prompt_ids)
             else:
                 turn = Turn(start, added)
             if spent or len(turn.context(completion.context(group.prompt_ids), group.prompt_ids)) >= self._max_length:
@@ -92,15 +97,18 @@ class Conversations:
             completion.environment_reward, completion.failed = closing.reward, closing.failed
         return ending
 
+    def _encode(self, text: str) -> Ints:
+        return np.array(self._tokenizer.encode_rendered(text), np.int32)
+
     def _render(self, key: str, history: list[Message]) -> str | None:
-        """None if the template rejects what the environment has made of the conversation."""
+        """The conversation as text, or None if the chat template rejects what the environment has made of it."""
         try:
             return self._tokenizer.template.render(history)
         except Exception as error:
             self.pool.give_up(key, f"the chat template rejects the conversation: {error!s:.500}")
             return None
 
-    def _added(self, old: str, said: str, new: str, structured: bool) -> list[int] | None:
+    def _added(self, old: str, said: str, new: str, structured: bool) -> Ints | None:
         """The tokens after the model's end token. None if the environment or the template has changed what is behind.
 
         A template writes structured calls in a layout of its own. That is no change: the model's tokens stay.
@@ -109,11 +117,11 @@ class Conversations:
             return None
         rest = new.removeprefix(old).lstrip()
         if structured and ("</think>" in rest or "</think>" not in said):
-            ids = self._tokenizer.encode_rendered(rest)
+            ids = self._encode(rest)
             return next((ids[place + 1 :] for place, token in enumerate(ids) if token in self._stop_ids), None)
-        ids = self._tokenizer.encode_rendered(rest.removeprefix(said.strip()).lstrip())
+        ids = self._encode(rest.removeprefix(said.strip()).lstrip())
         # The model has written that end token, or one like it.
-        return ids[1:] if rest.startswith(said.strip()) and ids and ids[0] in self._stop_ids else None
+        return ids[1:] if rest.startswith(said.strip()) and len(ids) and ids[0] in self._stop_ids else None
 
 
 def _structured(reply: Reply, earlier: int) -> list[dict[str, Any]]:
@@ -128,8 +136,8 @@ def _structured(reply: Reply, earlier: int) -> list[dict[str, Any]]:
     ]
 
 
-def forked(start: int, ids: list[int], prompt_ids: list[int]) -> Turn:
-    """A new row, which shares the group's prompt if it begins with it."""
-    if ids[: len(prompt_ids)] == prompt_ids:
+def forked(start: int, ids: Ints, prompt_ids: Ints) -> Turn:
+    """A turn that starts a new sequence. It shares the group's prompt if it begins with it."""
+    if np.array_equal(ids[: len(prompt_ids)], prompt_ids):
         return Turn(start, ids[len(prompt_ids) :], "prompt")
     return Turn(start, ids, "nothing")

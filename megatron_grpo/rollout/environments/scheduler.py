@@ -1,22 +1,30 @@
 """The conversations under way on a replica's first rank."""
 
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, NamedTuple
 
 from megatron_grpo.data.rows import Row
 from megatron_grpo.rollout.environments.conversation import Conversations, Script
 from megatron_grpo.rollout.environments.pool import Answer
-from megatron_grpo.rollout.records import Group, Turn
-from megatron_grpo.sampling.messages import NextTurn
+from megatron_grpo.rollout.records import FinishReason, Group, Turn
 
 Place = tuple[int, int]  # position and member
+
+
+class NextTurn(NamedTuple):
+    """From a replica's first rank to all its ranks: a conversation goes on with a turn, or has ended."""
+
+    position: int
+    member: int
+    turn: Turn | None
+    finish_reason: FinishReason | None = None
 
 
 class ConversationScheduler:
     def __init__(self, conversations: Conversations, name: str, max_tokens: int) -> None:
         self._conversations, self._name, self._max_tokens = conversations, name, max_tokens
         self._scripts: dict[Place, Script] = {}
-        self._cues: list[NextTurn] = []
+        self._next_turns: list[NextTurn] = []
         self.awaited: dict[Place, Future[Answer]] = {}
 
     def begin(self, place: Place, row: Row, group: Group) -> None:
@@ -29,22 +37,22 @@ class ConversationScheduler:
             wish = self._scripts[place].send(result)
         except StopIteration as end:
             del self._scripts[place]
-            self._cues.append(NextTurn(*place, None, end.value))
+            self._next_turns.append(NextTurn(*place, None, end.value))
             return
         if isinstance(wish, Turn):
-            self._cues.append(NextTurn(*place, wish))
+            self._next_turns.append(NextTurn(*place, wish))
         else:
             self.awaited[place] = wish
 
-    def cues(self, await_all: bool) -> list[NextTurn]:
+    def next_turns(self, await_all: bool) -> list[NextTurn]:
         while ready := sorted(place for place, future in self.awaited.items() if await_all or future.done()):
             for place in ready:
                 self.go_on(place, self.awaited.pop(place).result())
-        cues, self._cues = self._cues, []
-        return cues
+        next_turns, self._next_turns = self._next_turns, []
+        return next_turns
 
     def drop(self, place: Place) -> None:
-        self._cues = [cue for cue in self._cues if (cue.position, cue.member) != place]
+        self._next_turns = [each for each in self._next_turns if each[:2] != place]
         self.awaited.pop(place, None)
         if self._scripts.pop(place, None):
             self._conversations.pool.discard(self._key(place))

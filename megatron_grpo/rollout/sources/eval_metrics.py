@@ -5,10 +5,9 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from megatron_grpo.config import Config
+from megatron_grpo.config.data import EvalConfig
 from megatron_grpo.rollout.records import CompletionSummary, GroupSummary, named_reward, total_reward
-from megatron_grpo.rollout.sources.metrics import reward_metrics
-from megatron_grpo.sampling.filter import check_reward_key, passes
+from megatron_grpo.rollout.sources.metrics import RolloutMetrics
 
 
 def pass_at(k: int, right: Sequence[bool]) -> float:
@@ -24,41 +23,41 @@ def majority(right: Sequence[bool], votes: Sequence[str]) -> float:
     return statistics.fmean(good for good, vote in zip(right, votes, strict=True) if counts[vote] == top)
 
 
-def _deciding(completion: CompletionSummary, names: Sequence[str], config: Config) -> float | None:
-    if not names:
-        return total_reward(completion.rewards, config.reward_weights)
-    return next((value for name in names if (value := named_reward(completion, name)) is not None), None)
-
-
-def _figures(rewards: Sequence[float | None], votes: Sequence[str], config: Config) -> dict[str, float]:
-    """One prompt's avg@k, maj@k and pass@n, over the completions that have a reward."""
-    judged = [(passes(reward, config), vote) for reward, vote in zip(rewards, votes, strict=True) if reward is not None]
-    if not judged:
+def _prompt_metrics(right: Sequence[bool | None], votes: Sequence[str], k: int) -> dict[str, float]:
+    """One prompt's avg@k, maj@k and pass@n, over the completions that are known to be right or wrong."""
+    known = [good for good in right if good is not None]
+    if not known:
         return {}
-    k, right, cast = config.eval.num_generations, [good for good, _ in judged], [vote for _, vote in judged]
-    figures = {f"avg@{k}": statistics.fmean(right), f"maj@{k}": majority(right, cast)}
-    return figures | {f"pass@{n}": pass_at(n, right) for n in (*(2**i for i in range(k.bit_length())), k)}
+    cast = [vote for good, vote in zip(right, votes, strict=True) if good is not None]
+    metrics = {f"avg@{k}": statistics.fmean(known), f"maj@{k}": majority(known, cast)}
+    return metrics | {f"pass@{n}": pass_at(n, known) for n in (*(2**i for i in range(k.bit_length())), k)}
 
 
-def evaluation_metrics(results: Sequence[tuple[str, GroupSummary, Sequence[str]]], config: Config) -> dict[str, float]:
-    """From each prompt's source, summary and votes. Completions without a reward are left out."""
-    completions = [each for _, summary, _ in results for each in summary.completions]
-    check_reward_key("eval.reward", config.eval.reward, completions, config)
+def evaluation_metrics(
+    results: Sequence[tuple[str, GroupSummary, Sequence[str]]],
+    settings: EvalConfig,
+    deciding: Sequence[str],
+    rollouts: RolloutMetrics,
+) -> dict[str, float]:
+    """From each prompt's label, group and votes. The first of `deciding` that applies says what is right."""
+    judge, k = rollouts.filter, settings.num_generations
+    judge.check_reward_key("eval.reward", settings.reward, [c for _, group, _ in results for c in group.completions])
+
+    def is_right(completion: CompletionSummary, names: Sequence[str]) -> bool | None:
+        named = (value for name in names if (value := named_reward(completion, name)) is not None)
+        reward = next(named, None) if names else total_reward(completion.rewards, judge.weights)
+        return None if reward is None else judge.passes(reward)
+
     several = len({label for label, _, _ in results}) > 1
-    deciding = config.deciding_rewards
     series: dict[str, list[float]] = defaultdict(list)
-    for label, summary, votes in results:
-        decided = [_deciding(each, deciding, config) for each in summary.completions]
-        for name, value in _figures(decided, votes, config).items():
-            series[name].append(value)
-            if several:
-                series[f"{label}/{name}"].append(value)
-        for reward in config.reward_weights if len(config.rewards) > 1 else ():
-            alone = [each.rewards.get(reward) for each in summary.completions]
-            for name, value in _figures(alone, votes, config).items():
-                series[f"rewards/{reward}/{name}"].append(value)
+    for label, group, votes in results:
+        views = {"": deciding} | ({f"{label}/": deciding} if several else {})
+        views |= {f"rewards/{name}/": [name] for name in judge.weights if len(judge.weights) > 1}
+        for prefix, names in views.items():
+            for name, value in _prompt_metrics([is_right(c, names) for c in group.completions], votes, k).items():
+                series[prefix + name].append(value)
 
-    metrics = reward_metrics([summary for _, summary, _ in results], config)
+    metrics = rollouts.of_rewards([group for _, group, _ in results])
     metrics.pop("reward_shaped", None)
     for name, values in series.items():
         metrics[name] = statistics.fmean(values)

@@ -1,17 +1,18 @@
-"""What live sampling carries through a checkpoint: the controller, the prompt stream and unused groups."""
+"""What live sampling carries through a checkpoint: the controller, the prompt stream and partial rollouts."""
 
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
 
 import msgspec
 
-from megatron_grpo.checkpoint.resume import SavedRun
 from megatron_grpo.data.stream import PromptStream
 from megatron_grpo.rollout.engine.coordinator import Coordinator
 from megatron_grpo.rollout.engine.replica import Replica
 from megatron_grpo.rollout.records import Group
+from megatron_grpo.sampling.controller import Controller
 from megatron_grpo.sampling.state import State
+from megatron_grpo.state import SavedState
 
 # Groups that were sampled, scored or judged under other values of these would be trained on wrongly.
 _SHAPE_GROUPS = (
@@ -39,48 +40,41 @@ class _Sampling(msgspec.Struct):
     """A digest of the rows, which the rest names by number."""
 
 
-def sampling_parts(
-    state: State, stream: PromptStream, prompts: str, replica: Replica, link: Coordinator
-) -> dict[str, Any]:
-    """What this rank adds to a checkpoint."""
-    parts: dict[str, Any] = {}
-    if link.leads and replica.groups:
-        parts[f"groups-{link.replica}"] = replica.groups
-    if link.leads and link.replica == 0:
-        parts["sampling"] = _Sampling(state, stream.drawn, prompts)
-    return parts
+@dataclass
+class PartialRollouts:
+    """The `Stateful` side of live sampling. Groups move to other replicas if their number has changed."""
 
+    controller: Controller
+    stream: PromptStream
+    digest: str
+    replica: Replica
+    coordinator: Coordinator
+    notify: Callable[[str], None]
 
-def restore_sampling(
-    saved: SavedRun,
-    stream: PromptStream,
-    prompts: str,
-    replica: Replica,
-    link: Coordinator,
-    notify: Callable[[str], None],
-) -> State:
-    """Put the stream and the replica where they were, and return the controller's state."""
-    if not saved.has("sampling"):  # The run replayed a file so far.
-        return State()
-    before: _Sampling = saved.part("sampling", _Sampling)
-    state = before.controller
-    if before.prompts != prompts:
-        notify(
-            f"The prompts have changed: they start from the beginning, and {len(state.started())} groups are dropped"
-        )
-        return State(state.version, state.next_position)
-    stream.drawn = before.drawn
-    if state.started() and (changed := [key for key in saved.changes if key.startswith(_SHAPE_GROUPS)]):
-        notify(f"{len(state.started())} carried or buffered groups are dropped, as {changed[0]} has changed")
-        state.drop_groups()
-    own = defaultdict(list)
-    for slot in state.started():
-        assert slot.replica is not None
-        if slot.replica % link.replicas == link.replica:
-            own[slot.replica].append(slot)
-        slot.replica %= link.replicas
-    for number, slots in own.items():
-        groups = saved.part(f"groups-{number}", dict[int, Group])
-        for slot in slots:
-            replica.adopt(slot.position, slot.prompt, groups[slot.position], saved.step - 1)
-    return state
+    def state_dict(self) -> dict[str, object]:
+        state: dict[str, object] = {"sampling": _Sampling(self.controller.state, self.stream.drawn, self.digest)}
+        if self.coordinator.leads and self.replica.groups:
+            state[f"groups-{self.coordinator.replica}"] = self.replica.groups
+        return state
+
+    def load_state_dict(self, saved: SavedState) -> None:
+        if not (before := saved.get("sampling", _Sampling)):  # The run replayed a file so far.
+            return
+        state, count = before.controller, len(before.controller.started())
+        if before.prompts != self.digest:
+            self.notify(f"The prompts have changed: they start from the beginning, and {count} groups are dropped")
+            self.controller.state = State(state.version, state.next_position)
+            return
+        self.controller.state, self.stream.drawn = state, before.drawn
+        if count and (changed := [key for key in saved.changes if key.startswith(_SHAPE_GROUPS)]):
+            self.notify(f"{count} carried or buffered groups are dropped, as {changed[0]} has changed")
+            state.drop_groups()
+        own = defaultdict(list)
+        for slot in state.started():
+            if slot.replica % self.coordinator.replicas == self.coordinator.replica:
+                own[slot.replica].append(slot)
+            slot.replica %= self.coordinator.replicas
+        for number, slots in own.items():
+            groups = saved.get(f"groups-{number}", dict[int, Group])
+            for slot in slots:
+                self.replica.adopt(slot.position, slot.prompt, groups[slot.position], saved.step - 1)

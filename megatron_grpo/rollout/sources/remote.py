@@ -11,18 +11,19 @@ from typing import Any, Literal
 import msgspec
 from torch import Tensor
 
-from megatron_grpo.checkpoint.resume import SavedRun
+from megatron_grpo.checkpoint.resume import saved_state
 from megatron_grpo.launch.job import Job
 from megatron_grpo.launch.watchdog import Watchdog
 from megatron_grpo.metrics.reporter import Listener
-from megatron_grpo.model.weights.mapping import param_mappings
 from megatron_grpo.parallel.bridge import Bridge
 from megatron_grpo.parallel.world import World
 from megatron_grpo.rollout.records import Batch, Group, GroupSummary, Sample
 from megatron_grpo.rollout.sources.base import BatchSource
 from megatron_grpo.rollout.sources.colocated import ColocatedSource
+from megatron_grpo.serialization import encode_state
+from megatron_grpo.state import SavedState
 
-_Method = Literal["start", "load_weights", "collect", "evaluate", "parts", "close"]
+_Method = Literal["load_state_dict", "load_weights", "collect", "evaluate", "state_dict", "close"]
 _Call = tuple[_Method, int]
 # Engines that are always ahead give the mismatch check no token. After this many such batches, they sample a probe.
 _PROBE_INTERVAL = 8
@@ -34,19 +35,18 @@ class _Reply(msgspec.Struct):
     summaries: list[GroupSummary] = []
     held: dict[int, Group] = {}
     metrics: dict[str, int | float] = {}
-    parts: dict[str, bytes] = {}
+    state: dict[str, bytes] = {}
     news: list[str | Sample] = []
     probes: list[Group] = []
 
 
 class RemoteSource(BatchSource):
-    def __init__(self, bridge: Bridge, report: Listener, saved: SavedRun | None) -> None:
+    def __init__(self, bridge: Bridge, report: Listener) -> None:
         self._bridge, self._report = bridge, report
-        self._call("start", saved.step if saved else 0)
 
     def load_weights(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         self._call("load_weights")
-        self._bridge.send(tensor for _, tensor in tensors)
+        self._bridge.send_weights(tensors)
 
     def collect(self, step: int) -> tuple[Batch, dict[str, float]]:
         replies = self._ask("collect", step)
@@ -56,8 +56,11 @@ class RemoteSource(BatchSource):
     def evaluate(self, steps_done: int) -> dict[str, float]:
         return self._ask("evaluate", steps_done)[0].metrics
 
-    def parts(self) -> dict[str, Any]:
-        return {name: msgspec.Raw(part) for reply in self._ask("parts") for name, part in reply.parts.items()}
+    def state_dict(self) -> dict[str, Any]:
+        return {name: msgspec.Raw(record) for reply in self._ask("state_dict") for name, record in reply.state.items()}
+
+    def load_state_dict(self, saved: SavedState) -> None:
+        self._call("load_state_dict", saved.step)
 
     def close(self) -> None:
         self._call("close")
@@ -80,17 +83,14 @@ class EngineServer:
         self._job, self._world, self._bridge = job, world, bridge
         self._news: list[str | Sample] = []
         self._ready: deque[_Reply] = deque()
-        self._parts: dict[str, bytes] = {}
-        """As they were after the last batch that the trainer took."""
+        self._state: dict[str, bytes] = {}
+        """The source's encoded `state_dict`, as it was after the last batch that the trainer took."""
         self._taken = 0
-        """Batches that the trainer took since it last sent weights, but for empty ones."""
+        """Batches that the trainer took since the last weight sync, but for empty ones."""
         self._unchecked = 0
         """Batches that it took since one gave the mismatch check something to compare."""
-        bridge.ring().wait()
-        _, self._finished = self._hear()
-        self._source = ColocatedSource(
-            job, world, watchdog, self, SavedRun(job, self._finished) if self._finished else None
-        )
+        self._finished = 0
+        self._source = ColocatedSource(job, world, watchdog, self)
 
     def notice(self, text: str) -> None:
         self._news.append(text)
@@ -111,34 +111,37 @@ class EngineServer:
                 if self._world.all_gather_object(bell.is_completed(), bool)[0]:
                     break
             bell.wait()
-            method, step = self._hear()
-            may_work = method != "load_weights"  # Another call follows those at once, and would wait for a long step.
+            method, step = self._bridge.everyone.all_gather_object(None, _Call | None)[0]
+            may_work = not method.startswith("load_")  # Another call follows those at once, and must not wait.
             if method == "close":
                 return source.close()
-            if method == "load_weights":
-                table = param_mappings(self._job.architecture, 1)
-                shapes = {name: shape for mapping in table for name, shape in mapping.hf_shapes.items()}
-                source.load_weights(zip(shapes, self._bridge.receive(shapes.values(), config.model.dtype), strict=True))
+            if method == "load_state_dict":
+                self._finished = step
+                source.load_state_dict(saved_state(self._job, step))
+            elif method == "load_weights":
+                source.load_weights(self._bridge.receive_weights())
                 source.controller.lag, self._taken = source.controller.lag - self._taken, 0
             elif method == "collect":
                 self._hand_over(step)
+            elif method == "evaluate":
+                self._answer(_Reply(metrics=source.evaluate(step)))
             else:
-                self._answer(_Reply(parts=self._parts) if method == "parts" else _Reply(metrics=source.evaluate(step)))
+                self._answer(_Reply(state=self._state))
 
     def _finish_batch(self) -> None:
         self._finished += 1
         batch, metrics = self._source.collect(self._finished)
         self._source.controller.lag += bool(batch.summaries)
-        state = self._source.parts() if self._job.config.checkpoint.save else {}
-        parts = {name: msgspec.msgpack.encode(part) for name, part in state.items()}
-        self._ready.append(_Reply(batch.summaries, batch.held, metrics, parts, self._news))
+        state = self._source.state_dict() if self._job.config.checkpoint.save else {}
+        encoded = {name: encode_state(record) for name, record in state.items()}
+        self._ready.append(_Reply(batch.summaries, batch.held, metrics, encoded, self._news))
         self._news = []
 
     def _hand_over(self, step: int) -> None:
         if not self._ready:
             self._finish_batch()
         reply = self._ready.popleft()
-        self._parts, reply.parts = reply.parts, {}
+        self._state, reply.state = reply.state, {}
         if reply.summaries:
             self._taken += 1
             self._unchecked += 1
@@ -148,16 +151,13 @@ class EngineServer:
                 reply.probes, self._unchecked = self._source.probe(step), 0
         self._answer(reply)
 
-    def _hear(self) -> _Call:
-        return self._bridge.everyone.all_gather_object(None, _Call | None)[0]
-
     def _answer(self, reply: _Reply) -> None:
-        """The first rank speaks for all. Groups and parts are spread over the trainer's ranks."""
+        """The first rank speaks for all. Groups and state are spread over the trainer's ranks."""
         trainers, first = self._bridge.trainers, self._world.rank == 0
         common: dict[str, Any] = {"summaries": reply.summaries, "metrics": reply.metrics, "probes": reply.probes}
         replies = [_Reply(**common) if first else _Reply() for _ in range(trainers)]
         replies[0].news, self._news = reply.news + self._news if first else [], []
-        replies[self._world.rank % trainers].parts = reply.parts
+        replies[self._world.rank % trainers].state = reply.state
         for index, group in reply.held.items():
             replies[index % trainers].held[index] = group
         self._bridge.everyone.all_to_all_object([*replies, *[None] * self._world.size], _Reply | None)

@@ -21,13 +21,13 @@ from megatron_grpo.rollout.environments.pool import EnvironmentPool
 from megatron_grpo.rollout.sources.prompts import load_prompts
 
 
-def equip(
-    job: Job, world: World, link: Coordinator, watchdog: Watchdog, notify: Callable[[str], None]
+def set_up(
+    job: Job, world: World, coordinator: Coordinator, watchdog: Watchdog, notify: Callable[[str], None]
 ) -> tuple[RolloutResources, Prompts, Prompts]:
-    """Also returns the training and the held-out prompts. The engine is last, so that mistakes show first."""
+    """This rank's resources, and the training and held-out prompts. The engine starts last, after all checks."""
     config, multi_turn = job.config, job.config.environment.active
-    rewards = RewardPool(config.workers, job.reward_functions) if link.leads else None
-    environments = EnvironmentPool(config.environment, config.workers) if link.leads and multi_turn else None
+    rewards = RewardPool(config.workers, job.reward_functions) if coordinator.leads else None
+    environments = EnvironmentPool(config.environment, config.workers) if coordinator.leads and multi_turn else None
     tools = world.all_gather_object(environments.schemas if environments else [], list[dict[str, Any]])[0]
     tokenizer = _tokenizer(job, tools)
 
@@ -40,9 +40,8 @@ def equip(
 
     max_length = context if multi_turn else max(prompts.longest, held_out.longest) + room
     stop_ids = {i for i in (*job.architecture.stop_ids, tokenizer.end_id) if i is not None}
-    engine = Engine(
-        job, max_length, stop_ids, watchdog, f"{world.all_gather_object(uuid.uuid4().hex, str)[0]}-{link.replica}-"
-    )
+    name = f"{world.from_first_rank(lambda: uuid.uuid4().hex, str)}-{coordinator.replica}-"
+    engine = Engine(job, max_length, stop_ids, watchdog, name)
     turns = config.environment.max_turns
     conversations = Conversations(environments, tokenizer, stop_ids, max_length, turns) if environments else None
     return RolloutResources(engine, tokenizer, max_length, multi_turn, rewards, conversations), prompts, held_out

@@ -1,12 +1,9 @@
-"""How a model lies on the ranks, and the settings that it cannot run with."""
+"""The layouts and settings that a model cannot run with."""
 
 from collections.abc import Iterator
 
-from megatron_grpo.config.architecture import Architecture
-from megatron_grpo.config.model import ParallelConfig
 from megatron_grpo.config.schema import Config
-
-AXES = ("tensor", "pipeline", "context", "expert", "data")
+from megatron_grpo.model.families import Architecture
 
 
 def layout_errors(config: Config, model: Architecture) -> Iterator[str]:
@@ -69,15 +66,3 @@ def _fp8_errors(config: Config, model: Architecture) -> Iterator[str]:
 def with_sequence_for_experts(config: Config, model: Architecture) -> Config:
     """megatron-core's experts need sequence parallelism beside tensor parallelism."""
     return config.changed("parallel", sequence=True) if model.experts and config.parallel.tensor > 1 else config
-
-
-def stage_layers(parallel: ParallelConfig, layers: int) -> list[int]:
-    """Layers in each pipeline chunk. Spare ones go to early chunks, as the last also has the output layer."""
-    chunks = parallel.pipeline * parallel.virtual_pipeline
-    return parallel.layers_per_stage or [layers // chunks + (i < layers % chunks) for i in range(chunks)]
-
-
-def layer_stages(parallel: ParallelConfig, layers: int) -> list[int]:
-    """The pipeline stage that holds each layer."""
-    counts = stage_layers(parallel, layers)
-    return [chunk % parallel.pipeline for chunk, count in enumerate(counts) for _ in range(count)]

@@ -1,0 +1,46 @@
+"""What vLLM needs to run inside the trainer's process, and on a CPU."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+
+def inspect_in_process() -> None:
+    """vLLM would import a model's class in a new process, where the libraries that this one hides are in its way."""
+    from vllm.model_executor.models import registry
+
+    registry._run_in_subprocess = lambda inspect: inspect()
+
+
+@contextlib.contextmanager
+def cpu_executor(name: str) -> Iterator[Any]:
+    """The executor class for an engine that is built in this scope. `name` sets its replica's shared memory apart."""
+    from vllm.v1.executor.uniproc_executor import ExecutorWithExternalLauncher
+
+    class Executor(ExecutorWithExternalLauncher):
+        def _distributed_args(self) -> tuple[str, int, int]:
+            # The group exists, so the address goes unused, but the CPU worker names its shared memory after it.
+            _, rank, local_rank = super()._distributed_args()
+            return f"env:{name}", rank, local_rank
+
+    variables = dict(os.environ)
+    yield Executor
+    for path in Path("/dev/shm").glob(f"{name}*"):  # All ranks have mapped these. A kill would leave them.
+        path.unlink(missing_ok=True)
+    os.environ.clear()  # vLLM sets LD_PRELOAD and more, for worker processes that it does not start here.
+    os.environ.update(variables)
+
+
+def forget_expert_kernels(model: Any) -> None:
+    """The CPU back end packs the experts' weights only when it makes their kernel, which a reload would keep."""
+    for module in model.modules():
+        if hasattr(module, "w13_weight"):
+            module.quant_method.moe_kernel = None
+
+
+def repack_output_layer(model: Any) -> None:
+    """The CPU back end multiplies by a packed copy of a tied output layer, which a reload leaves as it was."""
+    if model.config.tie_word_embeddings:
+        model.lm_head.quant_method.process_weights_after_loading(model.lm_head)

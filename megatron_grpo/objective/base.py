@@ -1,0 +1,91 @@
+"""The interface of an objective. What one needs of a run's settings is its `ObjectiveSpec`, in `config.objective`.
+
+Every denominator is counted once over the whole update, so micro-batches and ranks only add up.
+"""
+
+import abc
+import functools
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from megatron_grpo.config.objective import LossConfig
+from megatron_grpo.model.layers.logprobs import Scores
+from megatron_grpo.objective.inputs import LossInputs
+from megatron_grpo.rollout.records import CompletionSummary
+
+# Log-ratios are cut here before exp(), far beyond any clip, so that one rare token cannot overflow.
+MAX_LOG_RATIO = 20.0
+Metrics = dict[str, Tensor]
+# The completions that one term of the loss reads: their places in the group, with their advantages.
+Unit = dict[int, float]
+
+
+@dataclass
+class Update:
+    """The denominators of one optimizer update, over all its micro-batches on all ranks."""
+
+    sequences: int
+    """Completions, masked ones included."""
+    lengths: np.ndarray
+    """[units, completions in a unit] Tokens in the loss."""
+    max_completion_length: int
+    beta: float
+    entropy_threshold: float = -math.inf
+    entropy_tokens: int | None = None
+    """Tokens at or above the threshold, where there is one."""
+
+    @functools.cached_property
+    def tokens(self) -> int:
+        return int(self.lengths.sum())
+
+
+class Objective(abc.ABC):
+    def __init__(self, settings: LossConfig) -> None:
+        self.settings = settings
+
+    @abc.abstractmethod
+    def select(self, completions: Mapping[int, CompletionSummary], advantages: np.ndarray) -> list[Unit]:
+        """What a group adds to the loss, from its unmasked completions by place, and all its advantages."""
+
+    @abc.abstractmethod
+    def loss(self, update: Update, inputs: LossInputs, scores: Scores) -> tuple[Tensor, Metrics]:
+        """A micro-batch's share of the loss, and tensors whose sums are its shares of the logged metrics."""
+
+    def has_gradient(self, unit: Unit) -> bool:
+        """If not, the unit may be run forward only."""
+        return True
+
+    def prepare(self, update: Update, entropies: Callable[[], np.ndarray]) -> Update:
+        """Called before each update. `entropies()` costs a forward pass, and gives those of all the update's tokens."""
+        return update
+
+    def old_policy_sums(self, inputs: LossInputs) -> Metrics:
+        """Tensors whose sums over a step give `old_policy_metrics`. `x/count` is the denominator of `x`."""
+        old = inputs.old_logprobs
+        assert old is not None
+        sums, standing, share = mismatch_sums(inputs, old), inputs.standing, inputs.share
+        for side, chosen in (("above", standing > 0), ("below", standing < 0)):
+            sums[side], sums[f"{side}/count"] = (old * share)[chosen], share[chosen]
+        return sums
+
+    def old_policy_metrics(self, sums: Mapping[str, float]) -> dict[str, float]:
+        """A step's metrics on the policy from before its first update."""
+        means = {name: sums[name] / sums[f"{name}/count"] for name in sums if sums.get(f"{name}/count")}
+        metrics = {"logit_margin": means["above"] - means["below"] if {"above", "below"} <= means.keys() else 0.0}
+        return metrics | ({"rollout/logprob_mismatch": means["mismatch"]} if "mismatch" in means else {})
+
+
+def mismatch_sums(inputs: LossInputs, logprobs: Tensor) -> Metrics:
+    """|engine - trainer| log-probs of the tokens that the current weights sampled, and which tokens those are."""
+    return {"mismatch": (logprobs - inputs.engine_logprobs).abs()[~inputs.stale], "mismatch/count": ~inputs.stale}
+
+
+def kl_estimate(reference_logprobs: Tensor, logprobs: Tensor) -> Tensor:
+    """[tokens] Schulman's k3 estimate of the KL divergence from the reference."""
+    gap = (reference_logprobs - logprobs).clamp(max=MAX_LOG_RATIO)
+    return torch.expm1(gap) - gap

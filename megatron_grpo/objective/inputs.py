@@ -1,0 +1,76 @@
+"""What a loss knows about a micro-batch's completions, apart from the policy's output."""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from megatron_grpo.config.objective import AdvantageConfig
+from megatron_grpo.objective.advantages import token_advantages
+from megatron_grpo.objective.values import step_advantages
+from megatron_grpo.rollout.records import NO_IDS, Completion, Group
+
+
+class LossInputs:
+    """Its tensors are [tokens], in the order of the pack's targets, and are built when they are first read."""
+
+    old_logprobs: Tensor | None = None
+    """The trainer's, before the step's first update."""
+    reference_logprobs: Tensor | None = None
+
+    def __init__(
+        self, rows: Sequence[tuple[Group, Completion, float]], settings: AdvantageConfig, device: torch.device
+    ) -> None:
+        """Each row ends in its completion's advantage or, where steps have values, in its reward."""
+        self.rows, self._settings, self._device = rows, settings, device
+        self.lengths = self.joined([np.array([len(each.token_ids) for _, each, _ in rows])], np.int64)
+        """[completions]"""
+
+    def joined(self, arrays: Sequence[np.ndarray], dtype: type = np.float32) -> Tensor:
+        """One tensor on the device from each row's array."""
+        whole = np.concatenate(arrays or [NO_IDS], dtype=np.dtype(dtype), casting="unsafe")
+        return torch.from_numpy(whole).to(self._device, non_blocking=True)
+
+    @functools.cached_property
+    def sequence(self) -> Tensor:
+        """Each token's completion, counted from 0."""
+        return self.joined([np.full(len(each.token_ids), i) for i, (_, each, _) in enumerate(self.rows)], np.int64)
+
+    @functools.cached_property
+    def advantages(self) -> Tensor:
+        if (settings := self._settings).continuations:
+            return self.joined([step_advantages(r, c.values, len(c.token_ids), settings) for _, c, r in self.rows])
+        return self.joined([token_advantages(a, len(c.token_ids), settings) for _, c, a in self.rows])
+
+    @functools.cached_property
+    def engine_logprobs(self) -> Tensor:
+        return self.joined([completion.logprobs for _, completion, _ in self.rows])
+
+    @functools.cached_property
+    def stale(self) -> Tensor:
+        """Whether other weights than the current ones gave the token."""
+        return self.joined([group.staleness(completion) > 0 for group, completion, _ in self.rows], np.bool_)
+
+    @property
+    def standing(self) -> Tensor:
+        """How far each token's completion is above its baseline, which with values is that of its first step."""
+        firsts = [each.values[0][1] if each.values and self._settings.continuations else 0 for _, each, _ in self.rows]
+        return self.joined([np.array([advantage for *_, advantage in self.rows]) - firsts])[self.sequence]
+
+    @property
+    def share(self) -> Tensor:
+        """Each token's share of its completion."""
+        return 1 / self.lengths[self.sequence]
+
+    def totals(self, values: Tensor) -> Tensor:
+        """[tokens] -> [completions]: each completion's sum."""
+        return values.new_zeros(len(self.lengths)).index_add(0, self.sequence, values)
+
+    def sequence_sum(self, values: Tensor) -> Tensor:
+        """[tokens] -> [tokens]: the sum over each token's completion."""
+        return self.totals(values)[self.sequence]
+
+    def sequence_mean(self, values: Tensor) -> Tensor:
+        return self.sequence_sum(values) * self.share

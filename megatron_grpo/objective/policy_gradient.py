@@ -1,0 +1,113 @@
+"""GRPO and its variants: a policy term from `terms`, its corrections, the KL term and the entropy bonus."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from megatron_grpo.config.functions import import_function
+from megatron_grpo.model.layers.logprobs import Scores
+from megatron_grpo.objective.advantages import checked_numbers
+from megatron_grpo.objective.base import MAX_LOG_RATIO, Metrics, Objective, Unit, Update, kl_estimate
+from megatron_grpo.objective.inputs import LossInputs
+from megatron_grpo.objective.terms import TermInputs, policy_term
+from megatron_grpo.rollout.records import CompletionSummary
+
+
+class PolicyGradient(Objective):
+    def select(self, completions: Mapping[int, CompletionSummary], advantages: np.ndarray) -> list[Unit]:
+        return [{member: advantages[member]} for member in completions]
+
+    def has_gradient(self, unit: Unit) -> bool:
+        return bool(any(unit.values()) or self.settings.beta or self.settings.entropy_coef or self.settings.function)
+
+    def prepare(self, update: Update, entropies: Callable[[], np.ndarray]) -> Update:
+        """Set the top-entropy mask's threshold, which is a quantile over the whole update."""
+        if self.settings.top_entropy_quantile == 1 or not update.tokens:
+            return update
+        threshold = float(np.float32(np.quantile(values := entropies(), 1 - self.settings.top_entropy_quantile)))
+        return dataclasses.replace(update, entropy_threshold=threshold, entropy_tokens=int((values >= threshold).sum()))
+
+    def loss(self, update: Update, inputs: LossInputs, scores: Scores) -> tuple[Tensor, Metrics]:
+        settings, logprobs, entropy = self.settings, scores.logprobs, scores.entropy
+        old_logprobs = logprobs.detach() if inputs.old_logprobs is None else inputs.old_logprobs
+        log_ratio = logprobs - old_logprobs
+        by_sequence = settings.importance_sampling_level == "sequence"
+        ratio = _exp(inputs.sequence_mean(log_ratio) if by_sequence else log_ratio)
+        correction = self.engine_correction(inputs, old_logprobs)
+        term, term_metrics = policy_term(TermInputs(settings, inputs, logprobs, old_logprobs, ratio, correction))
+
+        kept = uncertain = entropy.detach() >= update.entropy_threshold
+        if settings.off_policy_mask_threshold is not None:
+            drift = inputs.sequence_mean(inputs.engine_logprobs - logprobs.detach())
+            kept = kept & ((inputs.advantages >= 0) | (drift <= settings.off_policy_mask_threshold))
+        if spec := settings.token_weight_function:
+            term = term * _token_weights(spec, inputs)
+        term = torch.where(kept, term, 0.0)
+
+        per_token, per_sequence = 1 / max(1, update.tokens), inputs.share / update.sequences
+        metrics = {"entropy": entropy * per_token, "rollout/correction_mean": correction * per_token}
+        term_weight = per_sequence if by_sequence or settings.loss_type == "vespo" else per_token
+        metrics |= {name: values * term_weight for name, values in term_metrics.items()}
+        if inputs.reference_logprobs is not None:
+            kl = kl_estimate(inputs.reference_logprobs, logprobs)
+            if settings.use_bias_correction_kl:
+                kl = kl * _exp(log_ratio)
+            term, metrics["kl"] = term + update.beta * kl, kl * per_token
+
+        weights: dict[str, Tensor | float] = {"grpo": per_sequence, "sapo": per_sequence, "luspo": 1 / update.sequences}
+        weights["dr_grpo"] = 1 / (update.sequences * update.max_completion_length)
+        loss = (term * weights.get(settings.loss_type, per_token)).sum()
+        if settings.entropy_coef:
+            metrics["policy_loss"], count = loss, update.entropy_tokens or update.tokens or 1
+            loss = loss - settings.entropy_coef * (entropy * uncertain).sum() / count
+        return loss, metrics
+
+    def engine_correction(self, inputs: LossInputs, old_logprobs: Tensor) -> Tensor:
+        """[tokens] Importance-sampling weights that make tokens sampled by the engine count as the old policy's.
+
+        Stale tokens are always corrected, one by one: over a long completion, a product of their
+        ratios would be near 0. The vLLM correction covers the others.
+        """
+        settings, gap = self.settings, old_logprobs - inputs.engine_logprobs
+        stale = _exp(gap).clamp(max=settings.staleness_clip_max)
+        if not settings.vllm_importance_sampling_correction:
+            return torch.where(inputs.stale, stale, 1.0)
+        level, treatment = settings.vllm_importance_sampling_mode.split("_")
+        ratio = _exp(inputs.sequence_sum(gap * ~inputs.stale) if level == "sequence" else gap)
+        low, high = settings.vllm_importance_sampling_clip_min, settings.vllm_importance_sampling_clip_max
+        limited = ratio.clamp(low or 0.0, high or math.inf)
+        fresh = limited if treatment == "truncate" else torch.where(limited == ratio, ratio, 0.0)
+        return torch.where(inputs.stale, stale, fresh)
+
+    def old_policy_sums(self, inputs: LossInputs) -> Metrics:
+        """Adds what the correction masks, and its weights, in which a completion counts once."""
+        assert inputs.old_logprobs is not None
+        weights, share = self.engine_correction(inputs, inputs.old_logprobs).double(), inputs.share
+        sums = super().old_policy_sums(inputs) | {"masked": weights == 0, "masked/count": inputs.lengths}
+        return sums | {"weight": weights * share, "weight/count": share, "square": weights.square() * share}
+
+    def old_policy_metrics(self, sums: Mapping[str, float]) -> dict[str, float]:
+        metrics = super().old_policy_metrics(sums)
+        if sums.get("weight/count"):
+            effective = sums["weight"] ** 2 / sums["square"] if sums["square"] else 0.0  # Kish's
+            metrics["rollout/masked_share"] = sums["masked"] / sums["masked/count"]
+            metrics["rollout/effective_sample_size"] = effective
+            metrics["rollout/effective_sample_share"] = effective / sums["weight/count"]
+        return metrics
+
+
+def _token_weights(spec: str, inputs: LossInputs) -> Tensor:
+    weights = []
+    for group, completion, _ in inputs.rows:
+        ids = completion.token_ids.tolist()
+        result = import_function(spec)(prompt_ids=group.prompt_ids.tolist(), completion_ids=ids)
+        weights.append(checked_numbers(result, len(completion.token_ids), f"loss.token_weight_function {spec}"))
+    return inputs.joined(weights)
+
+
+def _exp(log_ratio: Tensor) -> Tensor:
+    return log_ratio.clamp(max=MAX_LOG_RATIO).exp()

@@ -1,0 +1,35 @@
+"""Encode records that hold NumPy arrays. A field's annotation gives its array's dimensions and type."""
+
+import functools
+import typing
+from typing import Any
+
+import msgspec
+import numpy as np
+
+Ints = np.ndarray[tuple[int], np.dtype[np.int32]]
+Floats = np.ndarray[tuple[int], np.dtype[np.float32]]
+
+
+def _to_array(kind: Any, value: Any) -> np.ndarray:
+    shape, dtype = map(typing.get_args, typing.get_args(kind))
+    if isinstance(value, dict) and isinstance(value.get("data"), bytes):
+        return np.frombuffer(value["data"], value["dtype"]).reshape(value["shape"])
+    number: Any = float if issubclass(dtype[0], np.floating) else int
+    for _ in shape:
+        number = list[number]
+    try:
+        return np.array(msgspec.convert(value, number), dtype[0])
+    except OverflowError as error:
+        raise ValueError(error) from None
+
+
+# Between ranks, arrays travel as their bytes. Files have lists, which any tool reads.
+encode_message = functools.partial(
+    msgspec.msgpack.encode,
+    enc_hook=lambda array: {"dtype": array.dtype.str, "shape": array.shape, "data": array.tobytes()},
+)
+encode_state = functools.partial(msgspec.msgpack.encode, enc_hook=np.ndarray.tolist)
+encode_json = functools.partial(msgspec.json.encode, enc_hook=np.ndarray.tolist)
+decode_msgpack = functools.partial(msgspec.msgpack.decode, dec_hook=_to_array)
+decode_json = functools.partial(msgspec.json.decode, dec_hook=_to_array)

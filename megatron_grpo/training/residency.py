@@ -1,0 +1,52 @@
+"""What is on the device when. A phase enters the engine's scope or the trainer's, and gets the part that it may use.
+
+The turn changes when the other scope is entered, so phases of one kind in a row cost no offload and no weight sync.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+
+from torch import Tensor
+
+from megatron_grpo.model.offload import OffloadedState
+from megatron_grpo.rollout.sources.base import BatchSource
+from megatron_grpo.training.learner import Learner
+
+
+class Residency:
+    def __init__(self, source: BatchSource, build_learner: Callable[[], Learner], offload: bool) -> None:
+        self._source, self._offloaded, self._synced = source, OffloadedState() if offload else None, False
+        if offload:
+            source.sleep()
+        self._learner = build_learner()
+
+    @contextmanager
+    def engine(self, around_sync: AbstractContextManager[None] | None = None) -> Iterator[BatchSource]:
+        """The engine is awake and has the policy's weights. With offload, the trainer's state is on the host."""
+        with around_sync or nullcontext():
+            if not self._synced:
+                self._make_room()
+                self._source.load_weights(self.weights())
+                self._synced = True
+        yield self._source
+
+    @contextmanager
+    def trainer(self) -> Iterator[Learner]:
+        """The optimizer and the reference are on the device. With offload, the engine sleeps."""
+        if self._offloaded:
+            self._source.sleep()
+            self._offloaded.restore()
+        self._synced = False
+        yield self._learner
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        """The policy's Hugging Face tensors. They never leave the device, so this needs no scope."""
+        return self._learner.stream_weights()
+
+    def close(self) -> None:
+        self._make_room()  # The engine must wake to close.
+        self._source.close()
+
+    def _make_room(self) -> None:
+        if self._offloaded and not self._synced:
+            self._learner.offload(self._offloaded)
