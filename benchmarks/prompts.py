@@ -15,7 +15,7 @@ from megatron_grpo.config import load_config
 from megatron_grpo.data.tokenizer import load_tokenizer
 from megatron_grpo.launch.job import prepare_job
 from megatron_grpo.parallel.world import World
-from megatron_grpo.rollout.sources.prompts import load_prompts
+from megatron_grpo.rollout.sources.setup import load_prompts
 
 QUICK_START = Path(__file__).resolve().parents[1] / "examples" / "quickstart" / "config.yaml"
 

@@ -16,10 +16,11 @@ from megatron_grpo.launch.ranks import launch
 from megatron_grpo.launch.signals import noting_signals
 from megatron_grpo.launch.watchdog import error_file
 
+_Path = str | os.PathLike[str]
+_Rewards = Sequence[Callable[..., Any]]
 
-def train(
-    config: str | os.PathLike[str] | Mapping[str, Any], rewards: Sequence[Callable[..., Any]] | None = None
-) -> Path:
+
+def train(config: _Path | Mapping[str, Any], rewards: _Rewards | None = None) -> Path:
     """Train, and return the run's folder. A folder that has checkpoints is resumed.
 
     `config` is a YAML file or a mapping of the same shape. Each of `rewards` takes the place of
@@ -35,12 +36,7 @@ def train(
     return settings.output_dir
 
 
-def start(
-    config: Config,
-    rewards: Sequence[Callable[..., Any]] = (),
-    training: bool = True,
-    config_file: str | os.PathLike[str] | None = None,
-) -> None:
+def start(config: Config, rewards: _Rewards = (), training: bool = True, config_file: _Path | None = None) -> None:
     file = Path(config_file).expanduser().absolute() if config_file else None
     with noting_signals(training and config.checkpoint.save):
         _run(prepare_job(config, rewards, training, file))

@@ -20,14 +20,13 @@ def _to_array(kind: Any, value: Any) -> np.ndarray:
         number = list[number]
     try:
         return np.array(msgspec.convert(value, number), dtype[0])
-    except OverflowError as error:
-        raise ValueError(error) from None
+    except (OverflowError, msgspec.ValidationError) as error:  # msgspec adds the field's place to a plain ValueError.
+        raise ValueError(str(error).partition(" - at ")[0]) from None
 
 
 # Between ranks, arrays travel as their bytes. Files have lists, which any tool reads.
 encode_message = functools.partial(
-    msgspec.msgpack.encode,
-    enc_hook=lambda array: {"dtype": array.dtype.str, "shape": array.shape, "data": array.tobytes()},
+    msgspec.msgpack.encode, enc_hook=lambda x: {"dtype": x.dtype.str, "shape": x.shape, "data": x.tobytes()}
 )
 encode_state = functools.partial(msgspec.msgpack.encode, enc_hook=np.ndarray.tolist)
 encode_json = functools.partial(msgspec.json.encode, enc_hook=np.ndarray.tolist)

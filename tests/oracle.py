@@ -1,6 +1,7 @@
 """GRPO written plainly on transformers, one completion at a time, with nothing shared or packed."""
 
 import copy
+import re
 import statistics
 
 import torch
@@ -69,10 +70,12 @@ def configured_loss(model, groups, old, reference, config):
     return loss - settings.entropy_coef * entropies.mean()
 
 
-def train(config, groups):
+def train(config, groups, frozen="$^"):
     """A whole run at a constant learning rate. Returns the model, and each step's mean loss and gradient norm."""
     model, settings, temperature = load(config.model.path), config.optimizer, config.rollout.temperature
     reference, steps = copy.deepcopy(model), []
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(not re.search(frozen, name))
     decays = [{"params": [p], "weight_decay": settings.weight_decay * (p.ndim > 1)} for p in model.parameters()]
     adam = torch.optim.AdamW(decays, settings.learning_rate, eps=settings.adam_epsilon)
     for step in range(1, config.max_steps + 1):
@@ -80,14 +83,14 @@ def train(config, groups):
         size = len(batch) // settings.steps_per_generation
         parts = [batch[start : start + size] for start in range(0, len(batch), size)]
         fixed = [(part, logprobs(model, part, temperature), logprobs(reference, part, temperature)) for part in parts]
-        figures = []
+        metrics = []
         for minibatch in fixed * settings.num_iterations:
             adam.zero_grad()
             (loss := configured_loss(model, *minibatch, config)).backward()
             norm = torch.nn.utils.clip_grad_norm_(model.parameters(), settings.max_grad_norm or torch.inf)
             adam.step()
-            figures.append([loss.item(), norm.item()])
-        steps.append(torch.tensor(figures).mean(0).tolist())
+            metrics.append([loss.item(), norm.item()])
+        steps.append(torch.tensor(metrics).mean(0).tolist())
         if config.reference.sync_ref_model and step % config.reference.ref_model_sync_steps == 0:
             for behind, ahead in zip(reference.parameters(), model.parameters(), strict=True):
                 behind.data.lerp_(ahead.data, config.reference.ref_model_mixup_alpha)

@@ -26,6 +26,22 @@ def test_with_a_bound_of_0_it_trains_as_the_synchronous_loop(tmp_path, tiny):
     assert read_lines(runs[0] / "samples.jsonl") == read_lines(runs[1] / "samples.jsonl")
 
 
+def send_in_reverse():
+    from megatron_grpo.parallel.bridge import Bridge
+
+    send = Bridge.send_weights
+    Bridge.send_weights = lambda bridge, tensors: send(bridge, reversed(list(tensors)))
+
+
+def test_the_weight_sync_goes_by_name(tmp_path, untied):
+    settings = live_settings(
+        tmp_path, untied, max_steps=2, sampling={"max_staleness": 0}, rollout={"engine_devices": 1}
+    )
+    result = run_command(settings, prepare=send_in_reverse)
+    assert result.returncode == 0, result.stderr
+    assert [step["rollout/logprob_mismatch"] < 1e-4 for step in training_steps(tmp_path / "run")] == [True, True]
+
+
 @pytest.mark.parametrize(
     ("bound", "dynamic", "parallel", "rollout"),
     [

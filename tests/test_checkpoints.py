@@ -27,7 +27,7 @@ from support import (
 import megatron_grpo
 from megatron_grpo import InputError
 from megatron_grpo.launch import lock
-from megatron_grpo.metrics.rewind import rewind
+from megatron_grpo.metrics.reporter import rewind
 
 
 @pytest.fixture(scope="module")

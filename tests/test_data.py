@@ -25,7 +25,7 @@ from megatron_grpo.data.stream import PromptStream
 from megatron_grpo.data.tokenizer import load_tokenizer
 from megatron_grpo.parallel.world import World
 from megatron_grpo.rollout.files import RolloutFile
-from megatron_grpo.rollout.sources.prompts import load_prompts
+from megatron_grpo.rollout.sources.setup import load_prompts
 from megatron_grpo.sampling.exhaustion import ExhaustionCheck
 
 ROWS = [{"prompt": "Five squared,\u2028é?", "answer": "025"}, {"prompt": "b", "answer": "7"}]

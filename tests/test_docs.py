@@ -40,6 +40,13 @@ def test_settings_that_it_names_exist(page):
     assert {key for key, section in named if section in keys and not key.endswith(".jsonl")} <= keys
 
 
+def test_modules_that_it_names_exist(page):
+    for name in re.findall(r"`(\w+/[\w/]*(?:\.py)?)`", page.read_text()) if page.stem == "architecture" else ():
+        assert name in ("build/", "memory/") or (ROOT / name).exists() or any((ROOT / "megatron_grpo").rglob(name)), (
+            name
+        )
+
+
 def test_links(page):
     for target in re.findall(r"\]\(([^)]+)\)", page.read_text()):
         name, _, anchor = target.partition("#")

@@ -1,7 +1,7 @@
 """Verdicts on groups, the metrics of a step, and the diagnosis of a run without signal."""
 
 import pytest
-from support import FUNCTIONS, make_completion, make_config
+from support import FUNCTIONS, ints, make_completion, make_config
 
 from megatron_grpo import InputError
 from megatron_grpo.metrics.alerts import alerts
@@ -16,7 +16,7 @@ from megatron_grpo.sampling.messages import Verdict
 def group(*rewards):
     """The i-th completion has i + 1 tokens."""
     named = [reward if isinstance(reward, dict) else {"r": reward} for reward in rewards]
-    return Group(1, [1], [make_completion([5] * (i + 1), rewards=r) for i, r in enumerate(named)])
+    return Group(1, ints([1]), [make_completion([5] * (i + 1), rewards=r) for i, r in enumerate(named)])
 
 
 def judge(position, scored, config):

@@ -12,12 +12,12 @@ from support import FUNCTIONS, make_completion, make_config
 
 from megatron_grpo import InputError
 from megatron_grpo.model.layers.logprobs import Scores
+from megatron_grpo.model.optimizer import learning_rate
 from megatron_grpo.objective.advantages import completion_advantages, length_penalty, token_advantages
 from megatron_grpo.objective.base import Update
 from megatron_grpo.objective.guards import Guards
 from megatron_grpo.objective.inputs import LossInputs
 from megatron_grpo.objective.policy_gradient import PolicyGradient
-from megatron_grpo.objective.schedule import learning_rate
 from megatron_grpo.rollout.records import CompletionSummary, Group, GroupSummary
 
 

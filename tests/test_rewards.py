@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import FUNCTIONS, make_completion, make_config, read_lines
+from support import FUNCTIONS, ints, make_completion, make_config, read_lines
 
 from megatron_grpo import GRPOError, InputError
 from megatron_grpo.config.data import DataConfig, DatasetConfig
@@ -90,7 +90,7 @@ def test_the_maths_reward_agrees_with_gsm8ks_labels_and_the_filter_keeps_the_mix
         rewards = math_reward(completions=[each["solution"] for each in solutions], answer=[row["ground_truth"]] * 4)
         agreed += [reward == each["is_correct"] for reward, each in zip(rewards, solutions, strict=True)]
         completions = [make_completion([1], rewards={"r": float(each["is_correct"])}) for each in solutions]
-        verdicts[RolloutMetrics(config).filter.judge(0, Group(1, [1], completions)).verdict] += 1
+        verdicts[RolloutMetrics(config).filter.judge(0, Group(1, ints([1]), completions)).verdict] += 1
     assert sum(agreed) == len(agreed) == 5276
     assert verdicts == {Verdict.USEFUL: 731, Verdict.ALL_WRONG: 432, Verdict.ALL_RIGHT: 156}
 

@@ -10,7 +10,7 @@ from support import END, FUNCTIONS, VOCAB, live_settings, merged, read_lines, tr
 
 import megatron_grpo
 from megatron_grpo.config.objective import AdvantageConfig
-from megatron_grpo.objective.values import step_advantages, step_starts
+from megatron_grpo.objective.advantages import step_advantages, step_starts
 
 
 def test_steps_end_after_a_run_of_separators_and_are_joined_beyond_the_bound():

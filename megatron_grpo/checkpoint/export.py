@@ -15,12 +15,8 @@ from megatron_grpo.checkpoint.model_files import ModelFiles
 from megatron_grpo.config.locate import read_json
 from megatron_grpo.errors import GRPOError
 
-SHARD_BYTES = 2**31
 
-
-def export(
-    tensors: Iterable[tuple[str, Tensor]], files: ModelFiles, target: Path, shard_bytes: int = SHARD_BYTES
-) -> None:
+def export(tensors: Iterable[tuple[str, Tensor]], files: ModelFiles, target: Path, shard_bytes: int = 2**31) -> None:
     """Hold one shard at a time. `target` appears only when it is whole."""
     partial = partial_name(target)
     shutil.rmtree(partial, ignore_errors=True)

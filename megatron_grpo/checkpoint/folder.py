@@ -37,10 +37,8 @@ def read_manifest(folder: Path) -> Manifest:
     try:
         content = (folder / MANIFEST).read_bytes()
         if (version := msgspec.json.decode(content, type=_Version).format_version) > FORMAT_VERSION:
-            raise InputError(
-                f"{folder} has checkpoint format {version}, and this release reads up to {FORMAT_VERSION}: "
-                "upgrade megatron-grpo"
-            )
+            newer = f"{folder} has checkpoint format {version}, and this release reads up to {FORMAT_VERSION}"
+            raise InputError(f"{newer}: upgrade megatron-grpo")
         return msgspec.json.decode(content, type=Manifest)
     except (OSError, msgspec.DecodeError, UnicodeDecodeError) as error:
         raise DamagedError(f"cannot read {folder / MANIFEST}: {error}") from None

@@ -12,6 +12,7 @@ from megatron_grpo.data.tokenizer import is_mislabelled, load_tokenizer, sentenc
 from megatron_grpo.launch.job import Job
 
 _TEMPLATE, _TOKENIZER_CONFIG = "chat_template.jinja", "tokenizer_config.json"
+_DEFAULT = "{%% if %s is not defined %%}{%% set %s = %r %%}{%% endif %%}{{ '' }}"
 
 
 @dataclass(frozen=True)
@@ -72,10 +73,7 @@ class ModelFiles:
         if template := named.get(chosen, None if chosen == "default" else chosen):
             plain = {name: value for name, value in options.items() if name.isidentifier()}
             values = redacted(json.loads(json.dumps(plain, default=str)))
-            defaults = (
-                f"{{% if {k} is not defined %}}{{% set {k} = {v!r} %}}{{% endif %}}{{{{ '' }}}}"
-                for k, v in values.items()
-            )
+            defaults = (_DEFAULT % (name, name, value) for name, value in values.items())
             file.write_text("".join(defaults) + template, encoding="utf-8")
             if inline:
                 _update(config, {"chat_template": file.read_text("utf-8")})

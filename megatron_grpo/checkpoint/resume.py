@@ -97,20 +97,17 @@ def _has_unsaved_steps(job: Job, fingerprint: str) -> bool:
     output, record = job.config.output_dir, job.checkpoints / _MODEL_RECORD
     found = [name for name in ("hf", "metrics.jsonl", "rollouts.jsonl") if (output / name).exists()]
     if found and ("hf" in found or not record.exists()):
-        raise InputError(
-            f"output_dir {output} already holds a run's {found[0]}, and no checkpoint to resume from: "
-            "choose another, or remove it"
-        )
+        held = f"output_dir {output} already holds a run's {found[0]}, and no checkpoint to resume from"
+        raise InputError(f"{held}: choose another, or remove it")
     if found and (theirs := read_json(record)).get("fingerprint") != fingerprint:
         raise _another_model(job, theirs.get("path"), "weights")
     return bool(found)
 
 
 def _another_model(job: Job, path: object, difference: str) -> InputError:
-    return InputError(
-        f"output_dir {job.config.output_dir} belongs to a run of another model, {path}. model.path "
-        f"{job.config.model.path} differs from what that run started from in its {difference}: choose another folder"
-    )
+    other = f"output_dir {job.config.output_dir} belongs to a run of another model, {path}"
+    differs = f"model.path {job.config.model.path} differs from what that run started from in its {difference}"
+    return InputError(f"{other}. {differs}: choose another folder")
 
 
 def _tidy(root: Path, step: int, notify: Callable[[str], None]) -> None:

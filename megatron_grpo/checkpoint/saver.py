@@ -3,7 +3,7 @@
 import math
 import shutil
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -44,9 +44,7 @@ class Saver:
         regular = settings.save_steps is not None and step % settings.save_steps == 0
         return any(self._world.all_gather_object(late or best or regular, bool))
 
-    def save(
-        self, step: int, score: float | None, chunks: Iterable[CheckpointChunk], records: Mapping[str, Any]
-    ) -> None:
+    def save(self, step: int, score: float | None, chunks: Iterable[CheckpointChunk], records: dict[str, Any]) -> None:
         """Start a save of this rank's tensors and `state_dict` records, once the last save has ended."""
         self.wait()
         self._last_start = time.monotonic()
@@ -88,9 +86,8 @@ class Saver:
             shares = self._writers.all_gather_object(entries, dict[str, tuple[int, int]])
             if first:
                 everything = {name: entry for share in shares for name, entry in share.items()}
-                folder.commit(
-                    partial, target, folder.Manifest(folder.FORMAT_VERSION, step, score, everything), str(step)
-                )
+                manifest = folder.Manifest(folder.FORMAT_VERSION, step, score, everything)
+                folder.commit(partial, target, manifest, str(step))
                 folder.prune(self._root, self._settings.keep, self._settings.keep_best)
 
         for stage in (write_state, write_weights, commit):

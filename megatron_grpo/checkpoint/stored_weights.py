@@ -5,6 +5,7 @@ import contextlib
 import functools
 import hashlib
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -93,20 +94,15 @@ class HuggingFaceWeights(Weights):
         expected = {name: shape for mapping in self.table for name, shape in mapping.hf_shapes.items()}
         for name, shape in expected.items():
             _check_shape(self.folder, name, shapes.get(name), shape)
-            if self._dtypes[name] not in _DTYPES:
-                raise InputError(
-                    f"{name} in {self.folder} is {self._dtypes[name]}: quantised weights cannot be trained"
-                )
+            if (dtype := self._dtypes[name]) not in _DTYPES:
+                raise InputError(f"{name} in {self.folder} is {dtype}: quantised weights cannot be trained")
         for name in sorted(shapes.keys() - expected.keys()):
             if name == "lm_head.weight":
-                if not torch.equal(self._whole(name), self._whole("model.embed_tokens.weight")):
+                as_embedding = replace(self.table[0], hf_shapes={name: tuple(shapes[name])})
+                if not torch.equal(self.read(as_embedding), self.read(self.table[0])):
                     raise InputError(f"{self.folder}: tie_word_embeddings is true, but {name} is not the embedding")
             elif not name.endswith("rotary_emb.inv_freq"):
                 raise _surplus(self.folder, name)
-
-    def _whole(self, name: str) -> Tensor:
-        with self._open(self._files[name]) as file:
-            return file.get_tensor(name)
 
 
 class MegatronWeights(Weights):

@@ -26,13 +26,11 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 from megatron_grpo.checkpoint.folder import DamagedError
 from megatron_grpo.model.weights.mapping import CheckpointChunk
 
+_Chunks = Sequence[CheckpointChunk]
+_Fetch = Callable[[int], Tensor]
 INDEX = ".metadata"
-_BACKENDS = {
-    "sharded_backend": "torch_dist",
-    "sharded_backend_version": 1,
-    "common_backend": "torch",
-    "common_backend_version": 1,
-}
+_BACKENDS = {"sharded_backend": "torch_dist", "common_backend": "torch"}
+_VERSIONS = {"sharded_backend_version": 1, "common_backend_version": 1}
 # All that an index may name: plain records, none of which acts when it is built.
 _RECORDS = {
     "torch.distributed.checkpoint.metadata": (
@@ -48,11 +46,7 @@ _RECORDS = {
 
 
 def write_tensors(
-    folder: Path,
-    step: int,
-    chunks: Sequence[CheckpointChunk],
-    group: ProcessGroup | None = None,
-    fetch: Callable[[int], Tensor] | None = None,
+    folder: Path, step: int, chunks: _Chunks, group: ProcessGroup | None = None, fetch: _Fetch | None = None
 ) -> list[Path]:
     """Write this rank's chunks, together with all ranks of `group` if there is one. Returns this rank's files.
 
@@ -68,7 +62,7 @@ def write_tensors(
     rank = group.rank() if group else 0
     files = list(folder.glob(f"__{rank}_*.distcp"))
     if rank == 0:
-        (folder / "metadata.json").write_text(json.dumps(_BACKENDS))
+        (folder / "metadata.json").write_text(json.dumps(_BACKENDS | _VERSIONS))
         with (folder / "common.pt").open("wb") as file:
             torch.save({"iteration": step, "checkpoint_version": 3.0}, file)
         files += [folder / name for name in (INDEX, "metadata.json", "common.pt")]
@@ -93,7 +87,7 @@ class _Writer(dcp.FileSystemWriter):
 
 
 class _SavePlanner(dcp.DefaultSavePlanner):
-    def __init__(self, chunks: Sequence[CheckpointChunk], fetch: Callable[[int], Tensor]) -> None:
+    def __init__(self, chunks: _Chunks, fetch: _Fetch) -> None:
         super().__init__(flatten_state_dict=False)
         self._chunks, self._fetch = chunks, fetch
         self._numbers = {MetadataIndex(chunk.key, chunk.offset): number for number, chunk in enumerate(chunks)}

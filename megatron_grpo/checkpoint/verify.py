@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 import torch
+import transformers
 from torch import Tensor
 
 from megatron_grpo.checkpoint.stored_weights import MegatronWeights
@@ -12,7 +13,6 @@ from megatron_grpo.config import load_config
 from megatron_grpo.errors import GRPOError
 from megatron_grpo.launch.placement import Placement, prepare_rank
 from megatron_grpo.model.families import Architecture
-from megatron_grpo.model.kernels import choose_kernels
 from megatron_grpo.model.packing.pack import build_pack
 from megatron_grpo.model.sharded import ShardedModel
 from megatron_grpo.parallel.groups import destroy_distributed, init_distributed
@@ -21,36 +21,29 @@ _TOKENS = 64
 _TOLERANCE = 1e-3  # Of the largest logit. Float32 rounding gives about a hundredth of this.
 
 
+@torch.no_grad()
 def verify(megatron: Path, hugging_face: Path, model: Architecture) -> float:
     """The largest difference on seeded tokens, in float32. Each model in turn is whole in memory."""
     ids = torch.randint(model.vocab, [min(_TOKENS, model.context)], generator=torch.Generator().manual_seed(0))
     ours = _megatron_logits(megatron, model, ids)
     gc.collect()
-    theirs = _transformers_logits(hugging_face, ids)
+    transformers.logging.disable_progress_bar()
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(hugging_face, dtype=torch.float32)(ids[None]).logits[0]
     difference = float((ours - theirs).abs().max())
     if not difference <= _TOLERANCE * max(1.0, float(theirs.abs().max())):
         raise GRPOError(f"the logits of {megatron} and {hugging_face} differ by up to {difference:.3g}")
     return difference
 
 
-@torch.no_grad()
 def _megatron_logits(folder: Path, model: Architecture, ids: Tensor) -> Tensor:
     config = load_config({"model": {"path": str(folder), "dtype": "float32"}})
-    with tempfile.TemporaryDirectory() as meeting:
-        placement = Placement(0, 1, 0, 1, f"file://{meeting}/rendezvous")
+    with tempfile.TemporaryDirectory() as temporary:
+        placement = Placement(0, 1, 0, 1, f"file://{temporary}/rendezvous")
         prepare_rank(placement)
         device = init_distributed(config, placement)[0].device
-        read, kernels = MegatronWeights(folder, model).read, choose_kernels(config.model, config.parallel)
-        (chunk,) = ShardedModel(read, config.model, config.parallel, model, kernels, device).chunks
+        read = MegatronWeights(folder, model).read
+        (chunk,) = ShardedModel(read, config.model, config.parallel, model, device).chunks
         hidden = chunk.hidden_states(build_pack([(ids.int().numpy(), [])], 1, device)).squeeze(1)
         logits = hidden @ chunk.output_weight()[: model.vocab].T
         destroy_distributed()
     return logits
-
-
-@torch.no_grad()
-def _transformers_logits(folder: Path, ids: Tensor) -> Tensor:
-    import transformers
-
-    transformers.logging.disable_progress_bar()
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(ids[None]).logits[0]

@@ -13,15 +13,8 @@ from megatron_grpo.errors import GRPOError, StoppedError
 from megatron_grpo.launch.placement import disable_telemetry
 from megatron_grpo.text import printable
 
-_COMMANDS = {
-    "train": train,
-    "eval": evaluate,
-    "plan": plan,
-    "data": data,
-    "report": report,
-    "convert": convert,
-    "doctor": doctor,
-}
+_COMMANDS = {"train": train, "eval": evaluate, "plan": plan, "data": data}
+_COMMANDS_WITHOUT_SETTINGS = {"report": report, "convert": convert, "doctor": doctor}
 _ECHO_DELAY_SECONDS = 10
 
 
@@ -29,10 +22,11 @@ def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("megatron-grpo", description="GRPO training with megatron-core and vLLM.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, module in _COMMANDS.items():
+    for name, module in (_COMMANDS | _COMMANDS_WITHOUT_SETTINGS).items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
-        if module not in (convert, doctor, report):
+        command.set_defaults(run=module.run)
+        if name in _COMMANDS:
             command.add_argument("settings", nargs=argparse.REMAINDER, help="settings to override: --section.key VALUE")
     return parser
 
@@ -41,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = build_parser().parse_args(argv)
     disable_telemetry()
     try:
-        _COMMANDS[arguments.command].run(arguments)
+        arguments.run(arguments)
     except StoppedError as stop:  # The run has said why.
         return stop.exit_status
     except GRPOError as error:

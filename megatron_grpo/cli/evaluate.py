@@ -3,11 +3,8 @@
 import argparse
 
 from megatron_grpo import api
+from megatron_grpo.cli.train import add_arguments as add_arguments
 from megatron_grpo.config import load_config
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("config", help="a YAML file of settings")
 
 
 def run(arguments: argparse.Namespace) -> None:

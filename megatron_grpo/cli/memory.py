@@ -128,13 +128,12 @@ class Planner:
         divisors = [n for n in range(1, devices + 1) if devices % n == 0]
         local = [n for n in divisors if per_node % n == 0]  # Tensor parallelism needs a node's fast links.
         experts = [n for n in divisors if self._model.experts % n == 0] if self._model.experts else [1]
+        even = {"virtual_pipeline": 1, "layers_per_stage": None}
         for tensor, pipeline, context in itertools.product(local, divisors, [n for n in divisors if n <= 8]):
             data, spare = divmod(devices, tensor * pipeline * context)
             shape = {"tensor": tensor, "sequence": tensor > 1, "pipeline": pipeline, "context": context, "data": data}
             for expert, engine, recompute in itertools.product(experts, local, ["none", "full"]) if not spare else ():
-                candidate = config.changed(
-                    "parallel", **shape, expert=expert, virtual_pipeline=1, layers_per_stage=None
-                )
+                candidate = config.changed("parallel", **shape, **even, expert=expert)
                 candidate = candidate.changed("rollout", vllm_tensor_parallel_size=engine)
                 if not any(layout_errors(candidate, self._model)):
                     yield candidate.changed("model", recompute=recompute)

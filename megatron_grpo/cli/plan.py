@@ -29,9 +29,7 @@ def run(arguments: argparse.Namespace) -> None:
     model = read_architecture(model_folder(config.model.path, weights=False, revision=config.model.revision))
     devices = config.parallel.ranks if cluster.gpus is None else cluster.gpus - config.rollout.engine_devices
     if min(devices, cluster.gpus_per_node) < 1 or not 0 < cluster.gpu_gib < float("inf"):
-        raise InputError(
-            "--gpus, --gpus-per-node and --gpu-gib must be above 0, and --gpus above rollout.engine_devices"
-        )
+        raise InputError("--gpus-per-node and --gpu-gib must be above 0, and --gpus above rollout.engine_devices")
     from megatron_grpo.cli.memory import GIB, Planner
 
     planner = Planner(model, int(cluster.gpu_gib * GIB))
@@ -52,10 +50,9 @@ def run(arguments: argparse.Namespace) -> None:
         if config.generates:
             weights, cache = plan.engine_weights / GIB, plan.engine_cache / GIB
             print(f"\nThe engine has {weights:.2f} of weights and {cache:.2f} of cache: {plan.cache_tokens:,} tokens.")
-        host = max(stage.host for stage in plan.stages) * min(devices, cluster.gpus_per_node)
-        print(
-            f"A node needs up to {host / GIB:.0f} GiB of host memory. A checkpoint has {plan.checkpoint / GIB:.1f} GiB."
-        )
+        host = max(stage.host for stage in plan.stages) * min(devices, cluster.gpus_per_node) / GIB
+        disk = plan.checkpoint / GIB
+        print(f"A node needs up to {host:.0f} GiB of host memory. A checkpoint has {disk:.1f} GiB.")
         print(f"It does not fit: {plan.obstacle}." if plan.obstacle else f"It fits {cluster.gpu_gib:g} GiB.")
         if plan.tight and not plan.obstacle:
             print(f"That is tight: it needs {plan.peak / GIB:.1f} GiB, which leaves little for these estimates' error.")

@@ -72,9 +72,8 @@ def advice(key: str, value: Any, known: Sequence[str]) -> Iterator[str]:
         yield f"unknown setting {leaf}. " + (f"Here, use {ours}." if ours else "It has no counterpart here.")
     if not answered:
         guesses = " or ".join(_guesses(key, known))
-        yield f"unknown setting {key}. " + (
-            f"Did you mean {guesses}?" if guesses else "docs/settings.md lists them all."
-        )
+        rest = f"Did you mean {guesses}?" if guesses else "docs/settings.md lists them all."
+        yield f"unknown setting {key}. {rest}"
 
 
 def _leaves(key: str, value: Any) -> Iterator[str]:

@@ -3,6 +3,7 @@
 import hashlib
 import importlib
 import importlib.util
+import operator
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -13,26 +14,14 @@ from typing import Any
 from megatron_grpo.config.schema import Config
 from megatron_grpo.errors import InputError
 
-BUILT_IN_REWARDS = {
-    "math": "math_reward",
-    "math_reward": "math_reward",
-    "environment": "environment_reward",
-    "exact_match": "exact_match",
-    "regex": "regex_reward",
-    "regex_reward": "regex_reward",
-    "format": "format_reward",
-    "format_reward": "format_reward",
-}
+BUILT_IN_REWARDS = {name: f"{name}_reward" for name in ("math", "environment", "regex", "format")}
+BUILT_IN_REWARDS |= {name: name for name in ("exact_match", "math_reward", "regex_reward", "format_reward")}
 
 
 def named_functions(config: Config) -> dict[str, str]:
     """The user's functions that a run will import, by setting."""
-    named = {
-        "sampling.filter_function": config.sampling.filter_function,
-        "advantage.function": config.advantage.function,
-        "loss.function": config.loss.function,
-        "loss.token_weight_function": config.loss.token_weight_function,
-    }
+    keys = "sampling.filter_function", "advantage.function", "loss.function", "loss.token_weight_function"
+    named = {key: operator.attrgetter(key)(config) for key in keys}
     if config.generates:
         named["environment.factory"] = config.environment.factory
         named |= {f"environment.tools.{index}": spec for index, spec in enumerate(config.environment.tools)}
@@ -47,9 +36,7 @@ def function_errors(config: Config) -> Iterator[str]:
     for key, spec in named_functions(config).items():
         where, _, name = spec.rpartition(":")
         if not where or not name:
-            built_in = (
-                ", or one of math, exact_match, regex, format and environment" if key.startswith("rewards") else ""
-            )
+            built_in = ", or one of math, exact_match, regex, format and environment" * key.startswith("rewards")
             yield f"{key} is {spec!r}: write file.py:name or module:name{built_in}"
         elif where.endswith(".py") and not Path(where).is_file():
             yield f"{key}: {where} does not exist"

@@ -64,9 +64,8 @@ def _parse_value(key: str, text: str) -> Any:
     """Scalars stay text, for the schema to convert: YAML would turn a folder named 010 into 8."""
     if text == "null":
         return None
-    if key.endswith(("system_prompt", "chat_template", "separator")) or not (
-        text.startswith(("[", "{")) or "kwargs." in key
-    ):
+    structured = text.startswith(("[", "{")) or "kwargs." in key
+    if key.endswith(("system_prompt", "chat_template", "separator")) or not structured:
         return text
     return parse_yaml(text, f"--{key}")
 

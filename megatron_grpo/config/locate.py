@@ -10,14 +10,8 @@ from megatron_grpo.errors import InputError
 TRACKER = "latest_checkpointed_iteration.txt"
 RELEASE = "release"
 CONFIG_FILES = ("config.json", "generation_config.json")
-TOKENIZER_FILES = (
-    "tokenizer*",
-    "vocab.json",
-    "merges.txt",
-    "*_tokens*.json",
-    "chat_template*",
-    "additional_chat_templates/*",
-)
+_TEMPLATE_FILES = ("chat_template*", "additional_chat_templates/*")
+TOKENIZER_FILES = ("tokenizer*", "vocab.json", "merges.txt", "*_tokens*.json", *_TEMPLATE_FILES)
 
 
 def iteration_name(step: int) -> str:

@@ -19,7 +19,7 @@ class ModelConfig(Section):
     dtype: Literal["bfloat16", "float32"] = "bfloat16"
     """Type of weights and activations. Master weights, summed gradients and Adam's state are always float32."""
     recompute: Literal["none", "selective", "full"] = "none"
-    """Activations to compute again in the backward pass: none, attention's, or whole layers."""
+    """Activation checkpointing. What is computed again in the backward pass: nothing, attention, or whole layers."""
     fp8: Literal["delayed", "tensorwise", "blockwise", "mxfp8"] | None = None
     """Transformer Engine's recipe for the layers' matrix products, in the policy and the reference."""
     fp8_emulate: bool = False
@@ -54,7 +54,7 @@ class ParallelConfig(Section):
     max_tokens_per_microbatch: Count = 4096
     """Token budget of a micro-batch. A longer sequence gets a micro-batch to itself."""
     overlap: bool | None = None
-    """Sum gradients and gather weights while computing. Default: on GPUs."""
+    """Reduce-scatter gradients and all-gather weights while computing. Default: on GPUs."""
     timeout: Positive = 1800.0
     """Seconds to wait for another rank, or for one step of the engine, before the job ends."""
 

@@ -54,7 +54,7 @@ class ObjectiveSpec(NamedTuple):
 
     name: str
     implementation: str
-    """Its `Objective`, as `module:Class` within `megatron_grpo.objective`."""
+    """Its `Objective`, as `module:Class`."""
     loss_keys: str = ""
     """Patterns of the `loss` keys that it reads, if not all. The others are refused."""
     needs_reference: bool = False
@@ -64,17 +64,10 @@ class ObjectiveSpec(NamedTuple):
     """In a run without rewards, its completions come from these columns of the data, the best first."""
 
 
-_POLICY_GRADIENT = ObjectiveSpec("the policy gradient", "policy_gradient:PolicyGradient")
-_OBJECTIVES = {
-    "dpo": ObjectiveSpec(
-        "DPO",
-        "dpo:DPO",
-        loss_keys="loss_type beta mask_truncated_completions router_aux_loss_coef use_bias_correction_kl vllm_*",
-        needs_reference=True,
-        compares=2,
-        completion_columns=("chosen", "rejected"),
-    )
-}
+_POLICY_GRADIENT = ObjectiveSpec("the policy gradient", "megatron_grpo.objective.policy_gradient:PolicyGradient")
+_DPO_KEYS = "loss_type beta mask_truncated_completions router_aux_loss_coef use_bias_correction_kl vllm_*"
+_DPO_NEEDS: dict[str, Any] = {"needs_reference": True, "compares": 2, "completion_columns": ("chosen", "rejected")}
+_OBJECTIVES = {"dpo": ObjectiveSpec("DPO", "megatron_grpo.objective.dpo:DPO", _DPO_KEYS, **_DPO_NEEDS)}
 
 
 class LossConfig(Section):
@@ -101,7 +94,7 @@ class LossConfig(Section):
     entropy_coef: Number = 0.0
     """Weight of the entropy bonus."""
     router_aux_loss_coef: NonNegative = 0.0
-    """Weight of the experts' balancing loss. It costs each update a forward pass."""
+    """Weight of the router's auxiliary loss, which balances the experts. It costs each update a forward pass."""
     top_entropy_quantile: Share = 1.0
     """Keep the policy term only for this share of tokens, those with the highest entropy."""
     off_policy_mask_threshold: NonNegative | None = None

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from megatron_grpo.config.base import Count, Natural, Number, Positive, Section, Share
 
@@ -19,6 +19,13 @@ class RewardConfig(Section):
     """A built-in's name, `file.py:name` or `module:name`. Not needed with `rollout.replay`."""
     kwargs: dict[str, Any] = {}
     """Fixed keyword arguments for the function."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_after_function(cls, entry: Any) -> Any:
+        entry = {"function": entry} if isinstance(entry, str) else entry
+        named = isinstance(entry, dict) and entry.get("function")
+        return {"name": str(entry["function"]).rpartition(":")[2], **entry} if named else entry
 
 
 class ScoringConfig(Section):
@@ -89,11 +96,11 @@ class RolloutConfig(Section):
     max_logprob_mismatch: Positive | None = None
     """Stop when `rollout/logprob_mismatch` is higher. Default: 0.01 in float32, 0.15 in bfloat16, 0.5 with FP8."""
     fp8: bool = False
-    """Generate in FP8. vLLM quantises the weights again at each transfer."""
+    """Generate in FP8. vLLM quantises the weights again at each weight sync."""
     offload: bool | None = None
-    """The engine and the trainer's state take turns on the device. Default: on GPUs."""
+    """Offload the trainer's state while the engine generates, and let the engine sleep in between. Default: on GPUs."""
     transfer_bucket_mib: Positive = 256.0
-    """Weights go to the engine in buckets of this size, or one tensor where that is larger."""
+    """The weight sync goes in buckets of this size, or one tensor where that is larger."""
     vllm_tensor_parallel_size: Count = 1
     """Ranks that form one engine replica."""
     vllm_max_num_seqs: Count = 256

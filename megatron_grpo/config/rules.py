@@ -109,32 +109,27 @@ def _precision_errors(config: Config) -> Iterator[str]:
         yield "model.bf16_first_layers and bf16_last_layers need model.fp8: tensorwise, blockwise or mxfp8"
     by_token = loss.vllm_importance_sampling_correction and loss.vllm_importance_sampling_mode.startswith("token")
     if config.rollout.fp8 and not by_token:
-        yield (
-            "rollout.fp8 samples from another distribution than the trainer's, so it needs "
-            "loss.vllm_importance_sampling_correction with the mode token_truncate or token_mask"
-        )
+        needed = "loss.vllm_importance_sampling_correction with the mode token_truncate or token_mask"
+        yield f"rollout.fp8 samples from another distribution than the trainer's, so it needs {needed}"
 
 
 def _objective_errors(config: Config) -> Iterator[str]:
     rollout, advantage, loss = config.rollout, config.advantage, config.loss
     if rollout.num_generations < 2 and not (advantage.function or advantage.continuations or config.completion_columns):
         yield "rollout.num_generations is 1, so every advantage would be 0: use at least 2"
+    groups = f"rollout.prompts_per_step is {rollout.prompts_per_step}"
     if (minibatches := config.optimizer.steps_per_generation) > rollout.prompts_per_step:
-        yield (
-            f"optimizer.steps_per_generation is {minibatches}, but a mini-batch needs a group "
-            f"and rollout.prompts_per_step is {rollout.prompts_per_step}"
-        )
+        yield f"optimizer.steps_per_generation is {minibatches}, but a mini-batch needs a group and {groups}"
     if advantage.overlong_buffer_length > rollout.max_completion_length:
         yield "advantage.overlong_buffer_length is larger than rollout.max_completion_length"
     if advantage.estimator != "gae" and (advantage.gamma, advantage.gae_lambda) != (1, 1):
         yield "advantage.gamma and advantage.gae_lambda need advantage.estimator: gae"
     if advantage.value_samples and advantage.estimator not in ("gae", "vineppo"):
         yield "advantage.value_samples needs advantage.estimator: vineppo or gae"
-    if advantage.continuations and (
-        advantage.function or advantage.multi_objective_aggregation != "sum_then_normalize"
-    ):
+    normalizes_first = advantage.multi_objective_aggregation == "normalize_then_sum"
+    if advantage.continuations and (advantage.function or normalizes_first):
         yield "values from continuations are of the summed reward: remove advantage.function and normalize_then_sum"
-    if advantage.function and advantage.multi_objective_aggregation == "normalize_then_sum":
+    if advantage.function and normalizes_first:
         yield "advantage.function gets summed rewards, so it cannot be used with normalize_then_sum"
     if (loss.delta or loss.dual_clip) and (loss.function or loss.loss_type in ("cispo", "sapo", "vespo")):
         yield "loss.delta and loss.dual_clip belong to the clipped losses: grpo, dapo, dr_grpo, bnpo and luspo"
@@ -171,7 +166,5 @@ def _sampling_errors(config: Config) -> Iterator[str]:
     if sampling.min_pass_rate > sampling.max_pass_rate:
         yield "sampling.min_pass_rate is above sampling.max_pass_rate, so no group could pass"
     if sampling.buffer_size and sampling.max_staleness < (sampling.buffer_max_age or 1):
-        yield (
-            f"the replay buffer holds groups up to {sampling.buffer_max_age or 1} versions old, "
-            f"but sampling.max_staleness is {sampling.max_staleness}"
-        )
+        held = f"the replay buffer holds groups up to {sampling.buffer_max_age or 1} versions old"
+        yield f"{held}, but sampling.max_staleness is {sampling.max_staleness}"

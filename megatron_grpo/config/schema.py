@@ -3,8 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-from pydantic import field_validator
-
 from megatron_grpo.config.base import Count, Natural, Section
 from megatron_grpo.config.data import DataConfig, EvalConfig
 from megatron_grpo.config.model import ModelConfig, ParallelConfig
@@ -41,19 +39,6 @@ class Config(Section):
     wandb: WandbConfig = WandbConfig()
     eval: EvalConfig = EvalConfig()
 
-    @field_validator("rewards", mode="before")
-    @classmethod
-    def _name_after_function(cls, entries: Any) -> Any:
-        if not isinstance(entries, list):
-            return entries
-        entries = [{"function": entry} if isinstance(entry, str) else entry for entry in entries]
-        return [
-            {"name": str(entry["function"]).rpartition(":")[2], **entry}
-            if isinstance(entry, dict) and entry.get("function")
-            else entry
-            for entry in entries
-        ]
-
     def changed(self, section: str, **values: Any) -> "Config":
         """A copy with other values in one section, unchecked."""
         return self.model_copy(update={section: getattr(self, section).model_copy(update=values)})
@@ -74,11 +59,8 @@ class Config(Section):
             return [self.eval.reward]
         if len(self.rewards) < 2 or self.scoring.pass_threshold != 1:  # Another threshold was chosen for the sum.
             return []
-        of_the_task = [
-            each
-            for each in self.rewards
-            if each.weight > 0 and "format" not in f"{each.name} {(each.function or '').rpartition(':')[2]}".lower()
-        ]
+        labelled = {each.name: f"{each.name} {(each.function or '').rpartition(':')[2]}" for each in self.rewards}
+        of_the_task = [each for each in self.rewards if each.weight > 0 and "format" not in labelled[each.name].lower()]
         return [each.name for each in sorted(of_the_task or self.rewards, key=lambda each: -each.weight)]
 
     @property

@@ -10,12 +10,8 @@ from megatron_grpo.config.schema import Config
 
 def unused_settings(config: Config) -> Iterator[str]:
     """A warning for each setting without effect. None is an error, so that one flag can switch a feature off."""
-    changed = [
-        f"{name}.{key}"
-        for name, section in config
-        if isinstance(section, Section)
-        for key in section.model_dump(exclude_defaults=True)
-    ]
+    sections = {name: section for name, section in config if isinstance(section, Section)}
+    changed = [f"{name}.{key}" for name in sections for key in sections[name].model_dump(exclude_defaults=True)]
     for patterns, needed, is_met in _needs(config):
         keys = [key for pattern in patterns.split() for key in fnmatch.filter(changed, pattern)]
         if keys and not is_met:

@@ -8,15 +8,10 @@ from typing import Any
 from megatron_grpo.errors import InputError
 
 Message = dict[str, Any]
-_SPELLINGS = {
-    "system": "system",
-    "developer": "developer",
-    "user": "user human prompter",
-    "assistant": "assistant gpt chatgpt bot model ai",
-    "tool": "tool function observation function_response",
-    "ipython": "ipython",
-}
-_ROLES = {spelling: role for role, spellings in _SPELLINGS.items() for spelling in spellings.split()}
+_ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython")}
+_ROLES |= dict.fromkeys(("human", "prompter"), "user")
+_ROLES |= dict.fromkeys(("gpt", "chatgpt", "bot", "model", "ai"), "assistant")
+_ROLES |= dict.fromkeys(("function", "observation", "function_response"), "tool")
 _KEYS = {"role": "role", "from": "role", "content": "content", "value": "content"}  # ShareGPT has `from` and `value`.
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _AS_TEXT = re.compile(r"""\s*\[\s*\{\s*['"](role|content|from|value)['"]\s*:""", re.IGNORECASE)
@@ -34,10 +29,8 @@ def read_messages(value: Any, padded: bool = False) -> list[Message] | None:
     if not all(map(_is_message, messages)):
         return None
     for number, message in enumerate(messages, start=1):
-        if (role := _ROLES.get(message["role"].strip().lower())) is None:
-            raise InputError(
-                f"message {number} has the role {message['role']!r:.40}: use system, user, assistant or tool"
-            )
+        if (role := _ROLES.get((given := message["role"]).strip().lower())) is None:
+            raise InputError(f"message {number} has the role {given!r:.40}: use system, user, assistant or tool")
         message["role"] = role
         if isinstance(message.setdefault("content", ""), list):
             message["content"] = [_text_part(part, number) for part in message["content"]]

@@ -106,10 +106,8 @@ class Prompts(Sequence[Row]):
             if check_all:
                 raise InputError(errors[0])
             if not lengths or len(errors) > self._data.max_rejected_rate * len(sample):
-                raise InputError(
-                    f"{len(errors)} of {len(sample)} sampled prompts are rejected, which is above "
-                    f"data.max_rejected_rate. First, {errors[0]}"
-                )
+                share = f"{len(errors)} of {len(sample)} sampled prompts are rejected"
+                raise InputError(f"{share}, which is above data.max_rejected_rate. First, {errors[0]}")
         self._check_round_trips(dataset, store, list(lengths)[:_ROUND_TRIPS])
         fitting = [row for row, length in lengths.items() if length <= limit]
         share = f"{len(lengths) - len(fitting)} of {len(sample)}{'' if check_all else ' sampled'}"
@@ -156,10 +154,8 @@ class Prompts(Sequence[Row]):
         try:
             ids = self._tokenizer.encode(row["prompt"])
             render_completions(row, self._columns, self._tokenizer)
-            if max(ids) >= self._vocab:
-                raise InputError(
-                    f"the tokenizer gives the id {max(ids)}, outside the model's vocabulary of {self._vocab}"
-                )
+            if (top := max(ids)) >= self._vocab:
+                raise InputError(f"the tokenizer gives the id {top}, outside the model's vocabulary of {self._vocab}")
             return len(ids)
         except Exception as error:
             return f"{dataset.path}, row {number + 1}: cannot tokenise the prompt: {error!s:.500}"

@@ -137,14 +137,9 @@ def _check_size(place: str, characters: int) -> None:
 
 
 def _check_nesting(place: str, value: Any) -> None:
-    level = [value]
+    level = [value] if isinstance(value, dict | list) else []
     for _ in range(MAX_NESTING):
-        inner = (
-            item
-            for each in level
-            if isinstance(each, dict | list)
-            for item in (each.values() if isinstance(each, dict) else each)
-        )
+        inner = (item for each in level for item in (each.values() if isinstance(each, dict) else each))
         if not (level := [item for item in inner if isinstance(item, dict | list)]):
             return
     raise InputError(f"{place}: {_TOO_DEEP}")

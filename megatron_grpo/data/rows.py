@@ -93,9 +93,7 @@ def _row(record: Row, columns: _Columns, system_prompt: str | None, padded: bool
 def _prompt(value: Any, chat: bool, system_prompt: str | None, padded: bool) -> str | list[Message]:
     if (messages := read_messages(value, padded)) is None:
         if not (isinstance(value, str) and value.strip()):
-            raise InputError(
-                f"the prompt should be text, or a list of messages with role and content, not {value!r:.80}"
-            )
+            raise InputError(f"the prompt should be text, or a list of messages with role and content: {value!r:.80}")
         if not chat:
             return value
         messages = [{"role": "user", "content": value}]

@@ -6,7 +6,7 @@ import numpy as np
 
 
 class PromptStream:
-    """Yields row numbers. Each source is read pass after pass, and the sources take turns by weight.
+    """Yields row numbers. Each dataset is read pass after pass, and the datasets take turns by weight.
 
     `drawn` is the whole state: a stream given the same counts goes on the same way.
     """
@@ -17,12 +17,12 @@ class PromptStream:
         self.drawn = [0] * len(sizes)
 
     def draw(self) -> int:
-        source = min(range(len(self._sizes)), key=lambda i: (self.drawn[i] + 0.5) / self._weights[i])
-        epoch, index = divmod(self.drawn[source], self._sizes[source])
-        self.drawn[source] += 1
+        dataset = min(range(len(self._sizes)), key=lambda i: (self.drawn[i] + 0.5) / self._weights[i])
+        epoch, index = divmod(self.drawn[dataset], self._sizes[dataset])
+        self.drawn[dataset] += 1
         if self._shuffle:
-            if source not in self._orders or self._orders[source][0] != epoch:
-                generator = np.random.default_rng([self._seed, source, epoch])
-                self._orders[source] = epoch, generator.permutation(self._sizes[source])
-            index = int(self._orders[source][1][index])
-        return sum(self._sizes[:source]) + index
+            if dataset not in self._orders or self._orders[dataset][0] != epoch:
+                generator = np.random.default_rng([self._seed, dataset, epoch])
+                self._orders[dataset] = epoch, generator.permutation(self._sizes[dataset])
+            index = int(self._orders[dataset][1][index])
+        return sum(self._sizes[:dataset]) + index

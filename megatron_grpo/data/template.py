@@ -31,10 +31,8 @@ class ChatTemplate:
             if message["content"].strip() not in text and not message.get("tool_calls"):
                 marked = [*flat[:number], with_text_added(message, _MARK), *flat[number + 1 :]]
                 if _MARK not in apply(marked):
-                    raise InputError(
-                        f"the chat template leaves out message {number + 1}, of the role {message['role']}: "
-                        "change the role, or set data.chat_template"
-                    )
+                    left_out = f"the chat template leaves out message {number + 1}, of the role {message['role']}"
+                    raise InputError(f"{left_out}: change the role, or set data.chat_template")
         return _with_parts(messages, text, apply)
 
     @functools.cached_property

@@ -51,10 +51,8 @@ class Tokenizer(abc.ABC):
 
     def round_trips(self, text: str) -> bool:
         """Whether its ids decode to the same characters and words, but for what a normaliser may change."""
-        ids = self.encode_rendered(text)
-        before, after = (
-            unicodedata.normalize("NFKC", each).casefold().split() for each in (text, self._decode_all(ids))
-        )
+        decoded = self._decode_all(self.encode_rendered(text))
+        before, after = (unicodedata.normalize("NFKC", each).casefold().split() for each in (text, decoded))
         return "".join(before) == "".join(after) and len(after) >= len(before)
 
     @abc.abstractmethod
@@ -83,9 +81,8 @@ def is_mislabelled(folder: Path) -> bool:
     DeepSeek's Llama models are published so. transformers makes up for it by their hub names, which a folder lacks.
     """
     own, model, content = (folder / name for name in ("tokenizer_config.json", "config.json", "tokenizer.json"))
-    labels = [
-        read_json(file).get(key) for file, key in ((own, "tokenizer_class"), (model, "model_type")) if file.is_file()
-    ]
+    keys = {own: "tokenizer_class", model: "model_type"}
+    labels = [read_json(file).get(key) for file, key in keys.items() if file.is_file()]
     label = str(next(filter(None, labels), "")).lower()
     if not (content.is_file() and label.startswith(("llama", "codellama", "mistral", "gemma"))):
         return False

@@ -73,9 +73,8 @@ def _mistral(section: str) -> list[ToolCall]:
 
 def _functions(text: str, tools: dict[str, Any]) -> list[ToolCall]:
     calls = []
-    for name, body in (
-        _FUNCTION.findall(text) if text.lstrip().startswith("<function=") or "</function>" in text else ()
-    ):
+    tagged = text.lstrip().startswith("<function=") or "</function>" in text
+    for name, body in _FUNCTION.findall(text) if tagged else ():
         types = tools.get(name, {}).get("parameters", {}).get("properties", {})
         arguments = {key: _typed(value, types.get(key, {})) for key, value in _PARAMETER.findall(body)}
         calls.append(read_call({"name": name, "arguments": arguments or body.strip() or {}}))
@@ -95,13 +94,12 @@ def _python_calls(text: str, tools: dict[str, Any]) -> list[ToolCall]:
         return []
     try:
         nodes: Any = ast.parse(text, mode="eval").body
-        calls = [
-            {"name": node.func.id, "arguments": {word.arg: ast.literal_eval(word.value) for word in node.keywords}}
-            for node in nodes.elts
-        ]
-        return [
-            read_call(None if node.args else _loaded(json.dumps(c))) for node, c in zip(nodes.elts, calls, strict=True)
-        ]
+        calls = []
+        for node in nodes.elts:
+            arguments = {word.arg: ast.literal_eval(word.value) for word in node.keywords}
+            call = _loaded(json.dumps({"name": node.func.id, "arguments": arguments}))
+            calls.append(read_call(None if node.args else call))
+        return calls
     except (SyntaxError, ValueError, TypeError, AttributeError, RecursionError, MemoryError):
         return [read_call(None)]
 

@@ -3,9 +3,9 @@
 import contextlib
 import os
 import signal
-import subprocess
 import sys
 from collections.abc import Sequence
+from subprocess import DEVNULL, PIPE, Popen
 from typing import Any
 
 from megatron_grpo.launch.signals import signals_blocked
@@ -15,26 +15,21 @@ _KEEPER = "trap '' HUP INT TERM USR1; read -r _; kill -s KILL 0"
 
 
 class ChildProcesses:
-    """Led by an idle shell, so its id holds until `kill`, whichever members have ended. Ctrl-C does not reach it."""
+    """A process group that Ctrl-C does not reach. An idle shell leads it, so its id holds until `kill`."""
 
     def __init__(self) -> None:
-        quiet = subprocess.DEVNULL
         with signals_blocked():
-            self._keeper = subprocess.Popen(
-                _KEEPER, shell=True, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, process_group=0
-            )
+            self._keeper = Popen(_KEEPER, shell=True, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, process_group=0)
         self.id = self._keeper.pid
-        self.members: list[subprocess.Popen[bytes]] = []
+        self.members: list[Popen[bytes]] = []
 
     def start(
         self, module: str, arguments: Sequence[object], environment: dict[str, str], **options: Any
-    ) -> subprocess.Popen[bytes]:
+    ) -> Popen[bytes]:
         """Run `python -m module ARGUMENTS... PARENT_PID` in the group. `options` go to `Popen`."""
         command = [sys.executable, "-P", "-m", module, *map(str, arguments), str(os.getpid())]
         with signals_blocked():
-            process = subprocess.Popen(
-                command, env=environment, stdin=subprocess.DEVNULL, process_group=self.id, **options
-            )
+            process = Popen(command, env=environment, stdin=DEVNULL, process_group=self.id, **options)
         self.members.append(process)
         return process
 

@@ -96,11 +96,10 @@ def _with_data_ranks(config: Config) -> Config:
     size, engines = placement.size if placement else config.ranks, config.rollout.engine_devices
     data = parallel.data or max(1, (size - engines) // parallel.model_ranks)
     if data * parallel.model_ranks + engines != size:
-        raise InputError(
-            f"the launcher started {size} ranks, but parallel.tensor x pipeline x context x data is "
-            f"{parallel.tensor} x {parallel.pipeline} x {parallel.context} x {data}"
-            + (f", and rollout.engine_devices is {engines}" if engines else "")
-        )
+        sizes = f"{parallel.tensor} x {parallel.pipeline} x {parallel.context} x {data}"
+        sizes += f", and rollout.engine_devices is {engines}" if engines else ""
+        started = f"the launcher started {size} ranks"
+        raise InputError(f"{started}, but parallel.tensor x pipeline x context x data is {sizes}")
     return config.changed("parallel", data=data)
 
 
@@ -120,8 +119,6 @@ def _with_rewards(config: Config, rewards: Sequence[Callable[..., Any]]) -> tupl
             functions[name] = cloudpickle.dumps(function)
         except Exception as error:
             raise InputError(f"the reward {name} cannot be sent to a worker process: {error}") from error
-    kept = [
-        entry.model_copy(update={"function": None}) if entry.name in functions else entry for entry in config.rewards
-    ]
+    kept = [each.model_copy(update={"function": None}) if each.name in functions else each for each in config.rewards]
     added = [RewardConfig(name=name) for name in functions if name not in entries]
     return config.model_copy(update={"rewards": kept + added}), functions

@@ -32,10 +32,8 @@ def layout_errors(config: Config, model: Architecture) -> Iterator[str]:
     for name, section in (("rollout", rollout), ("eval", config.eval)):
         length = section.max_completion_length or 0
         if (config.data.max_prompt_length or 1) + length > model.context:
-            yield (
-                f"{name}.max_completion_length ({length}) and data.max_prompt_length "
-                f"({config.data.max_prompt_length or 'at least 1'}) exceed the model's context of {model.context}"
-            )
+            prompt = f"data.max_prompt_length ({config.data.max_prompt_length or 'at least 1'})"
+            yield f"{name}.max_completion_length ({length}) and {prompt} exceed the model's context of {model.context}"
 
 
 def _expert_errors(config: Config, model: Architecture) -> Iterator[str]:

@@ -33,10 +33,8 @@ def folder_lock(folder: Path, holds: bool) -> Iterator[None]:
             if not holds and their_job == job:
                 break
             if time.monotonic() > deadline:
-                raise InputError(
-                    f"output_dir {folder} belongs to a job that is still running ({f'{holder} {their_job}'.strip()}): "
-                    "stop that job, or choose another folder"
-                )
+                running = f"a job that is still running ({f'{holder} {their_job}'.strip()})"
+                raise InputError(f"output_dir {folder} belongs to {running}: stop that job, or choose another folder")
             time.sleep(0.1)
         if holds:
             file.truncate(0)

@@ -45,9 +45,8 @@ def external_placement() -> Placement | None:
         if "SLURM_STEP_NODELIST" in env:
             env.setdefault("MASTER_ADDR", "127.0.0.1" if local_size == size else first_node(env["SLURM_STEP_NODELIST"]))
             # Below the range from which Linux gives out ports, and apart for jobs and steps that share a node.
-            env.setdefault(
-                "MASTER_PORT", str(20000 + (10 * int(env["SLURM_JOB_ID"]) + int(env["SLURM_STEP_ID"])) % 10000)
-            )
+            port = 20000 + (10 * int(env["SLURM_JOB_ID"]) + int(env["SLURM_STEP_ID"])) % 10000
+            env.setdefault("MASTER_PORT", str(port))
     else:
         return None
     if not (env.get("MASTER_ADDR") and env.get("MASTER_PORT")):

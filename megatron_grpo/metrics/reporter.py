@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Protocol, TextIO
@@ -15,12 +16,12 @@ from megatron_grpo.config.unused import unused_settings
 from megatron_grpo.config.yaml_text import dump_yaml
 from megatron_grpo.metrics.alerts import alerts
 from megatron_grpo.metrics.progress import ProgressBar
-from megatron_grpo.metrics.rewind import rewind
 from megatron_grpo.metrics.weights_and_biases import start_wandb
 from megatron_grpo.rollout.records import Group, Sample
 from megatron_grpo.serialization import encode_json
 from megatron_grpo.text import printable
 
+_STEP = re.compile(rb'\{"step": ?(\d+),')
 _BOARD, _WANDB = "TensorBoard", "Weights & Biases"
 
 
@@ -61,20 +62,15 @@ class Reporter:
         layout = ", ".join(f"{name} {getattr(parallel, name)}" for name in AXES)
         if engines := config.rollout.engine_devices:
             layout += f"; asynchronous engines {engines}"
-        self.notice(
-            f"Training {config.model.path} in {config.model.dtype} on {device} ({layout}). "
-            f"Output and logs are in {config.output_dir}"
-        )
+        model = f"{config.model.path} in {config.model.dtype}"
+        self.notice(f"Training {model} on {device} ({layout}). Output and logs are in {config.output_dir}")
         for text in unused_settings(config):
             self.notice(f"warning: {text}")
 
     def notice(self, text: str) -> None:
-        if self._active:
-            self._show(lambda: self._progress.say(text))
+        self._show(lambda: self._progress.say(text))
 
     def step(self, step: int, metrics: Mapping[str, float]) -> None:
-        if not self._active:
-            return
         self._record(step, metrics)
         if skipped := metrics.get("skipped_updates"):
             self.notice(f"step {step}: skipped {skipped:g} update(s) with a non-finite gradient")
@@ -85,7 +81,7 @@ class Reporter:
         self._show(lambda: self._progress.step(step, metrics))
 
     def evaluation(self, step: int, metrics: Mapping[str, float]) -> None:
-        if not (self._active and metrics):
+        if not metrics:
             return
         self._record(step, metrics)
         k = self._config.eval.num_generations
@@ -97,30 +93,26 @@ class Reporter:
                 self.notice(f"  by {name} alone: avg@{k} {metrics[key]:.3f}")
 
     def reset(self, step: int, cause: str) -> None:
-        if self._active:
-            self._append("metrics.jsonl", [json.dumps({"step": step, "reset": cause}).encode()])
-            self._log(_BOARD, lambda board: board.add_text("reset", cause, step))
-            self.notice(f"step {step}: reset, because {cause}")
+        self._append("metrics.jsonl", [json.dumps({"step": step, "reset": cause}).encode()])
+        self._log(_BOARD, lambda board: board.add_text("reset", cause, step))
+        self.notice(f"step {step}: reset, because {cause}")
 
     def sample(self, sample: Sample) -> None:
-        if self._active:
-            parts = [sample.prompt, *(f"--- {rewards}\n{completion}" for completion, rewards in sample.completions)]
-            # Indented, Markdown shows the model's text as it is.
-            lines = printable("\n\n".join(parts)).split("\n")
-            text = "\n".join(f"    {line}" for line in lines)
-            self._log(_BOARD, lambda board: board.add_text("completions", text, sample.step))
-            self._append("samples.jsonl", [encode_json(sample)])
+        parts = [sample.prompt, *(f"--- {rewards}\n{completion}" for completion, rewards in sample.completions)]
+        # Indented, Markdown shows the model's text as it is.
+        lines = printable("\n\n".join(parts)).split("\n")
+        text = "\n".join(f"    {line}" for line in lines)
+        self._log(_BOARD, lambda board: board.add_text("completions", text, sample.step))
+        self._append("samples.jsonl", [encode_json(sample)])
 
     def rollouts(self, groups: list[Group]) -> None:
-        if self._active:
-            self._append("rollouts.jsonl", map(encode_json, groups))
+        self._append("rollouts.jsonl", map(encode_json, groups))
 
     def finish(self, text: str) -> None:
-        if self._active:
-            self._log(_BOARD, lambda board: board.close())
-            self._log(_WANDB, lambda run: run.finish())
-            self._show(self._progress.close)
-            self.notice(text)
+        self._log(_BOARD, lambda board: board.close())
+        self._log(_WANDB, lambda run: run.finish())
+        self._show(self._progress.close)
+        self.notice(text)
 
     def _record(self, step: int, metrics: Mapping[str, float]) -> None:
         finite = {name: x if math.isfinite(x) else None for name, x in metrics.items()}  # JSON has no NaN.
@@ -147,11 +139,27 @@ class Reporter:
     def _show(self, write: Callable[[], None]) -> None:
         """Write to the console. If that is gone, as when a signal has ended a `tee`, the run goes on without it."""
         try:
-            write()
+            if self._active:
+                write()
         except OSError:
             with open(os.devnull, "w") as nowhere:
                 os.dup2(nowhere.fileno(), self._console.fileno())
 
     def _append(self, name: str, lines: Iterable[bytes]) -> None:
-        with (self._config.output_dir / name).open("ab") as file:
-            file.writelines(line + b"\n" for line in lines)
+        if self._active:
+            with (self._config.output_dir / name).open("ab") as file:
+                file.writelines(line + b"\n" for line in lines)
+
+
+def rewind(path: Path, step: int) -> None:
+    """Cut a JSON Lines file before its first line of a later step, or one that a kill left unfinished."""
+    if not path.exists():
+        return
+    kept = 0
+    with path.open("rb") as file:
+        for line in file:
+            found = _STEP.match(line)
+            if not line.endswith(b"\n") or b"\0" in line or (found and int(found[1]) > step):
+                break
+            kept += len(line)
+    os.truncate(path, kept)

@@ -26,10 +26,8 @@ def forward_flops(model: Architecture, prompt: int, lengths: Sequence[int], targ
     """What one pass over a group needs at the least: its prompt once, no padding, nothing computed again."""
     inputs = prompt + sum(lengths) - len(lengths)
     pairs = prompt * (prompt + 1) / 2 + sum((n - 1) * (prompt + n / 2) for n in lengths)
-    return (
-        model.layers * (inputs * model.token_flops + pairs * model.pair_flops)
-        + targets * 2 * model.hidden * model.vocab
-    )
+    layer = inputs * model.token_flops + pairs * model.pair_flops
+    return model.layers * layer + targets * 2 * model.hidden * model.vocab
 
 
 def speed_metrics(metrics: Mapping[str, float], peak: float) -> dict[str, float]:

@@ -1,4 +1,4 @@
-"""Time a step's phases, and note the memory that each took."""
+"""Time a step's phases, note the memory that each took, and record profiler traces."""
 
 import contextlib
 import re
@@ -7,6 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
+
+from megatron_grpo.config.training import ProfileConfig
+from megatron_grpo.parallel.world import World
 
 
 class PhaseTimer:
@@ -49,3 +52,18 @@ def _device_peak() -> float:
     torch.cuda.synchronize()
     free, total = torch.cuda.mem_get_info()
     return (total - free + torch.cuda.max_memory_reserved() - torch.cuda.memory_reserved()) / 2**30
+
+
+@contextlib.contextmanager
+def tracing(settings: ProfileConfig, output_dir: Path, world: World, step: int) -> Iterator[None]:
+    """Writes a trace for Perfetto or chrome://tracing, and a table of the operators that took longest."""
+    if step not in settings.steps or world.rank not in settings.ranks:
+        yield
+        return
+    with torch.profiler.profile() as profiler:
+        yield
+    path = output_dir / "profile" / f"step{step}-rank{world.rank}"
+    path.parent.mkdir(exist_ok=True)
+    profiler.export_chrome_trace(f"{path}.json.gz")
+    order = "self_device_time_total" if world.device.type == "cuda" else "self_cpu_time_total"
+    path.with_suffix(".txt").write_text(profiler.key_averages().table(sort_by=order, row_limit=30))

@@ -7,10 +7,7 @@ import torch
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.extensions.transformer_engine import TENorm
 from megatron.core.models.gpt import GPTModel
-from megatron.core.models.gpt.gpt_layer_specs import (
-    get_gpt_layer_local_spec,
-    get_gpt_layer_with_transformer_engine_spec,
-)
+from megatron.core.models.gpt import gpt_layer_specs as specs
 from megatron.core.transformer import ModuleSpec, TransformerConfig
 from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
@@ -31,14 +28,10 @@ patch_dispatch(permute, unpermute)
 def _layer_spec(config: TransformerConfig) -> tuple[ModuleSpec, type]:
     """A layer, and the kind of norm that follows the last."""
     if config.transformer_impl == "transformer_engine":
-        layer = get_gpt_layer_with_transformer_engine_spec(
-            num_experts=config.num_moe_experts,
-            moe_grouped_gemm=config.moe_grouped_gemm,
-            qk_layernorm=config.qk_layernorm,
-        )
-        norm = TENorm
+        options = {"moe_grouped_gemm": config.moe_grouped_gemm, "qk_layernorm": config.qk_layernorm}
+        layer, norm = specs.get_gpt_layer_with_transformer_engine_spec(config.num_moe_experts, **options), TENorm
     else:
-        layer, norm = get_gpt_layer_local_spec(num_experts=config.num_moe_experts), RMSNorm
+        layer, norm = specs.get_gpt_layer_local_spec(num_experts=config.num_moe_experts), RMSNorm
         layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = RMSNorm
         if config.qk_layernorm:
             attention = layer.submodules.self_attention.submodules
@@ -87,12 +80,10 @@ class PackedGPT(GPTModel):
         else:
             hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden)
         hidden = hidden.squeeze(1).index_select(0, pack.rows)
-        weight = self.output_weight()
+        weight, group = self.output_weight(), self.pg_collection.tp
         # With overlap, DDP must be handed each gradient, to know when a bucket is ready.
         total = None if self.config.no_sync_func else getattr(weight, "main_grad", None)
-        scores = token_logprobs(
-            hidden, weight, pack.targets, temperature, self.real_vocab, self.pg_collection.tp, total
-        )
+        scores = token_logprobs(hidden, weight, pack.targets, temperature, self.real_vocab, group, total)
         return Scores._make(self._join_context(values, pack) for values in scores)
 
     def hidden_states(self, pack: Pack) -> Tensor:

@@ -10,7 +10,7 @@ _BLOCK_BYTES = 2**26
 
 
 class OffloadedState:
-    """Its host memory is pinned on a GPU's machine, and is kept from one turn to the next, as pinning is slow."""
+    """Tensors' contents in host memory. Beside a GPU that is pinned, and kept between offloads, as pinning is slow."""
 
     def __init__(self) -> None:
         self._blocks: list[Tensor] = []

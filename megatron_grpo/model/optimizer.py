@@ -1,4 +1,4 @@
-"""megatron-core's DDP and distributed AdamW around a policy."""
+"""megatron-core's DDP and distributed AdamW around a policy, and the learning rate's schedule."""
 
 import math
 from collections.abc import Iterator
@@ -38,42 +38,34 @@ class Optimizer:
         config = policy.megatron_config
         self._has_masters = config.bf16
         overlap = self._overlap = policy.kernels.overlap
-        ddp = DistributedDataParallelConfig(
-            grad_reduce_in_fp32=True,
-            use_distributed_optimizer=True,
-            overlap_grad_reduce=overlap,
-            overlap_param_gather=overlap,
-        )
+        overlaps = {"overlap_grad_reduce": overlap, "overlap_param_gather": overlap}
+        ddp = DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=True, **overlaps)
         self._wrappers = [DistributedDataParallel(config, ddp, chunk) for chunk in policy.chunks]
         policy.modules = list(self._wrappers)
         config.finalize_model_grads_func = _sum_gradients
         if overlap:  # Gradients are summed only after the last micro-batch.
             pauses = [wrapper.no_sync for wrapper in self._wrappers]
             config.no_sync_func = pauses if len(pauses) > 1 else pauses[0]
-        self._optimizer = get_megatron_optimizer(
-            OptimizerConfig(
-                lr=settings.learning_rate,
-                weight_decay=settings.weight_decay,
-                adam_beta1=settings.adam_beta1,
-                adam_beta2=settings.adam_beta2,
-                adam_eps=settings.adam_epsilon,
-                bf16=config.bf16,
-                params_dtype=config.params_dtype,
-                use_distributed_optimizer=True,
-            ),
-            self._wrappers,
+        adam = OptimizerConfig(
+            lr=settings.learning_rate,
+            weight_decay=settings.weight_decay,
+            adam_beta1=settings.adam_beta1,
+            adam_beta2=settings.adam_beta2,
+            adam_eps=settings.adam_epsilon,
+            bf16=config.bf16,
+            params_dtype=config.params_dtype,
+            use_distributed_optimizer=True,
         )
+        self._optimizer = get_megatron_optimizer(adam, self._wrappers)
         for group in self._optimizer.param_groups:
             # megatron leaves this to its own scheduler. The factor is 0 for norms and biases.
             group["weight_decay"] = settings.weight_decay * group["wd_mult"]
             if "fused" in group:  # torch's AdamW, where neither Transformer Engine nor Apex is installed
                 group["fused"] = True
-
-    @property
-    def adam(self) -> str:
-        """The library whose Adam megatron chose."""
-        library = type(self._parts[0].optimizer).__module__.partition(".")[0]
-        return {"transformer_engine": "Transformer Engine", "apex": "Apex"}.get(library, library)
+        # One optimizer for the experts and one for the rest, where this rank has such parameters.
+        self._parts = [part for part in self._optimizer.chained_optimizers if not part.is_stub_optimizer]
+        library = type(self._parts[0].optimizer).__module__.partition(".")[0] if self._parts else "none"
+        self.adam = {"transformer_engine": "Transformer Engine", "apex": "Apex"}.get(library, library)
 
     def zero_grad(self) -> None:
         for wrapper in self._wrappers:
@@ -142,7 +134,11 @@ class Optimizer:
         for adam in (part.optimizer for part in self._parts):
             yield from ((master, adam.state[master]) for group in adam.param_groups for master in group["params"])
 
-    @property
-    def _parts(self) -> list[Any]:
-        """One optimizer for the experts and one for the rest, where this rank has such parameters."""
-        return [part for part in self._optimizer.chained_optimizers if not part.is_stub_optimizer]
+
+def learning_rate(settings: training.OptimizerConfig, update: int, updates: int) -> float:
+    """The rate for `update`, counted from 0, of `updates` in all. As in transformers, warm-up starts at 0."""
+    if update < settings.warmup_steps:
+        return settings.learning_rate * update / settings.warmup_steps
+    progress = (update - settings.warmup_steps) / (updates - settings.warmup_steps)
+    factors = {"linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+    return settings.learning_rate * factors.get(settings.lr_scheduler_type, 1.0)

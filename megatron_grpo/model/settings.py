@@ -1,7 +1,5 @@
 """From our settings and a model's shape to megatron-core's `TransformerConfig`."""
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from megatron.core.transformer import TransformerConfig
@@ -14,17 +12,27 @@ from megatron_grpo.model.kernels import Kernels
 def transformer_config(
     settings: ModelConfig, parallel: ParallelConfig, model: Architecture, kernels: Kernels
 ) -> TransformerConfig:
-    dtype = getattr(torch, settings.dtype)
-    options = model.layer_options()
+    dtype, options = getattr(torch, settings.dtype), model.layer_options()
     if parallel.pipeline > 1:
         layout = [["decoder"] * count for count in parallel.stage_layers(model.layers)]
         layout[0].insert(0, "embedding")
         layout[-1].append("loss")
         options["pipeline_model_parallel_layout"] = layout
     if kernels.transformer_engine:
-        options.update(_transformer_engine_options(settings, model))
+        options.update(apply_rope_fusion=True, bias_activation_fusion=True, moe_grouped_gemm=bool(model.experts))
+        # No FP8 copy of the weights is kept, so none is stale after an update or a reset of the reference.
+        options["disable_parameter_transpose_cache"] = True
     else:
         options["use_te_activation_func"] = True  # The MLPs then leave their gate to one function, which `gpt` sets.
+    if kernels.transformer_engine and settings.fp8:
+        options.update(
+            fp8="hybrid" if settings.fp8 in ("delayed", "tensorwise") else "e4m3",
+            fp8_recipe=settings.fp8,
+            fp8_amax_history_len=1,  # `DelayedScales` keeps the history.
+            first_last_layers_bf16=bool(settings.bf16_first_layers or settings.bf16_last_layers),
+            num_layers_at_start_in_bf16=0,
+            num_layers_at_end_in_bf16=0,
+        )
     if model.experts:
         options.update(
             num_moe_experts=model.experts,
@@ -75,23 +83,3 @@ def transformer_config(
     result.num_layers_at_start_in_bf16 = settings.bf16_first_layers
     result.num_layers_at_end_in_bf16 = settings.bf16_last_layers
     return result
-
-
-def _transformer_engine_options(settings: ModelConfig, model: Architecture) -> dict[str, Any]:
-    options: dict[str, Any] = {
-        "apply_rope_fusion": True,
-        "bias_activation_fusion": True,
-        "moe_grouped_gemm": bool(model.experts),
-        # No FP8 copy of the weights is kept, so none is stale after an update or a reset of the reference.
-        "disable_parameter_transpose_cache": True,
-    }
-    if settings.fp8:
-        options.update(
-            fp8="hybrid" if settings.fp8 in ("delayed", "tensorwise") else "e4m3",
-            fp8_recipe=settings.fp8,
-            fp8_amax_history_len=1,  # `DelayedScales` keeps the history.
-            first_last_layers_bf16=bool(settings.bf16_first_layers or settings.bf16_last_layers),
-            num_layers_at_start_in_bf16=0,
-            num_layers_at_end_in_bf16=0,
-        )
-    return options

@@ -16,7 +16,7 @@ from megatron_grpo.config.model import ModelConfig, ParallelConfig
 from megatron_grpo.model.families import Architecture
 from megatron_grpo.model.fp8.emulation import emulate
 from megatron_grpo.model.gpt import PackedGPT
-from megatron_grpo.model.kernels import Kernels, groups_experts
+from megatron_grpo.model.kernels import choose_kernels, groups_experts
 from megatron_grpo.model.layers.logprobs import Scores
 from megatron_grpo.model.packing.pack import Packed, build_pack, pack_length
 from megatron_grpo.model.packing.planner import pack_alignment
@@ -37,18 +37,16 @@ class ShardedModel:
         settings: ModelConfig,
         parallel: ParallelConfig,
         architecture: Architecture,
-        kernels: Kernels,
         device: torch.device,
         temperature: float = 1.0,
     ) -> None:
         self._settings, self._parallel, self._architecture = settings, parallel, architecture
+        kernels = choose_kernels(settings, parallel)
         self.kernels, self.device, self._temperature = kernels, device, temperature
         self.megatron_config = transformer_config(settings, parallel, architecture, kernels)
         grouped = groups_experts(kernels, settings, architecture)
-        self.chunks = [
-            PackedGPT(self.megatron_config, architecture, chunk, grouped).to(device)
-            for chunk in range(parallel.virtual_pipeline)
-        ]
+        numbers = range(parallel.virtual_pipeline)
+        self.chunks = [PackedGPT(self.megatron_config, architecture, chunk, grouped).to(device) for chunk in numbers]
         self.shards = find_shards(self.chunks, architecture)
         load_shards(self.shards, read)
         if settings.fp8 and settings.fp8_emulate:
@@ -58,7 +56,7 @@ class ShardedModel:
         self.modules: list[torch.nn.Module] = list(self.chunks)
         self.data_rank: int = parallel_state.get_data_parallel_rank()
         self._context = parallel_state.get_context_parallel_group()
-        # All tensor and context ranks of the last stage compute the same loss. One of them speaks for it.
+        # All tensor and context ranks of the last stage compute the same loss. One of them reports it.
         first = parallel_state.get_tensor_model_parallel_rank() == self._context.rank() == 0
         self.reports: bool = self.chunks[-1].post_process and first
 

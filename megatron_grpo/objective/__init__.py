@@ -1,1 +1,1 @@
-"""Objectives behind one interface, and their advantages, schedules and guards. Nothing here knows about ranks."""
+"""Objectives behind one interface, and their advantages and guards. Nothing here knows about ranks."""

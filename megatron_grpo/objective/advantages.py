@@ -31,10 +31,7 @@ def completion_advantages(
     tables = [_reward_table(summary, settings, list(reward_weights), max_length) for summary in summaries]
     weights = np.array([*reward_weights.values(), 1.0])
     if settings.multi_objective_aggregation == "normalize_then_sum":
-        tables = [
-            np.stack([_centre(column, settings) / (_deviation(column) + _EPSILON) for column in table.T], axis=1)
-            for table in tables
-        ]
+        tables = [np.stack([_standardised(column, settings) for column in table.T], axis=1) for table in tables]
     rewards = [np.where(np.isnan(table).all(1), np.nan, np.nansum(table * weights, axis=1)) for table in tables]
     batch = np.concatenate(rewards)
     if settings.continuations:
@@ -42,15 +39,13 @@ def completion_advantages(
     elif settings.function:
         advantages = [_custom(settings.function, *pair) for pair in zip(rewards, summaries, strict=True)]
     elif settings.multi_objective_aggregation == "normalize_then_sum":
-        whitened = _centre(batch, AdvantageConfig()) / (_deviation(batch) + _EPSILON)
+        whitened = _standardised(batch, AdvantageConfig())
         advantages = np.split(whitened, list(itertools.accumulate(map(len, rewards)))[:-1])
+    elif settings.scale_rewards == "group":
+        advantages = [_standardised(group, settings) for group in rewards]
     else:
-        advantages = [_centre(group, settings) for group in rewards]
-        if settings.scale_rewards == "batch":
-            scale = _deviation(batch) + _EPSILON
-            advantages = [group / scale for group in advantages]
-        elif settings.scale_rewards == "group":
-            advantages = [a / (_deviation(group) + _EPSILON) for a, group in zip(advantages, rewards, strict=True)]
+        scale = _deviation(batch) + _EPSILON if settings.scale_rewards == "batch" else 1
+        advantages = [_centre(group, settings) / scale for group in rewards]
     return [np.nan_to_num(group) for group in advantages]
 
 
@@ -69,6 +64,10 @@ def _reward_table(summary: GroupSummary, settings: AdvantageConfig, names: list[
     table = np.array([[each.rewards[name] for name in names] for each in summary.completions], dtype=np.float64)
     shaping = np.array([-length_penalty(each, settings, max_length) for each in summary.completions])
     return np.column_stack([table, np.where(np.isnan(table).all(1), np.nan, shaping)])
+
+
+def _standardised(values: Array, settings: AdvantageConfig) -> Array:
+    return _centre(values, settings) / (_deviation(values) + _EPSILON)
 
 
 def _deviation(values: Array) -> float:
@@ -107,3 +106,27 @@ def checked_numbers(result: object, count: int, origin: str) -> Array:
     except (TypeError, ValueError):
         pass
     raise InputError(f"{origin} should return {count} finite numbers, but returned {result!r:.200}")
+
+
+def step_starts(pieces: Sequence[str], settings: AdvantageConfig) -> list[int]:
+    """The number of tokens before each step, from each token's text. A run of separators ends one step."""
+    ends = [settings.step_separator in piece for piece in pieces]
+    starts = [0, *(place for place in range(1, len(pieces)) if ends[place - 1] and not ends[place])]
+    count = min(len(starts), settings.max_value_steps)
+    return [starts[number * len(starts) // count] for number in range(count)]
+
+
+def step_advantages(
+    reward: float, values: Sequence[tuple[int, float]], length: int, settings: AdvantageConfig
+) -> Array:
+    """[length] Each token's advantage, from each step's start and undiscounted value.
+
+    This is VinePPO (Kazemnejad et al., 2024), or GAE over the steps. Without values, it is 0.
+    """
+    advantages, later, running = np.zeros(length), reward, 0.0
+    decay = 0.0 if settings.estimator == "vineppo" else settings.gamma * settings.gae_lambda
+    for steps_after, (start, value) in enumerate(reversed(values)):
+        # As without values, the reward comes with the last step, and a state's value is discounted to it.
+        running = settings.gamma**steps_after * (later - value) + decay * running
+        advantages[start:length], later, length = running, value, start
+    return advantages

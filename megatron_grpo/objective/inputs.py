@@ -8,21 +8,20 @@ import torch
 from torch import Tensor
 
 from megatron_grpo.config.objective import AdvantageConfig
-from megatron_grpo.objective.advantages import token_advantages
-from megatron_grpo.objective.values import step_advantages
+from megatron_grpo.objective.advantages import step_advantages, token_advantages
 from megatron_grpo.rollout.records import NO_IDS, Completion, Group
+
+_Row = tuple[Group, Completion, float]
 
 
 class LossInputs:
     """Its tensors are [tokens], in the order of the pack's targets, and are built when they are first read."""
 
     old_logprobs: Tensor | None = None
-    """The trainer's, before the step's first update."""
+    """The policy's log-probs before the step's first update."""
     reference_logprobs: Tensor | None = None
 
-    def __init__(
-        self, rows: Sequence[tuple[Group, Completion, float]], settings: AdvantageConfig, device: torch.device
-    ) -> None:
+    def __init__(self, rows: Sequence[_Row], settings: AdvantageConfig, device: torch.device) -> None:
         """Each row ends in its completion's advantage or, where steps have values, in its reward."""
         self.rows, self._settings, self._device = rows, settings, device
         self.lengths = self.joined([np.array([len(each.token_ids) for _, each, _ in rows])], np.int64)
@@ -62,7 +61,7 @@ class LossInputs:
     @property
     def share(self) -> Tensor:
         """Each token's share of its completion."""
-        return 1 / self.lengths[self.sequence]
+        return (1 / self.lengths).index_select(0, self.sequence)
 
     def totals(self, values: Tensor) -> Tensor:
         """[tokens] -> [completions]: each completion's sum."""

@@ -1,4 +1,4 @@
-"""Between the trainer's ranks and the engines' in an asynchronous run.
+"""Messages and the weight sync between the trainer's ranks and the engines' in an asynchronous run.
 
 megatron-core and vLLM each take the default process group to be all theirs. So each side has its own, and the
 groups here stand apart from both.

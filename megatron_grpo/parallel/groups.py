@@ -1,4 +1,4 @@
-"""Meet the other ranks and set up the process groups: NCCL on GPUs, gloo without."""
+"""Set up torch.distributed and megatron-core's process groups: NCCL on GPUs, gloo without."""
 
 import os
 import socket
@@ -61,10 +61,8 @@ def _device(placement: Placement) -> torch.device:
         limit_kernel_cache()
         return torch.device("cpu")
     if placement.local_rank >= torch.cuda.device_count():
-        raise InputError(
-            f"local rank {placement.local_rank} has no GPU: it sees {torch.cuda.device_count()}. "
-            "Use a smaller layout, and let each rank see all of its node's GPUs"
-        )
+        seen = f"local rank {placement.local_rank} has no GPU: it sees {torch.cuda.device_count()}"
+        raise InputError(f"{seen}. Use a smaller layout, and let each rank see all of its node's GPUs")
     torch.cuda.set_device(placement.local_rank)
     return torch.device("cuda", placement.local_rank)
 

@@ -7,7 +7,7 @@ import math
 import numbers
 import pickle
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 from typing import Any
@@ -16,7 +16,7 @@ from megatron_grpo.config.functions import import_function
 from megatron_grpo.data.rows import spelt_for
 from megatron_grpo.errors import InputError
 
-# A reward, or None where it does not apply, and further figures.
+# A reward, or None where it does not apply, and further metrics.
 Score = tuple[float | None, dict[str, float]]
 
 
@@ -46,19 +46,15 @@ class RewardService:
 
     def __init__(self, functions: list[tuple[str, str | bytes, dict[str, Any]]]) -> None:
         self._runner = asyncio.Runner()  # One loop for all calls, as clients bind to the loop they were made in.
-        self._functions = {
-            name: RewardFunction(
-                name, import_function(source) if isinstance(source, str) else pickle.loads(source), fixed
-            )
-            for name, source, fixed in functions
-        }
+        self._functions = {name: RewardFunction(name, source, fixed) for name, source, fixed in functions}
 
     def score(self, name: str, request: Request) -> list[Score]:
         return self._functions[name](request, self._runner)
 
 
 class RewardFunction:
-    def __init__(self, name: str, function: Callable[..., Any], fixed: dict[str, Any]) -> None:
+    def __init__(self, name: str, source: str | bytes, fixed: dict[str, Any]) -> None:
+        function = import_function(source) if isinstance(source, str) else pickle.loads(source)
         self._name, self._function, self._fixed = name, function, fixed
         self._signature = inspect.signature(function)
         self._takes_any = any(each.kind is each.VAR_KEYWORD for each in self._signature.parameters.values())
@@ -82,11 +78,8 @@ class RewardFunction:
         return [(value, shared | extras) for value, extras in map(self._score, results)]
 
     def _call(self, offered: dict[str, Any]) -> Any:
-        arguments = {
-            key: value
-            for key, value in spelt_for(self._signature, offered | self._fixed).items()
-            if self._takes_any or key in self._signature.parameters or key in self._fixed
-        }
+        named, spelt = {*self._signature.parameters, *self._fixed}, spelt_for(self._signature, offered | self._fixed)
+        arguments = {key: value for key, value in spelt.items() if self._takes_any or key in named}
         try:
             self._signature.bind(**arguments)
         except TypeError as error:
@@ -98,10 +91,8 @@ class RewardFunction:
         if isinstance(result, Mapping):
             if "score" not in result:
                 raise self._misuse(f"returned a dict without 'score': {result!r:.80}")
-            figures = {key: _scalar(value) for key, value in result.items() if key != "score"}
-            extras = {
-                f"rewards/{self._name}/{key}": float(x) for key, x in figures.items() if isinstance(x, numbers.Real)
-            }
+            others = {f"rewards/{self._name}/{key}": _scalar(value) for key, value in result.items() if key != "score"}
+            extras = {key: float(value) for key, value in others.items() if isinstance(value, numbers.Real)}
             result = result["score"]
         result = _scalar(result)
         if result is not None and (not isinstance(result, numbers.Real) or math.isinf(result)):

@@ -72,7 +72,7 @@ class RewardPool:
         return results
 
     def _call_around_failures(self, name: str, request: Request) -> dict[int, Score]:
-        """If a call fails, find the completions at fault one by one.
+        """If a call fails, find the completions that cause it one by one.
 
         The rest are then scored together again, as a function may compare them with each other. If together they
         fail again, or take too long, they keep the scores that they got alone.
@@ -86,11 +86,9 @@ class RewardPool:
         return alone if too_slow or len(alone) < 2 else self._call(name, request, list(alone))[0] or alone
 
     def _call(self, name: str, request: Request, indices: list[int]) -> tuple[dict[int, Score], CallError | None]:
-        timeout = self._settings.scoring.timeout
+        timeout, part = self._settings.scoring.timeout, request.only(indices)
         try:
-            scores = self._worker().call(
-                "score", name, request.only(indices), timeout=timeout, setting="scoring.timeout"
-            )
+            scores = self._worker().call("score", name, part, timeout=timeout, setting="scoring.timeout")
             return dict(zip(indices, scores, strict=True)), None
         except CallError as error:
             self.first_failure = self.first_failure or f"the reward function {name} failed: {error}"
@@ -99,7 +97,5 @@ class RewardPool:
 
 def check_failure_rate(failed: int, total: int, settings: ScoringConfig, first_failure: str | None) -> None:
     if failed > settings.max_failure_rate * total:
-        raise GRPOError(
-            f"{failed} of the last {total} completions could not be scored, which is above "
-            f"scoring.max_failure_rate. First, {first_failure}"
-        )
+        counts = f"{failed} of the last {total} completions could not be scored"
+        raise GRPOError(f"{counts}, which is above scoring.max_failure_rate. First, {first_failure}")

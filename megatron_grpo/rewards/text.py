@@ -19,10 +19,8 @@ def readings(completions: Sequence[Text], prefixes: Sequence[str] | None) -> lis
     A template switches reasoning off by an empty `<think></think>`. The turn is then also read without that.
     """
     texts = [each if isinstance(each, str) else each[-1]["content"] for each in completions]
-    return [
-        [prefix + text, text] if _NO_REASONING.fullmatch(prefix) else [prefix + text]
-        for prefix, text in zip(prefixes or [""] * len(texts), texts, strict=True)
-    ]
+    pairs = zip(prefixes or [""] * len(texts), texts, strict=True)
+    return [[prefix + text, text] if _NO_REASONING.fullmatch(prefix) else [prefix + text] for prefix, text in pairs]
 
 
 def exact_match(

@@ -70,10 +70,8 @@ def _errors(group: Group, config: Config, model: Architecture) -> Iterator[str]:
             yield f"completion {number} needs one version for each token, none above the group's"
         if length > rollout.max_completion_length:
             yield f"completion {number} has {length} tokens, more than rollout.max_completion_length"
-        for name, starts in (
-            ("turns", [t.start for t in completion.turns]),
-            ("values", [n for n, _ in completion.values]),
-        ):
+        listed = {"turns": [turn.start for turn in completion.turns], "values": [n for n, _ in completion.values]}
+        for name, starts in listed.items():
             if starts != sorted(set(starts)) or not all(0 <= start < length for start in starts):
                 yield f"the {name} of completion {number} must start in order, and within its tokens"
         if any(turn.follows == "nothing" and not len(turn.token_ids) for turn in completion.turns):

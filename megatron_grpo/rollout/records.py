@@ -24,7 +24,7 @@ class TokenData(msgspec.Struct, omit_defaults=True):
 
     token_ids: Ints
     logprobs: Floats
-    """The engine's, after temperature."""
+    """The engine's log-probs, after temperature."""
     versions: Ints | None = None
     """The policy version that sampled each token. None means the group's."""
 
@@ -126,18 +126,11 @@ class Group(msgspec.Struct, omit_defaults=True):
         return self.version - completion.versions
 
     def summary(self) -> GroupSummary:
-        summaries = [
-            CompletionSummary(
-                length=len(completion.token_ids),
-                truncated=completion.truncated,
-                rewards=completion.rewards,
-                staleness=int(self.staleness(completion).max(initial=0)),
-                failed=completion.failed,
-                extras=completion.extras,
-                read=sum(len(turn.token_ids) for turn in completion.turns),
-            )
-            for completion in self.completions
-        ]
+        summaries = []
+        for each in self.completions:
+            lag, read = int(self.staleness(each).max(initial=0)), sum(len(turn.token_ids) for turn in each.turns)
+            fields = each.truncated, each.rewards, lag, each.failed, each.extras, read
+            summaries.append(CompletionSummary(len(each.token_ids), *fields))
         return GroupSummary(len(self.prompt_ids), summaries)
 
 
@@ -145,9 +138,9 @@ class Batch(msgspec.Struct):
     """The groups that one step trains on."""
 
     summaries: list[GroupSummary]
-    """Of all of them, in order, the same on every rank."""
+    """Of all the groups, in order, the same on every rank."""
     held: dict[int, Group]
-    """Those whose tokens are on this rank, by their place in the batch. Each is on exactly one rank."""
+    """The groups whose tokens are on this rank, by their place in the batch. Each is on exactly one rank."""
     probes: list[Group] = []
     """For the mismatch check alone, on every rank: what each replica has just sampled from the current weights."""
 

@@ -16,9 +16,8 @@ from dataclasses import dataclass, field
 
 from megatron_grpo.config.rollout import RolloutConfig
 from megatron_grpo.config.sampling import SamplingConfig
-from megatron_grpo.sampling import buffer, history
 from megatron_grpo.sampling.messages import Order, Report, Status, Verdict
-from megatron_grpo.sampling.state import Slot, State
+from megatron_grpo.sampling.state import Slot, State, next_prompt, remember, renew_buffer
 
 _DEFAULT_BOUND_BATCHES = 16
 # Under 1, so that what is generated ahead is used in time even when more groups are useful than expected.
@@ -81,7 +80,7 @@ class Controller:
         self._last_step = steps_after == 0
         draws_if_none_skipped = state.draws + max(0, self._bound - len(state.window))
         while len(state.window) < self._bound:
-            prompt = history.next_prompt(state, self._draw, settings, self._seed)
+            prompt = next_prompt(state, self._draw, settings, self._seed)
             state.window[state.next_position] = Slot(state.next_position, prompt)
             state.next_position += 1
         self._skipped_prompts = state.draws - draws_if_none_skipped
@@ -135,14 +134,14 @@ class Controller:
                 slot.counted = True
                 outcome.counted.append(slot.position)
                 outcome.useful += slot.verdict is Verdict.USEFUL
-                history.remember(state, slot, settings)
+                remember(state, slot, settings)
             if slot.verdict is not Verdict.USEFUL:
                 outcome.released.append(slot.position)
             if useful or slot.verdict is not Verdict.USEFUL:
                 del state.window[slot.position]
         for slot in reused:
             slot.reuses += 1
-        outcome.released += [slot.position for slot in buffer.renew(state, useful, settings)]
+        outcome.released += [slot.position for slot in renew_buffer(state, useful, settings)]
         self._carry_over(outcome)
         return outcome
 

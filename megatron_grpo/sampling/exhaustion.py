@@ -27,10 +27,8 @@ class ExhaustionCheck:
         if not settings.dynamic:
             return None
         if metrics["sampling/exhausted"] and settings.on_exhausted == "error":
-            return (
-                f"step {step} found fewer than {size} useful groups among {group_bound(settings, size)} "
-                f"(sampling.max_groups_per_step), and sampling.on_exhausted is error. {_diagnose([metrics])}"
-            )
+            found = f"step {step} found fewer than {size} useful groups among {group_bound(settings, size)}"
+            return f"{found} (sampling.max_groups_per_step), and sampling.on_exhausted is error. {_diagnose([metrics])}"
         own = {name: value for name, value in metrics.items() if name.startswith("sampling/")}
         self._empty_steps = [] if metrics["sampling/groups_useful"] else [*self._empty_steps, own]
         if (count := len(self._empty_steps)) < settings.max_empty_steps:
@@ -39,10 +37,8 @@ class ExhaustionCheck:
 
 
 def _diagnose(steps: Sequence[Mapping[str, float]]) -> str:
-    total, useful, right, wrong = (
-        int(sum(step[f"sampling/groups_{name}"] for step in steps))
-        for name in ("generated", "useful", "all_right", "all_wrong")
-    )
+    kinds = "generated", "useful", "all_right", "all_wrong"
+    total, useful, right, wrong = (int(sum(step[f"sampling/groups_{kind}"] for step in steps)) for kind in kinds)
     extremes = {step.get(f"sampling/reward_{end}") for step in steps for end in ("min", "max")} - {None}
     if not extremes:
         return "No reward applied to any completion: check the reward functions and their columns."

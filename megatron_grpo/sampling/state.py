@@ -1,7 +1,11 @@
-"""All that the controller remembers. Checkpoints hold it as it is, so a new field needs a default."""
+"""All that the controller remembers: its window, the replay buffer, and the prompts that gave no signal."""
+
+import random
+from collections.abc import Callable, Iterable
 
 import msgspec
 
+from megatron_grpo.config.sampling import SamplingConfig
 from megatron_grpo.sampling.messages import Verdict
 
 
@@ -15,7 +19,7 @@ class Slot(msgspec.Struct):
     version: int = 0
     """The policy's version when it started. None of its tokens is older."""
     verdict: Verdict | None = None
-    """The final one."""
+    """The filter's last verdict, once it needs no more completions."""
     promising: bool = False
     """It passed screening. From then on it is expected to be useful, or too many would be started."""
     priority: float = 0.0
@@ -25,6 +29,8 @@ class Slot(msgspec.Struct):
 
 
 class State(msgspec.Struct):
+    """Checkpoints hold it as it is, so a new field needs a default."""
+
     version: int = 0
     next_position: int = 0
     window: dict[int, Slot] = {}
@@ -49,3 +55,37 @@ class State(msgspec.Struct):
     def started(self) -> list[Slot]:
         """The slots that have a group."""
         return [slot for slot in (*self.window.values(), *self.buffer) if slot.replica is not None]
+
+
+def renew_buffer(state: State, fresh: Iterable[Slot], settings: SamplingConfig) -> list[Slot]:
+    """Add newly trained groups, keep the best that may still be used, best first, and return the others."""
+    max_age = settings.buffer_max_age or settings.max_staleness
+    candidates = sorted([*state.buffer, *fresh], key=lambda slot: (-slot.priority, -slot.position))
+    state.buffer = []
+    evicted: list[Slot] = []
+    for slot in candidates:
+        usable = slot.reuses < settings.buffer_max_reuse and state.version - slot.version <= max_age
+        (state.buffer if usable and len(state.buffer) < settings.buffer_size else evicted).append(slot)
+    return evicted
+
+
+def remember(state: State, slot: Slot, settings: SamplingConfig) -> None:
+    if not settings.skip_probability:
+        return
+    if slot.verdict in (Verdict.ALL_RIGHT, Verdict.ALL_WRONG):
+        state.no_signal[slot.prompt] = state.no_signal.get(slot.prompt, 0) + 1
+    else:
+        state.no_signal.pop(slot.prompt, None)
+
+
+def next_prompt(state: State, draw: Callable[[], int], settings: SamplingConfig, seed: int) -> int:
+    """Draw until a prompt is not passed over. None is passed over more than `max_skips` times in a row."""
+    while True:
+        prompt = draw()
+        state.draws += 1
+        skips = state.skips.pop(prompt, 0)
+        if state.no_signal.get(prompt, 0) < settings.skip_after or skips >= settings.max_skips:
+            return prompt
+        if random.Random(f"{seed}/{state.draws}").random() >= settings.skip_probability:
+            return prompt
+        state.skips[prompt] = skips + 1

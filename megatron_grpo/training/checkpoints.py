@@ -27,20 +27,20 @@ class Checkpoints:
         self._origin = Origin(world.from_first_rank(initial.fingerprint, str), public_settings(job.config))
         self._saved = open_run(job, world, self._origin.fingerprint, report.notice)
         self.step = self._saved.step if self._saved else 0
-        """The latest that has begun, in this job or an earlier one."""
+        """The latest step that has begun, in this job or an earlier one."""
         self.weights = MegatronWeights(self._saved.folder, job.architecture) if self._saved else None
         self._step_start = self._longest_step = 0.0
 
     def track(self, *parts: Stateful) -> None:
-        """These take their state from the checkpoint that the run resumes from, and go into every later one."""
+        """Load these parts' state from the checkpoint that the run resumes from, and save it in every later one."""
         self._parts, self._files = parts, ModelFiles.of(self._job) if self._world.rank == 0 else None
-        self._saver = Saver(self._job, self._world, self._files)
+        self.saver = Saver(self._job, self._world, self._files)
         if self._saved:
             for part in parts:
                 part.load_state_dict(self._saved)
 
     def steps(self) -> Iterator[int]:
-        """Those still to do."""
+        """The steps still to do. Each is timed, for the time limit."""
         while self.step < self._job.config.max_steps:
             self.step, self._step_start = self.step + 1, time.monotonic()
             yield self.step
@@ -49,29 +49,26 @@ class Checkpoints:
         """Why the job must save and stop after this step, if any rank has a reason."""
         self._longest_step = max(self._longest_step, time.monotonic() - self._step_start)
         # Another step, a save that may be under way, and the last save.
-        needed = self._longest_step + 2 * self._saver.seconds + 60 * self._settings.margin_minutes
+        needed = self._longest_step + 2 * self.saver.seconds + 60 * self._settings.margin_minutes
         cause = stop_cause(self._job.deadline, needed) if self._settings.save else None
         return next(filter(None, self._world.all_gather_object(cause, str | None)), None)
 
     def due(self, scores: Mapping[str, float], last: bool) -> bool:
         """Whether to save after this step, which may be the job's `last`."""
-        return self._settings.save and (last or self._saver.due(self.step, scores.get("eval/reward")))
+        return self._settings.save and (last or self.saver.due(self.step, scores.get("eval/reward")))
 
     def save(self, scores: Mapping[str, float], chunks: Iterable[CheckpointChunk]) -> None:
         records = {name: record for part in self._parts for name, record in part.state_dict().items()}
         for path in self._logs:  # They must not fall behind the checkpoint if the machine fails.
             if self._world.rank == 0 and path.exists():
                 flush(path)
-        self._saver.save(self.step, scores.get("eval/reward"), chunks, records | {"origin": self._origin})
-
-    def wait(self) -> None:
-        self._saver.wait()
+        self.saver.save(self.step, scores.get("eval/reward"), chunks, records | {"origin": self._origin})
 
     def export(self, tensors: Iterator[tuple[str, Tensor]]) -> Path:
         """Write `hf/`, even if the last checkpoint, which is several times as large, could not be written."""
         target = self._job.config.output_dir / "hf"
         try:
-            self.wait()
+            self.saver.wait()
         finally:
             if self._files:
                 export(tensors, self._files, target)

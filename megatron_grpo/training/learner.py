@@ -1,9 +1,9 @@
 """The training phase: from a batch of scored groups to new weights."""
 
 import functools
-import importlib
 import itertools
 import math
+import pkgutil
 import statistics
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -18,15 +18,13 @@ from megatron_grpo.checkpoint.training import REFERENCE, policy_reader, restore_
 from megatron_grpo.errors import GRPOError
 from megatron_grpo.launch.job import Job
 from megatron_grpo.model.fp8.delayed_scaling import DelayedScales, History
-from megatron_grpo.model.kernels import Kernels
 from megatron_grpo.model.layers.aux_loss import RouterAuxLoss
 from megatron_grpo.model.layers.logprobs import Scores
 from megatron_grpo.model.offload import OffloadedState
-from megatron_grpo.model.optimizer import Optimizer
+from megatron_grpo.model.optimizer import Optimizer, learning_rate
 from megatron_grpo.model.sharded import ShardedModel
 from megatron_grpo.model.weights.mapping import CheckpointChunk
 from megatron_grpo.objective.base import Metrics, Objective, mismatch_sums
-from megatron_grpo.objective.schedule import learning_rate
 from megatron_grpo.parallel.world import World
 from megatron_grpo.rollout.records import Batch, Group
 from megatron_grpo.serialization import Floats
@@ -41,17 +39,12 @@ class _State(msgspec.Struct):
 
 
 class Learner:
-    def __init__(
-        self, job: Job, world: World, kernels: Kernels, initial: Weights, stored: MegatronWeights | None
-    ) -> None:
+    def __init__(self, job: Job, world: World, initial: Weights, stored: MegatronWeights | None) -> None:
         """`stored` are the tensors of the checkpoint that the run resumes from."""
         config = job.config
         self._job, self._config, self._world, self._stored, self._skipped_in_a_row = job, config, world, stored, 0
-        module, name = config.loss.objective.implementation.split(":")
-        self._objective: Objective = getattr(importlib.import_module(f"megatron_grpo.objective.{module}"), name)(
-            config.loss
-        )
-        settings = config.model, config.parallel, job.architecture, kernels, world.device, config.rollout.temperature
+        self._objective: Objective = pkgutil.resolve_name(config.loss.objective.implementation)(config.loss)
+        settings = config.model, config.parallel, job.architecture, world.device, config.rollout.temperature
         self.policy = ShardedModel(policy_reader(stored) if stored else initial.read, *settings)
         self.optimizer = Optimizer(self.policy, config.optimizer)
         moved = functools.partial(stored.read, prefix=REFERENCE) if stored and stored.has(REFERENCE) else None
@@ -90,11 +83,8 @@ class Learner:
 
     def _update(self, minibatch: Minibatch, rate: float) -> dict[str, float] | None:
         """One optimizer update and its metrics, or None if its gradient was not finite."""
-        microbatches, learning, weight = (
-            minibatch.microbatches,
-            minibatch.learning,
-            self._config.loss.router_aux_loss_coef,
-        )
+        microbatches, learning = minibatch.microbatches, minibatch.learning
+        weight = self._config.loss.router_aux_loss_coef
         update = self._objective.prepare(minibatch.update, functools.partial(self._entropies, minibatch))
 
         def loss(index: int, scores: Scores) -> tuple[Tensor, Metrics]:
@@ -114,10 +104,9 @@ class Learner:
         norm = self.optimizer.step(rate)
         self._skipped_in_a_row = 0 if math.isfinite(norm) else self._skipped_in_a_row + 1
         if self._skipped_in_a_row >= self._config.guards.max_nonfinite_updates:
-            raise GRPOError(
-                f"the gradient was not finite in {self._skipped_in_a_row} updates in a row "
-                "(guards.max_nonfinite_updates). Check the rewards' scale, the learning rate and any loss.function"
-            )
+            count = f"{self._skipped_in_a_row} updates in a row (guards.max_nonfinite_updates)"
+            fix = "Check the rewards' scale, the learning rate and any loss.function"
+            raise GRPOError(f"the gradient was not finite in {count}. {fix}")
         return {**metrics, "grad_norm": norm, "learning_rate": rate} if math.isfinite(norm) else None
 
     def move_reference(self, share: float) -> None:

@@ -13,8 +13,7 @@ from megatron_grpo.launch.job import Job
 from megatron_grpo.launch.watchdog import Watchdog
 from megatron_grpo.metrics.reporter import Reporter
 from megatron_grpo.metrics.speed import peak_flops, speed_metrics
-from megatron_grpo.metrics.timing import PhaseTimer
-from megatron_grpo.metrics.trace import tracing
+from megatron_grpo.metrics.timing import PhaseTimer, tracing
 from megatron_grpo.model.kernels import check_fp8_rollouts, choose_kernels, describe
 from megatron_grpo.objective.guards import Guards
 from megatron_grpo.parallel.bridge import Bridge
@@ -43,11 +42,10 @@ class Trainer:
         self._checkpoints = Checkpoints(job, world, initial, self._report)
         self._report.start(world.device.type, self._checkpoints.step, job.config_file)
         source, stored = _source(job, world, bridge, watchdog, self._report), self._checkpoints.weights
-        self._device = Residency(source, lambda: Learner(job, world, kernels, initial, stored), offload)
+        self._device = Residency(source, lambda: Learner(job, world, initial, stored), offload)
         self._guards = Guards(config.guards, config.loss.beta)
-        self._exhaustion = ExhaustionCheck(
-            config.sampling, config.rollout.prompts_per_step, config.data.max_rejected_rate
-        )
+        batch_size, rejected = config.rollout.prompts_per_step, config.data.max_rejected_rate
+        self._exhaustion = ExhaustionCheck(config.sampling, batch_size, rejected)
         with self._device.trainer() as learner:
             self._report.notice(describe(kernels, config.model, learner.optimizer.adam, offload, config.rollout.fp8))
             self._checkpoints.track(source, learner, self._guards, self._exhaustion)
@@ -75,7 +73,7 @@ class Trainer:
             if failure:
                 break
             if interruption and not last:
-                checkpoints.wait()
+                checkpoints.saver.wait()
                 return self._close(
                     f"Saved and stopped after step {step}, because {interruption}. The same command resumes the run."
                 )

@@ -92,7 +92,7 @@ def _assemble(
 
 
 def _forward_only(units: Mapping[Item, Unit], objective: Objective) -> set[Item]:
-    """Those without a gradient, where it pays to run them apart from their group."""
+    """The items without a gradient, where it pays to run them apart from their group."""
     idle = set()
     for group in by_group(list(units)):
         zeros = [item for item in group if not objective.has_gradient(units[item])]
@@ -111,7 +111,5 @@ def _plan(items: Sequence[Item], job: Job) -> list[list[list[Item]]]:
 
 
 def _flops(items: Sequence[Item], targets: Mapping[Item, list[int]], job: Job) -> float:
-    runs = [
-        (run[0].prompt_length, [i.length for i in run], sum(sum(targets[i]) for i in run)) for run in by_group(items)
-    ]
-    return sum(forward_flops(job.architecture, *run) for run in runs)
+    runs = [(run[0].prompt_length, run, sum(sum(targets[item]) for item in run)) for run in by_group(items)]
+    return sum(forward_flops(job.architecture, prompt, [i.length for i in run], n) for prompt, run, n in runs)

@@ -57,11 +57,8 @@ def run_rank(job: Job, placement: Placement, show_errors: bool) -> None:
 @contextlib.contextmanager
 def _output_to(log: Path) -> Iterator[tuple[TextIO, TextIO]]:
     """Send all output, that of C libraries included, to `log`. Yields the real standard output and error."""
-    with (
-        open(os.dup(1), "w", buffering=1, errors="replace") as console,
-        open(os.dup(2), "w", buffering=1, errors="replace") as errors,
-        log.open("ab") as file,
-    ):
+    console, errors = (open(os.dup(number), "w", buffering=1, errors="replace") for number in (1, 2))  # noqa: SIM115
+    with console, errors, log.open("ab") as file:
 
         def point(output: int, error: int) -> None:
             sys.stdout.flush()

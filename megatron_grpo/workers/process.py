@@ -1,10 +1,12 @@
 """The rank's end of a worker process."""
 
 import contextlib
+import functools
 import multiprocessing
 import os
 import signal
 import subprocess
+import threading
 import time
 from pathlib import Path
 from typing import Any
@@ -14,8 +16,8 @@ from megatron_grpo.config.secrets import scrubbed
 from megatron_grpo.errors import InputError
 from megatron_grpo.launch.children import ChildProcesses
 from megatron_grpo.launch.placement import child_variables
-from megatron_grpo.workers.output import output_pipe
 
+_OUTPUT_LIMIT = 32 * 2**20
 _POLL_SECONDS, _EXIT_SECONDS = 0.1, 2.0
 
 
@@ -108,3 +110,21 @@ class Worker:
             return int(Path(f"/proc/{self._pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**30
         except OSError:  # It has just died.
             return 0.0
+
+
+@functools.cache
+def output_pipe() -> int:
+    """The descriptor to which all of this process's workers write. It leads to the rank's log, up to a limit."""
+    reader, writer = os.pipe()
+    threading.Thread(target=_copy, args=(reader,), daemon=True).start()
+    return writer
+
+
+def _copy(reader: int) -> None:
+    room = _OUTPUT_LIMIT
+    while chunk := os.read(reader, 2**16):
+        if room > 0:
+            room -= len(chunk)
+            notice = f"\n[Workers have printed {_OUTPUT_LIMIT >> 20} MiB. The rest is dropped.]\n" if room <= 0 else ""
+            with contextlib.suppress(OSError):  # A full disk must not block the workers.
+                os.write(2, chunk + notice.encode())

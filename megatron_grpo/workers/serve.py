@@ -2,8 +2,11 @@
 
 import contextlib
 import os
+import signal
 import sys
+import time
 import traceback
+import warnings
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -12,8 +15,8 @@ from megatron_grpo.errors import InputError
 from megatron_grpo.launch.placement import die_with_parent
 from megatron_grpo.launch.signals import noting_signals
 from megatron_grpo.text import encodable, shortened
-from megatron_grpo.workers.standby import dismiss, fork_standby
 
+_POLL_SECONDS = 0.05
 _TRACEBACK_CHARACTERS = 10_000
 
 
@@ -45,6 +48,21 @@ def serve(connection: Connection) -> None:
         if standby:
             dismiss(standby)
         connection.send(encodable(reply))
+
+
+def fork_standby() -> int:
+    """Fork a copy with the state from before a call, and return its id. The copy gets 0, once this one has died."""
+    original = os.getpid()
+    with warnings.catch_warnings(action="ignore"):  # that the copy has none of the other threads
+        copy = os.fork()
+    while not copy and os.getppid() == original:
+        time.sleep(_POLL_SECONDS)
+    return copy
+
+
+def dismiss(copy: int) -> None:
+    os.kill(copy, signal.SIGKILL)
+    os.waitpid(copy, 0)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,12 @@
 """Check the installation, the devices and the network. Under srun or torchrun, checks every rank."""
 
 import argparse
+import socket
+import warnings
 
-from megatron_grpo.cli.doctor.checks import examine
+from megatron_grpo.cli.doctor.checks import findings
+from megatron_grpo.errors import GRPOError
+from megatron_grpo.launch.placement import Placement, external_placement, prepare_rank
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -10,4 +14,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    examine(arguments.timeout)
+    """Print the findings, of which other ranks than the first print only their errors."""
+    placement = external_placement()
+    prepare_rank(placement or Placement(0, 1, 0, 1))
+    errors = 0
+    with warnings.catch_warnings(action="ignore"):
+        for finding in findings(placement, arguments.timeout):
+            errors += finding.level == "FAULT"
+            if not placement or placement.rank == 0:
+                print(finding, flush=True)
+            elif finding.level == "FAULT":
+                print(finding._replace(text=f"rank {placement.rank} on {socket.gethostname()}: {finding.text}"))
+    if errors:
+        raise GRPOError(f"found {errors} fault(s)")

@@ -3,17 +3,14 @@
 import importlib
 import importlib.util
 import shutil
-import socket
 import subprocess
 import sys
-import warnings
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from megatron_grpo.cli.doctor.collective import try_collective
-from megatron_grpo.cli.doctor.versions import installed, pinned
+from megatron_grpo.cli.doctor.collective import installed, pinned, try_collective
 from megatron_grpo.errors import GRPOError
-from megatron_grpo.launch.placement import Placement, external_placement, prepare_rank
+from megatron_grpo.launch.placement import Placement
 
 _IMAGE = "use the image of docker/Dockerfile"
 _NETWORK = (
@@ -31,23 +28,7 @@ class Finding(NamedTuple):
         return f"{self.level:6}{self.text}" + (f"\n      fix: {self.fix}" if self.fix else "")
 
 
-def examine(timeout: float) -> None:
-    """Print the findings, of which other ranks than the first print only their faults."""
-    placement = external_placement()
-    prepare_rank(placement or Placement(0, 1, 0, 1))
-    faults = 0
-    with warnings.catch_warnings(action="ignore"):
-        for finding in _findings(placement, timeout):
-            faults += finding.level == "FAULT"
-            if not placement or placement.rank == 0:
-                print(finding, flush=True)
-            elif finding.level == "FAULT":
-                print(finding._replace(text=f"rank {placement.rank} on {socket.gethostname()}: {finding.text}"))
-    if faults:
-        raise GRPOError(f"found {faults} fault(s)")
-
-
-def _findings(placement: Placement | None, timeout: float) -> Iterator[Finding]:
+def findings(placement: Placement | None, timeout: float) -> Iterator[Finding]:
     yield Finding("ok", f"Python {sys.version.split()[0]}")
     yield (found := _library("torch", "torch", "install torch as the README says"))
     if found.level == "FAULT":

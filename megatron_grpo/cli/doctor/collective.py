@@ -1,12 +1,12 @@
-"""Try a collective over all ranks. The launcher runs this module."""
+"""Try a collective over all ranks, and compare their libraries' versions. The launcher runs this module."""
 
+import importlib.metadata
 import sys
 import tempfile
 import time
 from datetime import timedelta
 from pathlib import Path
 
-from megatron_grpo.cli.doctor.versions import installed
 from megatron_grpo.errors import GRPOError
 from megatron_grpo.launch.placement import Placement, die_with_parent, prepare_rank
 from megatron_grpo.launch.ranks import launch
@@ -26,7 +26,7 @@ def try_collective(placement: Placement | None, timeout: float) -> str:
 
 
 def _all_reduce(placement: Placement, timeout: float) -> str:
-    """Sum over gloo, which carries messages, and on GPUs over NCCL. Also compares the ranks' versions."""
+    """Sum over gloo, which carries messages, and on GPUs over NCCL."""
     import torch
     import torch.distributed as dist
 
@@ -65,6 +65,19 @@ def _rank(folder: str, rank: str, launcher: str) -> None:
     except GRPOError as error:
         error_file(Path(results)).write_text(str(error))
         sys.exit(1)
+
+
+def installed(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def pinned(package: str) -> list[str]:
+    needs = importlib.metadata.requires("megatron-grpo") if installed("megatron-grpo") else []
+    pairs = (need.partition(";")[0].strip().partition("==") for need in needs or [])
+    return [version for name, _, version in pairs if name == package]
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What a run's figures say: warnings, and where its tokens and its time went."""
+"""What a run's metrics say: warnings, and where its tokens and its time went."""
 
 import statistics
 from collections.abc import Iterator
@@ -10,26 +10,18 @@ from megatron_grpo.metrics.report.runs import Record
 def warnings(run: Record) -> Iterator[str]:
     """Each compares the last fifth of the steps with a limit, or with the first fifth."""
     if (ends := _ends(run, "entropy")) and ends[1] < ends[0] / 4:
-        yield (
-            f"Entropy has collapsed, from {ends[0]:.3g} to {ends[1]:.3g}. Unless the task is solved, lower the "
-            "learning rate, raise loss.epsilon_high, or set guards.entropy_floor."
-        )
+        fix = "Unless the task is solved, lower the learning rate, raise loss.epsilon_high, or set guards.entropy_floor"
+        yield f"Entropy has collapsed, from {ends[0]:.3g} to {ends[1]:.3g}. {fix}."
     if (ends := _ends(run, "rollout/logprob_mismatch")) and ends[1] > max(3 * ends[0], 1e-3):
-        yield (
-            f"The mismatch between engine and trainer is rising, from {ends[0]:.2g} to {ends[1]:.2g}. "
-            "Use loss.vllm_importance_sampling_mode: token_truncate, or higher precision."
-        )
+        fix = "Use loss.vllm_importance_sampling_mode: token_truncate, or higher precision"
+        yield f"The mismatch between engine and trainer is rising, from {ends[0]:.2g} to {ends[1]:.2g}. {fix}."
     if (ends := _ends(run, "completions/clipped_ratio")) and ends[1] > 0.25:
-        yield (
-            f"Many completions are truncated: {ends[1]:.0%}. Raise rollout.max_completion_length, "
-            "or set advantage.overlong_buffer_length."
-        )
+        fix = "Raise rollout.max_completion_length, or set advantage.overlong_buffer_length"
+        yield f"Many completions are truncated: {ends[1]:.0%}. {fix}."
     useful, generated = _ends(run, "sampling/groups_useful"), _ends(run, "sampling/groups_generated")
     if useful and generated and useful[1] < generated[1] / 4:
-        yield (
-            f"Few groups are useful: {useful[1] / generated[1]:.0%} have rewards that differ. Use prompts nearer "
-            "to the model's level, or dynamic sampling with sampling.skip_probability."
-        )
+        fix = "Use prompts nearer to the model's level, or dynamic sampling with sampling.skip_probability"
+        yield f"Few groups are useful: {useful[1] / generated[1]:.0%} have rewards that differ. {fix}."
     latest = {name: ends[1] for name in run.series if (ends := _ends(run, name))}
     yield from (text for _, text in alerts(latest))
     if rejected := run.total("data/rejected_prompts"):
@@ -48,7 +40,7 @@ def tokens(run: Record) -> dict[str, float]:
 
 
 def seconds(run: Record) -> dict[str, float]:
-    names = {"training": "train", "generating, or waiting for it": "generate", "weight transfer": "sync"}
+    names = {"training": "train", "generating, or waiting for it": "generate", "weight sync": "sync"}
     parts = {label: run.total(f"time/{name}") for label, name in names.items()}
     return parts | {"evaluation": run.total("time/eval"), "other": max(0, run.total("time/step") - sum(parts.values()))}
 

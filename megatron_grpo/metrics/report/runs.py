@@ -19,7 +19,7 @@ _SAMPLES = 3
 class Record:
     name: str
     series: dict[str, dict[int, float]]
-    """Each figure, by step."""
+    """Each metric, by step."""
     samples: list[Sample]
 
     def values(self, name: str) -> list[float]:

@@ -1,4 +1,4 @@
-"""The model families. Each file here that has a class with a `model_type` is one. Nothing here imports torch."""
+"""The model families. Each class here that names a `model_type` is one. Nothing here imports torch."""
 
 import importlib
 import pkgutil

@@ -7,20 +7,10 @@ from megatron_grpo.errors import InputError
 from megatron_grpo.model.families.base import ATTENTION_NORM, MLP_NORM, Architecture, LayerTensor
 
 # Fields that change the computation, with the one value that the model implements.
-_FIXED: dict[str, Any] = {
-    "hidden_act": "silu",
-    "attention_bias": False,
-    "mlp_bias": False,
-    "attention_dropout": 0,
-    "is_causal": True,
-    "partial_rotary_factor": 1,
-    "quantization_config": None,
-    "auto_map": None,
-    "dual_chunk_attention_config": None,
-    "decoder_sparse_step": 1,
-    "mlp_only_layers": [],
-    "shared_expert_intermediate_size": 0,
-}
+_FIXED: dict[str, Any] = {"hidden_act": "silu", "is_causal": True, "partial_rotary_factor": 1, "attention_dropout": 0}
+_FIXED |= {"attention_bias": False, "mlp_bias": False}
+_FIXED |= {"decoder_sparse_step": 1, "mlp_only_layers": [], "shared_expert_intermediate_size": 0}
+_FIXED |= dict.fromkeys(("quantization_config", "auto_map", "dual_chunk_attention_config"))
 _LLAMA3_FIELDS = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
 _ROPE_FIELDS = {"default": (), "linear": ("factor",), "llama3": _LLAMA3_FIELDS}
 
@@ -60,9 +50,8 @@ class Llama(Architecture, model_type="llama"):
     def layer_tensors(self) -> Iterator[LayerTensor]:
         yield LayerTensor(ATTENTION_NORM, {"input_layernorm": (self.hidden,)})
         yield from self.qkv_tensors()
-        yield LayerTensor(
-            "self_attention.linear_proj.weight", {"self_attn.o_proj": (self.hidden, self.heads * self.head_dim)}, 1
-        )
+        shape = self.hidden, self.heads * self.head_dim
+        yield LayerTensor("self_attention.linear_proj.weight", {"self_attn.o_proj": shape}, 1)
         yield from self.mlp_tensors()
 
     def qkv_tensors(self) -> Iterator[LayerTensor]:

@@ -28,9 +28,8 @@ def rounded(tensor: Tensor, recipe: str, role: str, scale: Tensor | None = None)
     kind = E5M2 if role == "gradient" and not blocks else E4M3
     (rows, columns), limit = values.shape, torch.finfo(kind).max
     height, width = blocks[role == "weight"] if blocks else (rows, columns)
-    values = (
-        F.pad(values, (0, -columns % width, 0, -rows % height)).unflatten(1, (-1, width)).unflatten(0, (-1, height))
-    )
+    values = F.pad(values, (0, -columns % width, 0, -rows % height))
+    values = values.unflatten(1, (-1, width)).unflatten(0, (-1, height))
     if scale is None:
         scale = limit / values.abs().amax((1, 3), keepdim=True).clamp(min=1e-30)
         scale = scale.log2().floor().exp2() if blocks else scale
@@ -42,18 +41,6 @@ def rounded_weights(tensors: Iterable[tuple[str, Tensor]], recipe: str) -> Itera
     """What an engine holds after it has quantised these Hugging Face tensors."""
     for name, tensor in tensors:
         yield name, rounded(tensor, recipe, "weight") if name.endswith("_proj.weight") else tensor
-
-
-class _Replace(torch.autograd.Function):
-    """Takes a rounded value, and passes the gradient on as it is."""
-
-    @staticmethod
-    def forward(ctx: Any, _original: Tensor, value: Tensor) -> Tensor:
-        return value
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Any) -> Any:
-        return grads[0], None
 
 
 def emulate(linear: Any, recipe: str) -> None:
@@ -72,9 +59,8 @@ def emulate(linear: Any, recipe: str) -> None:
         return rounded(tensor, recipe, role, state.scale[slot])
 
     def forward(multiply: Any, input: Tensor, weight: Tensor, **options: Any) -> Tensor:
-        input, weight = (
-            _Replace.apply(x, cast(x.detach(), role)) for x, role in ((input, "input"), (weight, "weight"))
-        )
+        # Each takes its rounded value exactly, and passes its gradient on as it is.
+        input, weight = (cast(x, role) + (x - x.detach()) for x, role in ((input, "input"), (weight, "weight")))
         if not weight.requires_grad:  # Else megatron takes the weight for a frozen one, and goes another way.
             weight.requires_grad_()
         output = multiply(input=input, weight=weight, **options)

@@ -1,4 +1,4 @@
-"""The experts' balancing loss: transformers' formula, taken over the whole update so that no layout changes it.
+"""The router's auxiliary loss: transformers' formula, taken over the whole update so that no layout changes it.
 
 It is E x the sum over experts of (share of tokens routed to it) x (its mean probability). A first pass
 counts the shares. With those fixed, the loss is a term for each token, which micro-batches add up.

@@ -13,38 +13,38 @@ from megatron_grpo.model.layers.elementwise import SwiGLU
 
 def permute(tokens: Tensor, *args: Any, **options: Any) -> tuple[Any, ...]:
     """[tokens, h] -> a copy for each chosen expert, sorted by expert, and megatron's account of the copies."""
-    _, weights, sources, *rest = moe_utils.permute(tokens.detach()[:, :0], *args, **options)
-    return _Spread.apply(tokens, sources), weights, sources, *rest
+    _, weights, indices, *rest = moe_utils.permute(tokens.detach()[:, :0], *args, **options)
+    return _Spread.apply(tokens, indices), weights, indices, *rest
 
 
-def unpermute(copies: Tensor, sources: Tensor, restore_shape: torch.Size, **_: Any) -> Tensor:
-    return _Collect.apply(copies, sources, restore_shape[0])
+def unpermute(copies: Tensor, indices: Tensor, restore_shape: torch.Size, **_: Any) -> Tensor:
+    return _Collect.apply(copies, indices, restore_shape[0])
 
 
 class _Spread(torch.autograd.Function):
-    """Row i of the result is row `sources[i]` of the tokens, each of which is named equally often."""
+    """Row i of the result is row `indices[i]` of the tokens, each of which is named equally often."""
 
     @staticmethod
-    def forward(ctx: Any, tokens: Tensor, sources: Tensor) -> Tensor:
-        ctx.sources, ctx.tokens = sources, len(tokens)
-        return tokens.index_select(0, sources)
+    def forward(ctx: Any, tokens: Tensor, indices: Tensor) -> Tensor:
+        ctx.indices, ctx.tokens = indices, len(tokens)
+        return tokens.index_select(0, indices)
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
-        return _Collect.apply(grads[0], ctx.sources, ctx.tokens), None
+        return _Collect.apply(grads[0], ctx.indices, ctx.tokens), None
 
 
 class _Collect(torch.autograd.Function):
     """Sums each token's copies in float32, in the order of their experts."""
 
     @staticmethod
-    def forward(ctx: Any, copies: Tensor, sources: Tensor, tokens: int) -> Tensor:
-        ctx.sources = sources
-        return F.embedding_bag(sources.argsort(stable=True).view(tokens, -1), copies.detach(), mode="sum")
+    def forward(ctx: Any, copies: Tensor, indices: Tensor, tokens: int) -> Tensor:
+        ctx.indices = indices
+        return F.embedding_bag(indices.argsort(stable=True).view(tokens, -1), copies.detach(), mode="sum")
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
-        return grads[0].index_select(0, ctx.sources), None, None
+        return grads[0].index_select(0, ctx.indices), None, None
 
 
 class GroupedExperts(torch.nn.Module):

@@ -73,16 +73,9 @@ def _block_statistics(logits: Tensor, columns: Tensor, temperature: float) -> Te
 
 
 @fused
-def _block_gradient(
-    logits: Tensor,
-    columns: Tensor,
-    temperature: float,
-    normalizer: Tensor,
-    expected: Tensor,
-    by_logprob: Tensor,
-    by_entropy: Tensor | None,
-) -> Tensor:
+def _block_gradient(logits: Tensor, columns: Tensor, temperature: float, *by_target: Any) -> Tensor:
     """d logprob / d logit = onehot - p, and d entropy / d logit = p (expected logit - logit)."""
+    normalizer, expected, by_logprob, by_entropy = by_target
     dtype, logits, column = logits.dtype, _tempered(logits, temperature), columns.clamp(0, logits.shape[1] - 1)
     factor = by_logprob.unsqueeze(1) / -temperature
     if by_entropy is not None:
@@ -101,16 +94,8 @@ def _merge(parts: Tensor) -> Tensor:
 
 class _LogProbs(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        targets: Tensor,
-        temperature: float,
-        real_rows: int,
-        group: dist.ProcessGroup | None,
-        total: Tensor | None,
-    ) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, *options: Any) -> tuple[Tensor, ...]:
+        temperature, real_rows, group, total = options
         # Float64 keeps the rounding of hundreds of merges out of the entropy.
         merged = hidden.new_zeros(5, len(hidden), dtype=torch.float64)
         merged[0] = merged[3] = torch.finfo(torch.float32).min

@@ -24,9 +24,7 @@ class Sequences(NamedTuple):
     """[sequences + 1] The cumulative lengths, in int32."""
 
     def take(self, *tensors: Tensor) -> list[Tensor]:
-        return [
-            each[self.rows] if isinstance(self.rows, slice) else each.index_select(0, self.rows) for each in tensors
-        ]
+        return [x[self.rows] if isinstance(self.rows, slice) else x.index_select(0, self.rows) for x in tensors]
 
 
 class Call(NamedTuple):
@@ -87,7 +85,7 @@ def build_pack(groups: Sequence[Packed], alignment: int, device: torch.device, r
     early and a late one: late tokens have more keys to attend to.
     """
     tokens = pack_length(groups, alignment)
-    token_ids, positions, uses = np.zeros((3, tokens), np.int64)
+    token_ids, positions, uses = table = np.empty((3, tokens), np.int64)
     spans: list[tuple[range, range]] = []
     rows, targets = [NO_IDS], [NO_IDS]
 
@@ -108,17 +106,18 @@ def build_pack(groups: Sequence[Packed], alignment: int, device: torch.device, r
     add_segment(np.zeros(tokens - (spans[-1][1].stop if spans else 0), np.int32), 0)
 
     shares = _shares(tokens, ranks)
-    order = _joined([chunk for share in shares for chunk in share])
-    gathered_place, mine = np.empty_like(order), order.reshape(ranks, -1)[rank]
-    gathered_place[order] = np.arange(tokens)
-    local_place = gathered_place - rank * len(mine)
+    mine, gathered = shares[rank], [chunk for share in shares for chunk in share]
     calls = [
-        Call(_sequences(queries, local_place, device), _sequences(keys, gathered_place, device), causal=not number)
-        for number, (queries, keys) in enumerate(_attention_calls(spans, shares[rank]))
+        Call(_sequences(queries, mine, device), _sequences(keys, gathered, device), causal=not number)
+        for number, (queries, keys) in enumerate(_attention_calls(spans, mine))
     ]
-    local = local_place[np.concatenate(rows)]
-    own = (local >= 0) & (local < len(mine))
-    parts = token_ids[mine], positions[mine], uses[mine], local[own], np.concatenate(targets, dtype=np.int64)[own], own
+    place = np.full(tokens, -1)
+    for number, chunk in enumerate(mine):
+        place[chunk.start : chunk.stop] = np.arange(number * len(chunk), (number + 1) * len(chunk))
+    local = place.take(np.concatenate(rows))
+    own = local >= 0
+    inputs = np.concatenate([table[:, chunk.start : chunk.stop] for chunk in mine], axis=1)
+    parts = *inputs, local[own], np.concatenate(targets, dtype=np.int64)[own], own
     ids_here, positions_here, uses_here, *predictions = (_on(device, part) for part in parts)
     # Any format but "thd" makes megatron apply any rotary angles that it is given token by token.
     return Pack(ids_here, positions_here, Segments(qkv_format="sbhd", calls=calls, uses=uses_here), *predictions)
@@ -140,12 +139,16 @@ def _attention_calls(spans: list[tuple[range, range]], chunks: list[range]) -> l
     return [(segments, segments), *to_prompts, *across_cuts]
 
 
-def _sequences(runs: _Runs, place: np.ndarray, device: torch.device) -> Sequences:
-    rows = place[_joined([run for sequence in runs for run in sequence])]
-    lengths = [sum(map(len, sequence)) for sequence in runs]
-    bounds = _on(device, np.cumsum([0, *lengths], dtype=np.int32))
-    adjacent = (np.diff(rows) == 1).all()  # A slice needs no copy.
-    return Sequences(slice(int(rows[0]), int(rows[-1]) + 1) if adjacent else _on(device, rows), lengths, bounds)
+def _sequences(runs: _Runs, chunks: list[range], device: torch.device) -> Sequences:
+    """Find runs of the row's tokens among these equal chunks of it, laid end to end."""
+    shifts = sorted((chunk.start, chunk.stop, number * len(chunk) - chunk.start) for number, chunk in enumerate(chunks))
+    pieces = itertools.product(itertools.chain(*runs), shifts)
+    found = [(max(run.start, start) + shift, min(run.stop, stop) + shift) for run, (start, stop, shift) in pieces]
+    found, lengths = [(low, high) for low, high in found if low < high], [sum(map(len, each)) for each in runs]
+    bounds = _on(device, np.array([0, *itertools.accumulate(lengths)], np.int32))
+    if all(before[1] == after[0] for before, after in itertools.pairwise(found)):  # A slice needs no copy.
+        return Sequences(slice(found[0][0], found[-1][1]), lengths, bounds)
+    return Sequences(_on(device, np.concatenate([np.arange(*piece) for piece in found])), lengths, bounds)
 
 
 def _branches(completion: Completion) -> list[tuple[bool, Ints, Ints]]:
@@ -170,10 +173,6 @@ def _shares(tokens: int, ranks: int) -> list[list[range]]:
     return [[range(i * size, (i + 1) * size) for i in (rank, 2 * ranks - 1 - rank)] for rank in range(ranks)]
 
 
-def _joined(runs: Sequence[range]) -> np.ndarray:
-    return np.concatenate([np.arange(run.start, run.stop) for run in runs])
-
-
 def _on(device: torch.device, values: np.ndarray) -> Tensor:
-    """Does not wait for the device, which is still at work on the last micro-batch."""
+    """Copy to the device without waiting for it, as it is still at work on the last micro-batch."""
     return torch.from_numpy(values).to(device, non_blocking=True)

@@ -1,4 +1,4 @@
-"""Gather a sharded model's weights under Hugging Face's names, for the engine and the export."""
+"""Gather a sharded model's weights under Hugging Face's names, for the weight sync and the export."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -11,6 +11,8 @@ from torch import Tensor
 from megatron_grpo.model.families import Architecture
 from megatron_grpo.model.weights.mapping import ParamMapping, param_mappings
 from megatron_grpo.model.weights.shards import Shard
+
+_Mappings = list[ParamMapping]
 
 
 def stream_weights(
@@ -32,7 +34,7 @@ def stream_weights(
     for bucket in _buckets(param_mappings(model, ranks), owner, bucket_bytes / like.element_size()):
         stage, holder = owner(bucket[0])
         if ranks == stages == 1 and (holder is None or expert_group.size() == 1):  # Nothing travels, so none is copied.
-            yield from (source for mapping in bucket for source in mapping.to_hf([own[mapping.place]]))
+            yield from (named for mapping in bucket for named in mapping.to_hf([own[mapping.place]]))
             continue
         sizes = [math.prod(mapping.shard_shape(ranks)) for mapping in bucket]
         if stage == pipeline_group.rank() and holder in (None, expert_group.rank()):
@@ -51,9 +53,7 @@ def stream_weights(
             yield from mapping.to_hf([part.view(mapping.shard_shape(ranks)) for part in parts])
 
 
-def _buckets(
-    table: list[ParamMapping], owner: Callable[[ParamMapping], object], elements: float
-) -> Iterator[list[ParamMapping]]:
+def _buckets(table: _Mappings, owner: Callable[[ParamMapping], object], elements: float) -> Iterator[_Mappings]:
     """Runs of mappings with one owner that fit a bucket when gathered."""
     bucket: list[ParamMapping] = []
     filled = 0

@@ -42,9 +42,9 @@ class ParamMapping:
     layer: int
     """The layer it goes with. -1 is before the first, and the number of layers is after the last."""
     axis: int | None = None
-    """The axis along which tensor ranks split each source."""
+    """The axis along which tensor ranks split each Hugging Face tensor."""
     interleave: int = 1
-    """Over all ranks, the sources alternate this many times: once for each key-value head in attention."""
+    """Over all ranks, those tensors alternate this many times: once for each key-value head in attention."""
     padded_rows: int | None = None
     index: tuple[int, ...] = ()
     """Its place in the stack: none, (layer,) or (layer, expert)."""
@@ -72,16 +72,16 @@ class ParamMapping:
             shape[self.axis] //= ranks
         return shape
 
-    def to_shard(self, sources: Sequence[Any], rank: int, ranks: int) -> Tensor:
+    def to_shard(self, tensors: Sequence[Any], rank: int, ranks: int) -> Tensor:
         """Cut one rank's shard from tensors, or from safetensors slices, of which only that part is read."""
         if self.axis is None:
-            return torch.cat([source[:] for source in sources])
+            return torch.cat([tensor[:] for tensor in tensors])
         parts = []
-        for source, shape in zip(sources, self.hf_shapes.values(), strict=True):
+        for tensor, shape in zip(tensors, self.hf_shapes.values(), strict=True):
             width = (self.padded_rows or shape[self.axis]) // ranks
             start, stop = rank * width, min((rank + 1) * width, shape[self.axis])
             span = slice(start, stop) if start < stop else slice(0, 0)
-            parts.append(source[span] if self.axis == 0 else source[:, span])
+            parts.append(tensor[span] if self.axis == 0 else tensor[:, span])
         if self.padded_rows:
             return torch.nn.functional.pad(parts[0], (0, 0, 0, self.padded_rows // ranks - len(parts[0])))
         turns = max(1, self.interleave // ranks)
@@ -99,16 +99,14 @@ class ParamMapping:
         for name, part in zip(self.hf_shapes, parts, strict=True):
             yield name, part.flatten(0, 1)
 
-    def chunks(
-        self, flat: Tensor, rank: int, ranks: int, start: int = 0, prefix: str = ""
-    ) -> Iterator[CheckpointChunk]:
+    def chunks(self, flat: Tensor, rank: int, size: int, start: int = 0, prefix: str = "") -> Iterator[CheckpointChunk]:
         """Where elements `start` onward of a rank's flattened shard lie in a checkpoint. The chunks are views.
 
         The optimizer's ranges begin and end in mid-row, so a run of rows gives up to three chunks.
         """
-        dims, width = len(self.shape), math.prod(self.shard_shape(ranks)[1:])
+        dims, width = len(self.shape), math.prod(self.shard_shape(size)[1:])
         column, first = rank * width if self.axis == 1 else 0, 0
-        for row, rows in self._rows(rank, ranks):
+        for row, rows in self._rows(rank, size):
             low, high = max(start, first * width), min(start + len(flat), (first + rows) * width)
             while low < high:
                 down, across = divmod(low, width)
@@ -128,7 +126,7 @@ class ParamMapping:
         if self.padded_rows or self.interleave > 1 or ranks == 1:
             return [(rank * rows, min(rows, self.shape[0] - rank * rows))]
         each = rows // len(self.hf_shapes)  # A checkpoint has all of the gate's rows before those of the other half.
-        return [((source * ranks + rank) * each, each) for source in range(len(self.hf_shapes))]
+        return [((half * ranks + rank) * each, each) for half in range(len(self.hf_shapes))]
 
 
 def param_mappings(model: Architecture, tensor_ranks: int) -> list[ParamMapping]:
@@ -136,9 +134,9 @@ def param_mappings(model: Architecture, tensor_ranks: int) -> list[ParamMapping]
     h, rows = model.hidden, padded_vocab(model, tensor_ranks)
     table = [ParamMapping(EMBEDDING, {"model.embed_tokens.weight": (model.vocab, h)}, -1, 0, padded_rows=rows)]
     for layer in range(model.layers):
-        for key, sources, axis, interleave, expert in model.layer_tensors():
+        for key, tensors, axis, interleave, expert in model.layer_tensors():
             kind, index = "bias" if key.endswith("bias") else "weight", (layer,) if expert is None else (layer, expert)
-            shapes = {f"model.layers.{layer}.{source}.{kind}": shape for source, shape in sources.items()}
+            shapes = {f"model.layers.{layer}.{name}.{kind}": shape for name, shape in tensors.items()}
             stack = (model.layers, model.experts)[: len(index)]
             table.append(ParamMapping(LAYERS + key, shapes, layer, axis, interleave, index=index, stack=stack))
     table.append(ParamMapping("decoder.final_layernorm.weight", {"model.norm.weight": (h,)}, model.layers))

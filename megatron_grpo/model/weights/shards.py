@@ -28,7 +28,7 @@ class Shard(NamedTuple):
     mapping: ParamMapping
     parameter: torch.nn.Parameter
     is_copy: bool
-    """Another tensor rank or pipeline stage has the same values, and speaks for them."""
+    """Another tensor rank or pipeline stage has the same values, and writes them to checkpoints."""
     slot: int | None = None
     """Its place in a stacked parameter."""
 

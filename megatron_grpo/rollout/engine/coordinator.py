@@ -16,6 +16,7 @@ from megatron_grpo.serialization import decode_msgpack, encode_message
 
 # A status travels in a frame of fixed size. Reports that do not fit wait for the next one.
 _MAX_REPORTS = 32
+_Check = Callable[[], bool]
 _News = tuple[list[Status] | None, list[NextTurn]]
 
 
@@ -49,12 +50,7 @@ class Coordinator:
         self._exchange: dist.Work | None = None
 
     def generate(
-        self,
-        controller: Controller,
-        replica: Replica,
-        times: Times,
-        called: Callable[[], bool] = bool,
-        alone: bool = False,
+        self, controller: Controller, replica: Replica, times: Times, called: _Check = bool, alone: bool = False
     ) -> None:
         """Run until the controller has its batch, or the first rank is `called`.
 
@@ -84,7 +80,7 @@ class Coordinator:
                 times.whole += time.perf_counter() - entered
                 return
 
-    def _poll(self, replica: Replica, called: Callable[[], bool], alone: bool) -> list[Status] | None:
+    def _poll(self, replica: Replica, called: _Check, alone: bool) -> list[Status] | None:
         """All replicas' statuses if an exchange has ended. Only a replica with nothing to generate waits for it."""
         if self._exchange is None:
             status = replica.status(_MAX_REPORTS, self._lockstep)

@@ -22,7 +22,7 @@ def engine_options(job: Job, max_length: int, on_gpu: bool) -> dict[str, Any]:
     options = {
         "model": str(job.model_folder),
         "dtype": _dtype(job),
-        # The engine starts on random weights, so a faulty transfer shows in the first step's mismatch.
+        # The engine starts on random weights, so a broken weight sync shows in the first step's mismatch.
         "load_format": "dummy",
         "distributed_executor_backend": "external_launcher",
         "tensor_parallel_size": rollout.vllm_tensor_parallel_size,

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -197,7 +197,7 @@ class Replica:
         seed = int.from_bytes(hashlib.blake2b(key.encode(), digest_size=7).digest())
         context = completion.context(group.prompt_ids)
         left = min(decoding.max_tokens - len(completion.token_ids), self.resources.max_length - len(context))
-        self._engine.add(request, context, left, decoding, seed, self._version)
+        self._engine.add(request, context, replace(decoding, max_tokens=left), seed, self._version)
         self._running[request] = position, member
 
     def _score_if_finished(self, position: int) -> None:

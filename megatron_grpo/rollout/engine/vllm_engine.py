@@ -20,6 +20,8 @@ from megatron_grpo.serialization import Ints
 
 @dataclass(frozen=True)
 class Decoding:
+    """Arguments of vLLM's `SamplingParams`."""
+
     max_tokens: int
     temperature: float
     top_p: float = 1.0
@@ -55,21 +57,12 @@ class Engine:
             # `LLM()`'s defaults suit the device. With any other context, an engine step has only 2,048 tokens.
             self._engine = LLMEngine(arguments.create_engine_config(UsageContext.LLM_CLASS), executor, log_stats=False)
 
-    def add(self, request: str, context: Ints, max_tokens: int, decoding: Decoding, seed: int, version: int) -> None:
+    def add(self, request: str, context: Ints, decoding: Decoding, seed: int, version: int) -> None:
         """Start a request. `version` is that of the weights in the engine, which each of its tokens records."""
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
-        parameters = SamplingParams(
-            max_tokens=max_tokens,
-            temperature=decoding.temperature,
-            top_p=decoding.top_p,
-            top_k=decoding.top_k,
-            seed=seed,
-            stop_token_ids=self._stop_ids,
-            logprobs=0,
-            detokenize=False,
-            output_kind=RequestOutputKind.DELTA,
-        )
+        outputs: dict[str, Any] = {"logprobs": 0, "detokenize": False, "output_kind": RequestOutputKind.DELTA}
+        parameters = SamplingParams(**vars(decoding), **outputs, seed=seed, stop_token_ids=self._stop_ids)
         self._engine.add_request(request, {"prompt_token_ids": context.tolist()}, parameters)
         self._requests[request] = version, [], []
 
@@ -107,7 +100,7 @@ class Engine:
         self._engine.collective_rpc("reload_weights", kwargs={"weights_iterator": tensors})
         if self._on_cpu:
             self._engine.apply_model(repack_output_layer)
-        if self._asleep:  # Only now, when the transfer's buckets no longer need the room.
+        if self._asleep:  # Only now, when the weight sync's buckets no longer need the room.
             torch.cuda.empty_cache()
             self._engine.wake_up(tags=["kv_cache"])
             self._asleep = False
@@ -133,9 +126,7 @@ def _check_build(device: str) -> None:
     from vllm.platforms import current_platform
 
     if device == "cuda" and current_platform.is_cpu():
-        raise InputError(
-            'torch sees a GPU, but vLLM is built for CPUs: pip install ".[gpu]" into a new environment, '
-            'or set CUDA_VISIBLE_DEVICES="" to train on the CPU'
-        )
+        fix = 'pip install ".[gpu]" into a new environment, or set CUDA_VISIBLE_DEVICES="" to train on the CPU'
+        raise InputError(f"torch sees a GPU, but vLLM is built for CPUs: {fix}")
     if device == "cpu" and not current_platform.is_cpu():
         raise InputError("torch sees no GPU, and vLLM is not built for CPUs: `megatron-grpo doctor` says what to do")

@@ -40,19 +40,16 @@ class Conversations:
             cause = f"with the text from reset, a prompt has {len(turn.token_ids)} tokens (environment.max_length)"
             self.pool.give_up(key, cause)
         if rendered is None or len(turn.token_ids) >= self._max_length:
-            turn, completion.failed = (
-                Turn(0, np.array(self._tokenizer.encode(row["prompt"]), np.int32), "nothing"),
-                True,
-            )
+            turn = Turn(0, np.array(self._tokenizer.encode(row["prompt"]), np.int32), "nothing")
+            completion.failed = True
         counts = {"environment/turns": 0, "environment/rows": 1, "tools/call_frequency": 0, "tools/failures": 0}
         while True:
             ending: FinishReason = yield turn
             counts["environment/turns"] += 1
             own = completion.token_ids[turn.start :].tolist()
             said = self._tokenizer.decode(own[:-1] if ending == "stop" else own)
-            reply = (
-                self._tokenizer.read_reply(own, history) if self._has_tools and ending == "stop" else Reply(said, [])
-            )
+            may_call = self._has_tools and ending == "stop"
+            reply = self._tokenizer.read_reply(own, history) if may_call else Reply(said, [])
             calls, listed = reply.calls, _structured(reply, counts["tools/call_frequency"])
             message: Message = {"role": "assistant", "content": said, **({"tool_calls": listed} if calls else {})}
             completion.messages.append(message)
@@ -126,14 +123,9 @@ class Conversations:
 
 def _structured(reply: Reply, earlier: int) -> list[dict[str, Any]]:
     """The calls as templates take them. Mistral's insist on ids of nine letters and digits."""
-    return [
-        {
-            "id": call.id or f"call{number % 10**5:05}",
-            "type": "function",
-            "function": {"name": call.name, "arguments": call.arguments},
-        }
-        for number, call in enumerate(reply.calls, start=earlier + 1)
-    ]
+    calls = enumerate(reply.calls, start=earlier + 1)
+    named = [(call.id or f"call{n % 10**5:05}", {"name": call.name, "arguments": call.arguments}) for n, call in calls]
+    return [{"id": name, "type": "function", "function": function} for name, function in named]
 
 
 def forked(start: int, ids: Ints, prompt_ids: Ints) -> Turn:

@@ -33,20 +33,16 @@ class Answer:
 class EnvironmentPool:
     def __init__(self, settings: EnvironmentConfig, workers: WorkerSettings) -> None:
         self._settings = settings
-        self._lanes = [
-            (ThreadPoolExecutor(1), Worker(workers, "the environment and its tools", EnvironmentService, settings))
-            for _ in range(settings.workers)
-        ]
+        arguments = workers, "the environment and its tools", EnvironmentService, settings
+        self._lanes = [(ThreadPoolExecutor(1), Worker(*arguments)) for _ in range(settings.workers)]
         self.first_failure: str | None = None
         thread, worker = self._lanes[0]
         described = thread.submit(worker.call, "describe", timeout=workers.start_timeout, setting="parallel.timeout")
         self.schemas, gives_reward = described.result()
         if gives_reward != any(reward.function == "environment" for reward in workers.rewards):
-            raise InputError(
-                "the environment has get_reward: add `environment` to rewards, with weight 0 if it is not to count"
-                if gives_reward
-                else "rewards has `environment`, but the environment has no method get_reward"
-            )
+            unused = "the environment has get_reward: add `environment` to rewards, with weight 0 if it is not to count"
+            missing = "rewards has `environment`, but the environment has no method get_reward"
+            raise InputError(unused if gives_reward else missing)
 
     def reset(self, key: str, row: Row) -> Future[Answer]:
         return self._submit(key, lambda call: Answer(text=call("reset", row)))

@@ -93,7 +93,7 @@ class EnvironmentService:
         return None if reward is None else float(reward)
 
     def discard(self, key: str) -> None:
-        """One that failed or was left in mid-conversation is not used again."""
+        """Drop an environment that failed or was left in mid-conversation, so that it is not used again."""
         self._busy.pop(key, None)
 
     def _environment(self, key: str) -> Any:

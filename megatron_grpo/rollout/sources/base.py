@@ -26,4 +26,4 @@ class BatchSource(Stateful, abc.ABC):
         """Give up device memory, until the next `load_weights`."""
 
     def close(self) -> None:
-        """End its processes."""
+        """End the engine and the worker processes."""

@@ -53,7 +53,7 @@ class ColocatedSource(BatchSource):
         self._replica, stream = Replica(task, resources), prompts.stream(config.data.shuffle, config.seed)
         self.controller = Controller(config.sampling, rollout, config.seed, lambda: prompts.next_usable(stream.draw))
         digest = prompts.digest()
-        self._carried = PartialRollouts(self.controller, stream, digest, self._replica, coordinator, report.notice)
+        self._partial = PartialRollouts(self.controller, stream, digest, self._replica, coordinator, report.notice)
         self._values = ValueEstimator(config.advantage, rollout, coordinator, self._metrics.shaped_reward)
 
     def generate(self, step: int, called: Callable[[], bool] = bool) -> bool:
@@ -119,17 +119,17 @@ class ColocatedSource(BatchSource):
         self._replica.pause()
         for member in range(_PROBE_COMPLETIONS):
             seed = (step * coordinator.replicas + coordinator.replica) * _PROBE_COMPLETIONS + member
-            self._engine.add(f"probe.{member}", ids, room, self._replica.task.decoding, seed, 0)
+            self._engine.add(f"probe.{member}", ids, Decoding(room, self._config.rollout.temperature), seed, 0)
         while len(ended) < _PROBE_COMPLETIONS:
             ended += self._engine.step()
         group = Group(0, ids, [Completion(**each.tokens.arrays(), finish_reason="stop", rewards={}) for each in ended])
         return list(filter(None, self._world.all_gather_object(group if coordinator.leads else None, Group | None)))
 
     def state_dict(self) -> dict[str, Any]:
-        return self._carried.state_dict() | self._metrics.state_dict()
+        return self._partial.state_dict() | self._metrics.state_dict()
 
     def load_state_dict(self, saved: SavedState) -> None:
-        self._carried.load_state_dict(saved)
+        self._partial.load_state_dict(saved)
         self._metrics.load_state_dict(saved)
 
     def load_weights(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
@@ -170,11 +170,8 @@ class ColocatedSource(BatchSource):
     def _gather(self, outcome: Outcome, replica: Replica) -> tuple[dict[int, Group], dict[int, GroupSummary]]:
         """The groups of an outcome that are on this rank, and the all-gathered summaries of all its groups."""
         replica.await_scores(outcome.counted)
-        groups = {
-            position: msgspec.structs.replace(replica.groups[position], version=outcome.version)
-            for position in (*outcome.counted, *outcome.batch)
-            if self._coordinator.leads and position in replica.groups
-        }
+        here = [p for p in (*outcome.counted, *outcome.batch) if self._coordinator.leads and p in replica.groups]
+        groups = {p: msgspec.structs.replace(replica.groups[p], version=outcome.version) for p in here}
         replica.release(outcome.released)
         own = {position: group.summary() for position, group in groups.items()}, self._resources.first_failure
         parts = self._world.all_gather_object(own, tuple[dict[int, GroupSummary], str | None])

@@ -9,6 +9,8 @@ from megatron_grpo.config.data import EvalConfig
 from megatron_grpo.rollout.records import CompletionSummary, GroupSummary, named_reward, total_reward
 from megatron_grpo.rollout.sources.metrics import RolloutMetrics
 
+_Result = tuple[str, GroupSummary, Sequence[str]]
+
 
 def pass_at(k: int, right: Sequence[bool]) -> float:
     """The chance that k of these completions, drawn without replacement, hold a right one (Chen et al., 2021)."""
@@ -34,10 +36,7 @@ def _prompt_metrics(right: Sequence[bool | None], votes: Sequence[str], k: int) 
 
 
 def evaluation_metrics(
-    results: Sequence[tuple[str, GroupSummary, Sequence[str]]],
-    settings: EvalConfig,
-    deciding: Sequence[str],
-    rollouts: RolloutMetrics,
+    results: Sequence[_Result], settings: EvalConfig, deciding: Sequence[str], rollouts: RolloutMetrics
 ) -> dict[str, float]:
     """From each prompt's label, group and votes. The first of `deciding` that applies says what is right."""
     judge, k = rollouts.filter, settings.num_generations

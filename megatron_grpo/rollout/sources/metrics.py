@@ -75,10 +75,8 @@ class RolloutMetrics:
             name = settings.filter_reward
             self._key_checked = self.filter.check_reward_key("sampling.filter_reward", name, completions)
         verdicts = {position: self.filter.useless_verdict(group) for position, group in counted.items()}
-        useful, right, wrong = (
-            {position for position in verdicts if verdicts[position] is verdict}
-            for verdict in (None, Verdict.ALL_RIGHT, Verdict.ALL_WRONG)
-        )
+        kinds = None, Verdict.ALL_RIGHT, Verdict.ALL_WRONG
+        useful, right, wrong = ({position for position in verdicts if verdicts[position] is kind} for kind in kinds)
 
         def tokens(positions: Iterable[int]) -> int:
             return sum(each.length for position in positions for each in summaries[position].completions)

@@ -12,7 +12,7 @@ from megatron_grpo.metrics.reporter import Listener
 from megatron_grpo.parallel.world import World
 from megatron_grpo.rollout.records import Batch, Completion, Group, GroupSummary, Rewards
 from megatron_grpo.rollout.sources.base import BatchSource
-from megatron_grpo.rollout.sources.prompts import load_prompts
+from megatron_grpo.rollout.sources.setup import load_prompts
 from megatron_grpo.state import SavedState
 
 

@@ -16,20 +16,10 @@ from megatron_grpo.state import SavedState
 
 # Groups that were sampled, scored or judged under other values of these would be trained on wrongly.
 _SHAPE_GROUPS = (
-    "rewards",
-    "sampling.",
-    "scoring.pass_threshold",
-    "rollout.prompts_per_step",
-    "rollout.num_generations",
-    "rollout.max_completion_length",
-    "rollout.temperature",
-    "data.chat_template",
-    "environment.factory",
-    "environment.tools",
-    "environment.max_length",
-    "environment.max_turns",
-    "advantage.estimator",
-    "advantage.value_samples",
+    *("rewards", "sampling.", "scoring.pass_threshold", "data.chat_template"),
+    *("rollout.prompts_per_step", "rollout.num_generations", "rollout.max_completion_length", "rollout.temperature"),
+    *("environment.factory", "environment.tools", "environment.max_length", "environment.max_turns"),
+    *("advantage.estimator", "advantage.value_samples"),
 )
 
 

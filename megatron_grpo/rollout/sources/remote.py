@@ -152,7 +152,7 @@ class EngineServer:
         self._answer(reply)
 
     def _answer(self, reply: _Reply) -> None:
-        """The first rank speaks for all. Groups and state are spread over the trainer's ranks."""
+        """The first engine rank sends metrics and summaries. Groups and state are spread over the trainer's ranks."""
         trainers, first = self._bridge.trainers, self._world.rank == 0
         common: dict[str, Any] = {"summaries": reply.summaries, "metrics": reply.metrics, "probes": reply.probes}
         replies = [_Reply(**common) if first else _Reply() for _ in range(trainers)]

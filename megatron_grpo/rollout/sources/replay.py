@@ -21,10 +21,8 @@ class ReplaySource(BatchSource):
         self._settings, self._size, self._world = job.config.sampling, job.config.rollout.prompts_per_step, world
         self._file, self._metrics = RolloutFile(path, job.config, job.architecture), RolloutMetrics(job.config)
         if short := self._file.short_steps:
-            report.notice(
-                f"{len(short)} steps in {path} have fewer groups than rollout.prompts_per_step. "
-                f"The first is step {short[0]}"
-            )
+            problem = f"{len(short)} steps in {path} have fewer groups than rollout.prompts_per_step"
+            report.notice(f"{problem}. The first is step {short[0]}")
 
     def collect(self, step: int) -> tuple[Batch, dict[str, float]]:
         settings, size, summaries, useful = self._settings, self._size, {}, []

@@ -1,11 +1,15 @@
-"""Set up a rank for generating: its prompts, its workers and its engine."""
+"""Set up what a rank's source needs: its prompts, its workers and its engine."""
 
 import functools
+import itertools
+import os
 import uuid
 from collections.abc import Callable
 from typing import Any
 
+from megatron_grpo.data.checking import checked_rows
 from megatron_grpo.data.prompts import Prompts
+from megatron_grpo.data.row_store import Contents, RowStore, write_rows
 from megatron_grpo.data.template import tool_probe
 from megatron_grpo.data.tokenizer import Tokenizer, load_tokenizer
 from megatron_grpo.errors import InputError
@@ -18,7 +22,10 @@ from megatron_grpo.rollout.engine.replica import RolloutResources
 from megatron_grpo.rollout.engine.vllm_engine import Engine
 from megatron_grpo.rollout.environments.conversation import Conversations
 from megatron_grpo.rollout.environments.pool import EnvironmentPool
-from megatron_grpo.rollout.sources.prompts import load_prompts
+
+# A dataset of training prompts with more rows than this is tokenised as it is drawn, but for a sample.
+_TOKENISED_ROWS = 20_000
+_FIX = "set data.chat_template"
 
 
 def set_up(
@@ -54,11 +61,24 @@ def _tokenizer(job: Job, tools: list[dict[str, Any]]) -> Tokenizer:
         try:
             text = tokenizer.template.render(tool_probe())
         except Exception as error:
-            raise InputError(
-                f"the chat template cannot show a tool's result ({error}): set data.chat_template"
-            ) from None
+            raise InputError(f"the chat template cannot show a tool's result ({error}): {_FIX}") from None
         if any(tool["function"]["name"] not in text for tool in tools):
-            raise InputError(
-                "the chat template does not show the model its tools and their results: set data.chat_template"
-            )
+            raise InputError(f"the chat template does not show the model its tools and their results: {_FIX}")
     return tokenizer
+
+
+def load_prompts(
+    split: str, job: Job, limit: int, tokenizer: Tokenizer, world: World, notify: Callable[[str], None]
+) -> Prompts:
+    """The `train` or `test` prompts of at most `limit` tokens. The first rank reads and checks the datasets."""
+    data, held_out, columns = job.config.data, job.config.eval, job.config.completion_columns
+    datasets, max_rows = (held_out.datasets, held_out.max_prompts) if split == "test" else (data.datasets, None)
+    prompts = Prompts(tokenizer, job.architecture.vocab, data, columns, notify)
+    # Evaluations may share a folder. Training has it alone, and so replaces what a killed job left.
+    owner = "" if job.training else f"-{world.from_first_rank(os.getpid, int)}"
+    for number, dataset in enumerate(datasets if job.training or split == "test" else ()):
+        path = job.logs / f".prompts-{split}-{number}{owner}"
+        rows = itertools.islice(checked_rows(dataset, data, split, columns), max_rows)
+        store = RowStore(path, world.from_first_rank(functools.partial(write_rows, path, rows), Contents))
+        prompts.add(dataset, store, limit, split == "test" or len(store) <= _TOKENISED_ROWS, world)
+    return prompts

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from megatron_grpo.config.objective import AdvantageConfig
 from megatron_grpo.config.rollout import RolloutConfig
 from megatron_grpo.data.rows import Row
-from megatron_grpo.objective.values import step_starts
+from megatron_grpo.objective.advantages import step_starts
 from megatron_grpo.rollout.engine.coordinator import Coordinator, Times
 from megatron_grpo.rollout.engine.replica import Replica
 from megatron_grpo.rollout.records import NO_IDS, Completion, CompletionSummary, Group, TokenData
