@@ -21,8 +21,8 @@ def check(name, layout, tmp_path):
     config = load_config(case / "config.yaml", checker["parse_layout"](layout)[1])
     run = train_on_stack(merged(public_settings(config), output_dir=str(tmp_path / "run")))
     expected = json.loads((case / "expected.json").read_text())
-    assert checker["metric_errors"](expected["steps"], run) == []
-    assert checker["model_errors"](expected["final_model"], case, run) == []
+    assert checker["metric_faults"](expected["steps"], run) == []
+    assert checker["model_faults"](expected["final_model"], case, run) == []
 
 
 @on("cuda", "cuda-image", "te", "te-image")
