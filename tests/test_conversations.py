@@ -183,7 +183,7 @@ def test_an_environments_reward_is_never_dropped_unnoticed():
 
 @pytest.mark.parametrize("fault", ["hang", "exit", "eat"])
 def test_a_stuck_tool_spares_the_state_of_every_environment_on_its_worker(fault):
-    environment = {"factory": f"{FUNCTIONS}:SamplingMetrics", "timeout": 0.5 if fault == "hang" else 60, "workers": 1}
+    environment = {"factory": f"{FUNCTIONS}:Tally", "timeout": 0.5 if fault == "hang" else 60, "workers": 1}
     config = make_config(environment=environment, scoring={"max_memory_gib": 0.5}, rewards=["environment"])
     with contextlib.closing(EnvironmentPool(config.environment, config.workers)) as pool:
 

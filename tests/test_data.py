@@ -278,7 +278,8 @@ def test_a_rollout_file_must_fit_the_settings(tmp_path):
     groups = random_groups(1, 2, 2)
     path = write_lines(tmp_path / "r.jsonl", groups)
     path.write_bytes(path.read_text().replace("\n", "\r\n\r\n").encode("utf-8-sig"))
-    assert [group.prompt_ids for group in open_rollouts(path).read(1)] == [group["prompt_ids"] for group in groups]
+    file = open_rollouts(path)
+    assert [file.read(place).prompt_ids.tolist() for place in file.offsets[1]] == [g["prompt_ids"] for g in groups]
     assert (open_rollouts(path).short_steps, open_rollouts(path, prompts_per_step=3).short_steps) == ([], [1])
     for settings, message in [
         ({"max_steps": 2}, "ends at step 1"),
@@ -292,5 +293,5 @@ def test_a_rollout_file_must_fit_the_settings(tmp_path):
     with pytest.raises(InputError, match=r"line 3: .*truncated"):
         open_rollouts(path)
     path.write_bytes(gzip.compress(path.read_bytes()))
-    with pytest.raises(InputError, match="gzipped: unpack it"):
+    with pytest.raises(InputError, match="is uncompressed JSON Lines"):
         open_rollouts(path)

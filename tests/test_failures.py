@@ -160,7 +160,8 @@ def test_the_rendezvous_of_one_node_is_on_loopback_and_a_port_in_use_is_named(st
             command(settings), env=environment(**place), capture_output=True, text=True, timeout=300
         )
     assert result.returncode == 2 and "Address already in use" in result.stderr and "MASTER_PORT" in result.stderr
-    rank, _ = start(settings, env=environment(**place))
+    # A process that another test forked meanwhile may still hold that port.
+    rank, _ = start(settings, env=environment(**place | {"MASTER_PORT": str(free_port())}))
     assert listening([rank.pid]) == {"127.0.0.1"}
 
 

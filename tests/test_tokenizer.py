@@ -80,4 +80,4 @@ def test_a_response_template_decides_how_tool_calls_are_read(tmp_path, tiny):
     assert found(f"20 <use> {call} </use> <use> {call} </use>") == [("double", {"x": 4}, None, None)] * 2
     assert found(f"20 {call}") == []
     for broken in ("{broken", "[1]", ""):
-        assert [bool(each.fault) for each in found(f"<use> {broken} </use>")] == [True]
+        assert [bool(each.error) for each in found(f"<use> {broken} </use>")] == [True]

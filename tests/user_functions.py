@@ -150,7 +150,7 @@ class Game:
         return len(" ".join(self.said)) % 7
 
 
-class SamplingMetrics:
+class Tally:
     """Keeps what its tool was given."""
 
     def reset(self, **_):
