@@ -1,6 +1,6 @@
 """Time this trainer and TRL in turn, on the same cores, model, dtype, prompts and lengths.
 
-python benchmarks/speed.py [--gsm8k TRAIN_JSONL] [--only long short step scale]
+python benchmarks/speed.py [--gsm8k TRAIN_JSONL] [--only long short step scale] [--model qwen3.5]
 """
 
 import argparse
@@ -23,13 +23,34 @@ SHAPES = {"long": (256, 16, 128), "short": (32, 32, 256)}
 def settings(arguments: argparse.Namespace, groups: int, longest: int, **rollout: Any) -> dict[str, Any]:
     return {
         "max_steps": arguments.steps,
-        "model": {"path": MODEL, "dtype": arguments.dtype},
+        "model": {"path": arguments.model, "dtype": arguments.dtype},
         "data": {"shuffle": False},
         "rewards": [{"name": "r", "function": f"{Path(__file__).with_name('alternating.py')}:reward"}],
         "rollout": {"prompts_per_step": groups, "max_completion_length": longest, **rollout},
         "loss": {"vllm_importance_sampling_correction": False},
         "parallel": {"max_tokens_per_microbatch": arguments.tokens},
     }
+
+
+def random_qwen3_5(folder: Path) -> str:
+    """Qwen3.5-0.8B's proportions at 103M parameters, with the vocabulary of `MODEL`."""
+    import torch
+    import transformers
+
+    shape = {"hidden_size": 640, "intermediate_size": 2048, "num_hidden_layers": 12, "vocab_size": 49152}
+    shape |= {
+        "num_attention_heads": 4,
+        "num_key_value_heads": 1,
+        "linear_num_key_heads": 6,
+        "linear_num_value_heads": 6,
+    }
+    config = transformers.Qwen3_5TextConfig(**shape, tie_word_embeddings=True, eos_token_id=END_TOKEN)
+    torch.manual_seed(0)
+    model = transformers.Qwen3_5ForCausalLM(config)
+    print(f"{model.num_parameters():,} parameters")
+    model.save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(MODEL).save_pretrained(folder)
+    return str(folder)
 
 
 def replay(folder: Path, arguments: argparse.Namespace, shape: str, copies: int = 1) -> Config:
@@ -83,6 +104,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     contest.add_arguments(parser)
     parser.add_argument("--only", nargs="+", default=[*SHAPES, "step", "scale"], choices=[*SHAPES, "step", "scale"])
+    parser.add_argument("--model", default=MODEL, help="a name or folder, or qwen3.5 for a random one")
     parser.add_argument("--gsm8k", type=Path, help="GSM8K's train.jsonl, for the whole step")
     parser.add_argument("--tokens", type=int, default=1536, help="our micro-batch; the default is 4 x (256 + 128)")
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
@@ -93,6 +115,8 @@ def main() -> None:
         parser.error("the whole step needs --gsm8k")
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
+        if arguments.model == "qwen3.5":
+            arguments.model = random_qwen3_5(folder / "model")
         for work in arguments.only:
             config = (
                 whole_step(folder, arguments)

@@ -86,6 +86,14 @@ def family(request, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """Makes a model of `zoo`, by its name there."""
+    import zoo
+
+    return functools.cache(lambda name, **changes: zoo.make(tmp_path_factory.mktemp(name), name, **changes))
+
+
+@pytest.fixture(scope="session")
 def moe(tmp_path_factory):
     from support import make_model
 

@@ -30,7 +30,8 @@ def main(meeting, rank, *checkpoints):
     filesystem_async.torch = state_dict_saver.torch = megatron_cpu._Torch()
     for folder in map(Path, checkpoints):
         shape = read_architecture(folder)
-        layer = get_gpt_layer_local_spec(shape.experts or None, qk_layernorm=shape.qk_norm, normalization="RMSNorm")
+        qk_norm = shape.layout[0].attention.qk_norm
+        layer = get_gpt_layer_local_spec(shape.experts or None, qk_layernorm=qk_norm, normalization="RMSNorm")
         if shape.experts:  # The name that the Transformer Engine layers give this norm beside experts.
             del layer.submodules.sharded_state_dict_keys_map["pre_mlp_layernorm."]
         settings = transformer_config(config.model, config.parallel, shape, Kernels())

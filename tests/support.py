@@ -37,13 +37,19 @@ def make_model(folder, shard_size="1GB", family="llama", **changes):
     shape |= {"num_attention_heads": 8, "num_key_value_heads": 4, "max_position_embeddings": 256}
     shape |= {"vocab_size": VOCAB, "tie_word_embeddings": True, "initializer_range": 0.1}
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(
-        family, bos_token_id=1, eos_token_id=END, pad_token_id=None, **shape | changes
-    )
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    for name, parameter in model.named_parameters():
-        if parameter.ndim == 1:  # Norms and biases start at values that would hide a fault.
-            torch.nn.init.uniform_(parameter, *((-0.2, 0.2) if name.endswith("bias") else (0.5, 1.5)))
+    shape |= {"bos_token_id": 1, "eos_token_id": END, "pad_token_id": None} | changes
+    if vision := shape.pop("vision_config", None):
+        shape = {"text_config": shape, "vision_config": vision, "tie_word_embeddings": shape["tie_word_embeddings"]}
+    auto = transformers.AutoModelForImageTextToText if vision else transformers.AutoModelForCausalLM
+    model = auto.from_config(transformers.AutoConfig.for_model(family, **shape))
+    zero_centered = family.startswith(("gemma", "qwen3_5", "qwen3_next"))
+    for name, tensor in model.state_dict().items():  # Norms and biases start at values that would hide a fault.
+        if name.endswith("A_log"):  # A state then lasts for several tokens.
+            tensor.uniform_(-3, 0)
+        elif name.endswith("bias") or (tensor.ndim == 1 and zero_centered and "linear_attn" not in name):
+            tensor.uniform_(-0.2, 0.2)
+        elif tensor.ndim == 1:
+            tensor.uniform_(0.5, 1.5)
     # Several end tokens count. The sampling defaults must not.
     model.generation_config = transformers.GenerationConfig(
         eos_token_id=list(range(END, END + 12)), do_sample=True, top_k=3, top_p=0.5, repetition_penalty=1.5

@@ -1,7 +1,6 @@
 """Settings, and what is refused before torch is imported."""
 
 import ast
-import json
 import re
 import subprocess
 import sys
@@ -18,7 +17,6 @@ from megatron_grpo.config.load import all_keys
 from megatron_grpo.config.rules import setting_errors
 from megatron_grpo.config.unused import unused_settings
 from megatron_grpo.launch.job import prepare_job
-from megatron_grpo.model.families import read_architecture
 
 
 @pytest.mark.parametrize(
@@ -147,43 +145,6 @@ def test_a_layout_is_refused_without_importing_torch(tmp_path, tiny):
 
 
 @pytest.mark.parametrize(
-    "change",
-    [
-        {"model_type": "gpt2"},
-        {"architectures": ["LlamaForSequenceClassification"]},
-        {"hidden_act": "gelu"},
-        {"attention_bias": True},
-        {"rope_scaling": {"rope_type": "yarn"}},
-        {"layer_types": ["full_attention", "sliding_attention"]},
-        {"auto_map": {"AutoModelForCausalLM": "custom.Model"}},
-        {"mlp_only_layers": [0]},
-        {"decoder_sparse_step": 2},
-    ],
-)
-def test_what_the_model_cannot_honour_is_refused_by_name(change, tmp_path, tiny):
-    (tmp_path / "config.json").write_text(json.dumps(json.loads((tiny / "config.json").read_text()) | change))
-    with pytest.raises(InputError, match=next(iter(change)).replace("rope_scaling", "rope_type")):
-        read_architecture(tmp_path)
-
-
-@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "qwen3_moe"])
-def test_absent_fields_mean_what_they_do_in_transformers(family, tmp_path):
-    from transformers import AutoConfig
-
-    fields = {"model_type": family, "num_hidden_layers": 2, "hidden_size": 256, "num_attention_heads": 64}
-    fields |= {"intermediate_size": 8, "vocab_size": 8, "sliding_window": None}
-    if family == "qwen3_moe":  # in the older spelling
-        fields |= {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 4}
-    (tmp_path / "config.json").write_text(json.dumps(fields))
-    ours, theirs = read_architecture(tmp_path), AutoConfig.from_pretrained(tmp_path)
-    assert (ours.kv_heads, ours.head_dim) == (theirs.num_key_value_heads, getattr(theirs, "head_dim", None) or 4)
-    assert (ours.context, ours.norm_epsilon) == (theirs.max_position_embeddings, theirs.rms_norm_eps)
-    assert (ours.tied, ours.rope_theta) == (theirs.tie_word_embeddings, theirs.rope_parameters["rope_theta"])
-    assert ours.experts == getattr(theirs, "num_experts", 0)
-    assert getattr(ours, "normalize_top_k", False) == getattr(theirs, "norm_topk_prob", False)
-
-
-@pytest.mark.parametrize(
     ("model", "parallel", "message"),
     [
         ("tiny", {"data": 2, "expert": 2}, "the model has no experts"),
@@ -194,29 +155,6 @@ def test_absent_fields_mean_what_they_do_in_transformers(family, tmp_path):
 def test_impossible_expert_layouts_get_the_reason(model, parallel, message, tmp_path, request):
     with pytest.raises(InputError, match=message):
         prepare_job(load_config(live_settings(tmp_path, request.getfixturevalue(model), parallel=parallel)))
-
-
-def test_a_sliding_window_is_never_ignored(tmp_path, tiny):
-    def context(**change):
-        (tmp_path / "config.json").write_text(json.dumps(json.loads((tiny / "config.json").read_text()) | change))
-        return read_architecture(tmp_path).context
-
-    assert context(model_type="mistral", sliding_window=100) == 100
-    assert context(model_type="mistral", max_position_embeddings=32768) == 4096
-    assert context(model_type="mistral", sliding_window=None) == 256
-    assert context(model_type="qwen2", sliding_window=100, use_sliding_window=False) == 256
-    with pytest.raises(InputError, match="use_sliding_window"):
-        context(model_type="qwen2", sliding_window=100, use_sliding_window=True)
-
-
-def test_the_older_spelling_of_rope_is_read(tmp_path, untied):
-    fields = json.loads((untied / "config.json").read_text())
-    rope = fields.pop("rope_parameters")
-    (tmp_path / "config.json").write_text(
-        json.dumps(fields | {"rope_theta": rope.pop("rope_theta"), "rope_scaling": rope})
-    )
-    old, new = read_architecture(tmp_path), read_architecture(untied)
-    assert (old.rope_theta, old.rope_type, old.rope_scaling) == (500, "llama3", new.rope_scaling)
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "examples").rglob("*.yaml")), ids=lambda path: path.stem)

@@ -18,11 +18,13 @@ def device():
 @given(st.lists(st.sampled_from([0, 0, 1, 3, 8, 37]), min_size=1, max_size=5), st.sampled_from(["float32", "bfloat16"]))
 @example([0, 0], "bfloat16")
 def compare_with_one_expert_at_a_time(counts, dtype):
+    from megatron_grpo.model.layers.elementwise import SwiGLU
     from megatron_grpo.model.layers.experts import GroupedExperts
 
     torch.manual_seed(0)
     shape = SimpleNamespace(hidden_size=16, moe_ffn_hidden_size=24, params_dtype=getattr(torch, dtype))
-    experts = GroupedExperts(shape, len(counts)).to(device())
+    shape.add_bias_linear = False
+    experts = GroupedExperts(shape, len(counts), SwiGLU.apply).to(device())
     first, second = (torch.nn.init.normal_(weight, std=0.2) for weight in experts.parameters())
     tokens = torch.randn(sum(counts), 16, dtype=shape.params_dtype, device=device(), requires_grad=True)
     weights = torch.rand(sum(counts), device=device(), requires_grad=True)

@@ -1,7 +1,5 @@
 """A family, a frozen parameter and a per-token array are each added in one place."""
 
-import functools
-import importlib
 import re
 
 import msgspec
@@ -16,7 +14,6 @@ from support import (
     ROOT,
     ints,
     make_completion,
-    make_model,
     merged,
     random_groups,
     read_lines,
@@ -52,21 +49,9 @@ def assert_trains_as_the_oracle(run, settings, groups, frozen="$^"):
     torch.testing.assert_close(oracle.load(run / "hf").state_dict(), model.state_dict(), atol=2e-5, rtol=0)
 
 
-def find_families_in(folder):
-    families.__path__.append(str(folder))
-
-
-@on("cpu", "te-image")
-def test_the_manuals_family_file_is_all_that_a_family_needs(tmp_path, monkeypatch):
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "architecture.md").read_text(), re.DOTALL)
-    (tmp_path / "mixtral.py").write_text(code)
-    monkeypatch.setattr(families, "__path__", [*families.__path__, str(tmp_path)])
-    importlib.invalidate_caches()
-    model, groups = make_model(tmp_path / "model", family="mixtral", num_local_experts=4), random_groups(2, 3, 3)
-    parallel, optimizer = {"tensor": 2, "expert": 2}, {"adam_epsilon": 1e-5}
-    settings = replay_settings(tmp_path, model, groups, parallel=parallel, optimizer=optimizer)
-    run = train_on_stack(settings, functools.partial(find_families_in, tmp_path))
-    assert_trains_as_the_oracle(run, settings, groups)
+def test_the_manuals_family_file_is_the_packages_own():
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "families.md").read_text(), re.DOTALL)
+    assert code == (ROOT / "megatron_grpo" / "model" / "families" / "smollm3.py").read_text()
 
 
 def freeze():

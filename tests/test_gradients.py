@@ -4,10 +4,13 @@ Adam's first update is -rate * g / (|g| + epsilon). With a huge epsilon that is 
 exported model shows the gradient that the optimizer got, after all reductions and resharding.
 """
 
+import re
+
 import oracle
 import pytest
 import torch
-from stacks import on
+import zoo
+from stacks import cases, on
 from support import random_groups, replay_settings, train_on_stack, training_steps, weights_of
 
 EPSILON, GAIN = 1e8, 16
@@ -31,7 +34,7 @@ LAYOUTS = {
 
 def compare_gradients(tmp_path, folder, groups, parallel, recompute="none"):
     model = oracle.load(folder)
-    balancing = 0.5 if model.config.model_type == "qwen3_moe" else 0
+    balancing = 0.5 if model.config.model_type in ("qwen3_moe", "gpt_oss", "qwen3_5_moe_text") else 0
     settings = replay_settings(
         tmp_path,
         folder,
@@ -51,6 +54,7 @@ def compare_gradients(tmp_path, folder, groups, parallel, recompute="none"):
     loss.backward()
     assert weights_of(run / "hf").keys() == weights_of(folder).keys()
     trained, expected = oracle.load(run / "hf").state_dict(), dict(model.named_parameters())
+    expected = {name: parameter for name, parameter in expected.items() if not re.search("vision|multi_modal", name)}
     for name, parameter in expected.items():
         gradient = (parameter.detach() - trained[name]) / GAIN
         assert parameter.grad.abs().max() > 1e-3
@@ -71,6 +75,22 @@ def test_gradients_are_those_of_transformers(layout, tmp_path, request):
 @on("cpu", "te")
 def test_other_families_under_tensor_parallelism(family, tmp_path):
     compare_gradients(tmp_path, family, random_groups(1, 3, 4), {"tensor": 2})
+
+
+# Four tensor ranks outnumber the key-value heads. Three context ranks do not divide a delta net's heads.
+FAMILY_LAYOUTS = {
+    ("cpu", "tp4"): ({"tensor": 4}, "selective"),
+    ("cuda", "cp3"): ({"context": 3, "max_tokens_per_microbatch": 48}, "none"),
+    ("te", "pp2"): ({"pipeline": 2, "max_tokens_per_microbatch": 40}, "full"),
+    ("te-image", "tp2 sp cp2"): ({"tensor": 2, "sequence": True, "context": 2}, "none"),
+}
+
+
+@cases("layout, name", [(*key, name) for key in FAMILY_LAYOUTS for name in zoo.MODELS])
+def test_each_family_has_the_gradients_of_transformers(stack, layout, name, tmp_path, models):
+    parallel, recompute = FAMILY_LAYOUTS[stack.name, layout]
+    experts = {"expert": 2} if name in zoo.MIXTURES and "tensor" in parallel else {}
+    compare_gradients(tmp_path, models(name), random_groups(1, 3, 4), parallel | experts, recompute)
 
 
 @on("cpu", "te-image")

@@ -6,7 +6,9 @@ import statistics
 import oracle
 import pytest
 import torch
+import zoo
 from support import END, FUNCTIONS, live_settings, merged, read_lines, run_command, training_steps, weights_of
+from test_published_forms import in_mxfp4
 
 import megatron_grpo
 from megatron_grpo.rollout.engine.vllm_engine import Engine
@@ -14,10 +16,10 @@ from megatron_grpo.rollout.engine.vllm_engine import Engine
 SCARCE = ("easy", "hard", "hard", "mixed")
 
 
-def assert_engine_follows(run, steps=3):
+def assert_engine_follows(run, steps=3, limit=1e-3):
     logged = training_steps(run)
     assert len(logged) == steps
-    assert all(step["rollout/logprob_mismatch"] < 1e-3 and step["grad_norm"] > 0 for step in logged)
+    assert all(step["rollout/logprob_mismatch"] < limit and step["grad_norm"] > 0 for step in logged)
     return logged
 
 
@@ -39,6 +41,21 @@ def test_the_engine_follows_the_trainer_across_layouts(model, parallel, engine_r
 def test_the_engine_follows_other_families(family, tmp_path, tiny):
     """Beside a Qwen2's config, transformers would take the tests' tokenizer of words for a byte-level one."""
     assert_engine_follows(megatron_grpo.train(live_settings(tmp_path, family, model={"tokenizer": str(tiny)})))
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks"),
+    [(name, 1) for name in zoo.MODELS] + [(name, 2) for name in ("gpt_oss", "qwen3_5_moe", "moonlight")],
+)
+def test_the_engine_follows_each_family(name, ranks, tmp_path, tiny, models):
+    """The fourth step follows three updates. vLLM runs a delta net in bfloat16 alone."""
+    folder = models(name, **zoo.FOR_VLLM.get(name, {}))
+    if name == "gpt_oss":
+        folder, _ = in_mxfp4(models(name, intermediate_size=64), tmp_path / "mxfp4")
+    split = {"parallel": {"tensor": ranks}, "rollout": {"vllm_tensor_parallel_size": ranks}}
+    settings = live_settings(tmp_path, folder, model={"tokenizer": str(tiny)}, max_steps=4, **split)
+    recurrent = name in ("qwen3_5", "qwen3_5_moe", "qwen3_next")
+    assert_engine_follows(megatron_grpo.train(settings), 4, 0.05 if recurrent else 1e-3)
 
 
 def test_replicas_sample_different_completions_and_the_saved_run_replays(tmp_path, tiny):

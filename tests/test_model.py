@@ -18,8 +18,8 @@ from megatron_grpo.checkpoint.export import export
 from megatron_grpo.checkpoint.model_files import ModelFiles
 from megatron_grpo.checkpoint.stored_weights import open_weights
 from megatron_grpo.model.families import read_architecture
-from megatron_grpo.model.gpt import rotary_frequencies
 from megatron_grpo.model.layers.logprobs import token_logprobs
+from megatron_grpo.model.layers.rotary import rotary_frequencies
 from megatron_grpo.model.packing.planner import Item, plan_microbatches, token_count
 from megatron_grpo.model.weights.mapping import param_mappings
 
@@ -93,11 +93,11 @@ def test_every_tensor_goes_to_shards_and_back(ranks, untied):
     torch.testing.assert_close(joined, stored, atol=0, rtol=0)
 
 
-@given(st.sampled_from([1, 2, 4]), st.lists(st.floats(0, 1), max_size=3))
-def test_pieces_of_any_ranges_make_up_megatrons_whole_tensor(untied, ranks, cuts):
-    model = read_architecture(untied)
+@given(st.sampled_from([1, 2, 4]), st.lists(st.floats(0, 1), max_size=3), st.sampled_from(["gemma3", "qwen3_next"]))
+def test_pieces_of_any_ranges_make_up_megatrons_whole_tensor(models, ranks, cuts, name):
+    model = read_architecture(models(name))
     for mapping, unsplit in zip(param_mappings(model, ranks), param_mappings(model, 1), strict=True):
-        if mapping.layer not in (-1, 1):
+        if mapping.layer not in (-1, 1, 2):
             continue
         sources = [torch.rand(shape) + 1 for shape in mapping.hf_shapes.values()]
         whole = torch.zeros(mapping.stack + mapping.shape)
@@ -131,14 +131,16 @@ def test_weights_that_do_not_fit_the_config_are_refused(change, message, tiny, t
         {"rope_type": "default"},
         {"rope_type": "linear", "factor": 4.0},
         {"rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0},
+        {"rope_type": "yarn", "factor": 16.0, "beta_fast": 8, "truncate": False},
     ],
 )
 def test_rotary_frequencies_are_those_of_transformers(rope, tmp_path):
     rope = rope | {"rope_theta": 5e5} | ({"original_max_position_embeddings": 8192} if len(rope) > 2 else {})
     config = transformers.LlamaConfig(max_position_embeddings=131072, rope_parameters=rope)
     config.save_pretrained(tmp_path)
-    ours = rotary_frequencies(read_architecture(tmp_path))
-    torch.testing.assert_close(ours, LlamaRotaryEmbedding(config).inv_freq, atol=0, rtol=1e-5)
+    model, theirs = read_architecture(tmp_path), LlamaRotaryEmbedding(config)
+    ours = rotary_frequencies(model.layout[0].attention.rope, model.context)
+    torch.testing.assert_close(ours, (theirs.inv_freq, theirs.attention_scaling), atol=0, rtol=1e-5)
 
 
 def test_a_sharded_export_opens_in_transformers(tmp_path, untied):

@@ -1,6 +1,7 @@
 """What TRL computed on recorded rollouts, with a GPU's defaults, on both kinds of layers and of megatron-core."""
 
 import json
+import re
 import runpy
 from pathlib import Path
 
@@ -13,11 +14,12 @@ from megatron_grpo.config.secrets import public_settings
 
 FOLDER = Path(__file__).resolve().parents[2] / "shared" / "reference"
 NAMES = sorted(path.parent.name for path in FOLDER.glob("cases/*/config.yaml")) or ["absent"]
+FAMILIES = sorted(path.parent.name for path in FOLDER.glob("families/*/config.yaml")) or ["absent"]
 
 
-def check(name, layout, tmp_path):
+def check(name, layout, tmp_path, kind="cases"):
     """By the cases' own checker, but on forked ranks."""
-    checker, case = runpy.run_path(str(FOLDER / "check.py")), FOLDER / "cases" / name
+    checker, case = runpy.run_path(str(FOLDER / "check.py")), FOLDER / kind / name
     config = load_config(case / "config.yaml", checker["parse_layout"](layout)[1])
     run = train_on_stack(merged(public_settings(config), output_dir=str(tmp_path / "run")))
     expected = json.loads((case / "expected.json").read_text())
@@ -48,3 +50,10 @@ def test_every_case_on_two_data_ranks(name, tmp_path, shared):
 )
 def test_other_layouts(name, layout, tmp_path, shared):
     check(name, layout, tmp_path)
+
+
+@on("cpu", "te-image")
+@pytest.mark.parametrize("name", FAMILIES)
+def test_every_family(name, stack, tmp_path, shared):
+    mixture = re.search("moe|oss|deepseek", name)
+    check(name, "mb64" if stack.name == "cpu" else "dp2,ep2" if mixture else "dp2", tmp_path, "families")

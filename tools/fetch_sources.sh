@@ -16,3 +16,9 @@ for wheel in "$sources"/*.whl; do
 done
 # Transformer Engine imports it, and a machine without vLLM may lack it.
 "$python" -m pip --disable-pip-version-check --quiet install --no-deps --target "$sources/transformer_engine" einops==0.8.1
+# NVIDIA's aiconfigurator keeps copies of models' published configs.
+"$python" -m pip --disable-pip-version-check --quiet download --no-deps --only-binary :all: --dest "$sources/wheel" \
+    aiconfigurator-core==0.12.0
+"$python" -m zipfile --extract "$sources"/wheel/*.whl "$sources/wheel"
+mv "$sources/wheel/aiconfigurator_core/model_configs" "$sources"
+rm -r "$sources/wheel"

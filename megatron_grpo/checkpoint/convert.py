@@ -22,7 +22,7 @@ def to_hugging_face(source: Path, files: Path, model: Architecture, target: Path
     weights = open_weights(source, model)
     if not isinstance(weights, MegatronWeights):
         raise InputError(f"{source} is already in Hugging Face's format")
-    export(weights.stream(), ModelFiles(files, files), target, shard_bytes)
+    export(weights.for_export(weights.stream()), ModelFiles(files, files), target, shard_bytes)
 
 
 def to_megatron(source: Path, model: Architecture, target: Path) -> None:
@@ -30,7 +30,7 @@ def to_megatron(source: Path, model: Architecture, target: Path) -> None:
     weights = open_weights(source, model)
     if not isinstance(weights, HuggingFaceWeights):
         raise InputError(f"{source} is already in Megatron's format")
-    dtypes = {key: weights.dtype(key) for key in {mapping.key for mapping in weights.table}}
+    dtypes = weights.dtypes()
     chunks: list[CheckpointChunk] = []
     for mapping in weights.table:
         chunks += mapping.chunks(torch.empty(mapping.shape, dtype=dtypes[mapping.key], device="meta").view(-1), 0, 1)
@@ -43,8 +43,9 @@ def to_megatron(source: Path, model: Architecture, target: Path) -> None:
     shutil.rmtree(partial, ignore_errors=True)
     try:
         partial.mkdir(parents=True)
-        files = [*ModelFiles(source, source).write(partial), *write_tensors(partial, 0, chunks, fetch=fetch)]
-        manifest = folder.Manifest(folder.FORMAT_VERSION, 0, None, folder.seal_files(partial, files))
+        files = [*ModelFiles(source, source).write(partial), *weights.write_carried(partial)]
+        files += write_tensors(partial, 0, chunks, fetch=fetch)
+        manifest = folder.Manifest(weights.checkpoint_format, 0, None, folder.seal_files(partial, files))
         folder.commit(partial, target / RELEASE, manifest, RELEASE)
     except OSError as error:
         raise GRPOError(f"cannot write {target}: {error}") from None

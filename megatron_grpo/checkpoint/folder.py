@@ -11,7 +11,7 @@ from megatron_grpo.checkpoint.disk import flush, remove_folder, replace_folder, 
 from megatron_grpo.config.locate import TRACKER, iteration_name
 from megatron_grpo.errors import InputError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 _ITERATION = re.compile(r"iter_(\d{7,})")
 

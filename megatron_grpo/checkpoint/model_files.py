@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from megatron_grpo.config.locate import CONFIG_FILES, TOKENIZER_FILES, read_json
+from megatron_grpo.config.locate import CARRIED_FILES, CONFIG_FILES, TOKENIZER_FILES, read_json
 from megatron_grpo.config.secrets import redacted
 from megatron_grpo.data.tokenizer import is_mislabelled, load_tokenizer, sentencepiece_config
 from megatron_grpo.launch.job import Job
@@ -34,6 +34,7 @@ class ModelFiles:
     def write(self, target: Path) -> list[Path]:
         """Returns the files. With them, transformers renders, tokenises and stops as training did."""
         files = {name: self.model / name for name in CONFIG_FILES}
+        files |= {path.name: path for glob in CARRIED_FILES for path in self.model.glob(glob)}
         if self.tokenizer.is_file():
             files["tokenizer.model"] = self.tokenizer
             _update(target / _TOKENIZER_CONFIG, sentencepiece_config(self.tokenizer))
@@ -54,6 +55,7 @@ class ModelFiles:
         """`generate` reads generation_config.json, and config.json only where that is missing."""
         config, generation = (target / name for name in CONFIG_FILES)
         current = read_json(generation if generation.exists() else config)
+        current = current.get("text_config", {}) | current
         listed = current.get("eos_token_id")
         listed = [listed] if isinstance(listed, int) else listed or []
         if missing := [i for i in self.stop_ids if i not in listed]:

@@ -82,14 +82,28 @@ def _check_share(checkpoint: Path, world: World) -> None:
 
 
 def _check_checkpoint(job: Job, saved: SavedState, fingerprint: str) -> None:
-    theirs, ours = dataclasses.asdict(read_architecture(saved.folder)), dataclasses.asdict(job.architecture)
-    # Neither of these changes what the weights compute.
-    differing = [name for name in ours if ours[name] != theirs.get(name) and name not in ("stop_ids", "context")]
+    differing = list(dict.fromkeys(_differences(job.architecture, read_architecture(saved.folder), "family")))
     origin: Origin = saved.get("origin", Origin)
     if differing or origin.fingerprint != fingerprint:
         raise _another_model(job, origin.settings["model"]["path"], ", ".join(differing) or "weights")
     if saved.step > job.config.max_steps:
         raise InputError(f"max_steps is {job.config.max_steps}, but {saved.folder} is already past that")
+
+
+def _differences(ours: Any, theirs: Any, name: str) -> Iterator[str]:
+    """The innermost fields in which two architectures differ."""
+    if ours == theirs:
+        return
+    if type(ours) is not type(theirs):
+        yield name
+    elif dataclasses.is_dataclass(ours) or hasattr(ours, "_fields"):
+        for field in getattr(ours, "_fields", None) or [each.name for each in dataclasses.fields(ours) if each.compare]:
+            yield from _differences(getattr(ours, field), getattr(theirs, field), field)
+    elif name == "layout" and len(ours) == len(theirs):
+        for pair in zip(ours, theirs, strict=True):
+            yield from _differences(pair[0], pair[1], name)
+    else:
+        yield "layers" if name == "layout" else name
 
 
 def _has_unsaved_steps(job: Job, fingerprint: str) -> bool:

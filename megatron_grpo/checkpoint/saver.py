@@ -10,6 +10,7 @@ from typing import Any
 
 from megatron_grpo.checkpoint import disk, folder
 from megatron_grpo.checkpoint.model_files import ModelFiles
+from megatron_grpo.checkpoint.stored_weights import Weights
 from megatron_grpo.checkpoint.tensors import write_tensors
 from megatron_grpo.config.locate import iteration_name
 from megatron_grpo.errors import GRPOError
@@ -23,8 +24,9 @@ from megatron_grpo.state import record_file
 class Saver:
     """All ranks make the same calls. One save runs at a time, on a thread with its own process group."""
 
-    def __init__(self, job: Job, world: World, files: ModelFiles | None) -> None:
-        """`files` are written by the one rank that is given them."""
+    def __init__(self, job: Job, world: World, files: ModelFiles | None, initial: Weights) -> None:
+        """The one rank that is given `files` writes them, and the tensors that `initial` only carries."""
+        self._initial = initial
         self._files, self._settings, self._root = files, job.config.checkpoint, job.checkpoints
         self._world, self._writers = world, world.for_another_thread()
         self._thread = ThreadPoolExecutor(1)
@@ -75,7 +77,7 @@ class Saver:
                 files[-1].parent.mkdir(parents=True, exist_ok=True)
                 files[-1].write_bytes(content)
             if self._files:
-                files.extend(self._files.write(partial))
+                files.extend([*self._files.write(partial), *self._initial.write_carried(partial)])
 
         def write_weights() -> None:
             files.extend(write_tensors(partial, step, chunks, self._writers.host_group))
@@ -86,7 +88,7 @@ class Saver:
             shares = self._writers.all_gather_object(entries, dict[str, tuple[int, int]])
             if first:
                 everything = {name: entry for share in shares for name, entry in share.items()}
-                manifest = folder.Manifest(folder.FORMAT_VERSION, step, score, everything)
+                manifest = folder.Manifest(self._initial.checkpoint_format, step, score, everything)
                 folder.commit(partial, target, manifest, str(step))
                 folder.prune(self._root, self._settings.keep, self._settings.keep_best)
 

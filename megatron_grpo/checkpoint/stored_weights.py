@@ -5,42 +5,83 @@ import contextlib
 import functools
 import hashlib
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
+import msgspec
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from megatron_grpo.checkpoint.folder import MANIFEST, DamagedError, check_files, read_manifest
+from megatron_grpo.checkpoint.tensor_files import TensorFiles, check_shape, write_shards
 from megatron_grpo.checkpoint.tensors import INDEX, TensorReader
-from megatron_grpo.config.locate import read_json
 from megatron_grpo.errors import InputError
 from megatron_grpo.model.families import Architecture
-from megatron_grpo.model.weights.mapping import EMBEDDING, OUTPUT, ParamMapping, param_mappings
+from megatron_grpo.model.weights.fusion import Named, file_tensors, fused_shape, split_fusion
+from megatron_grpo.model.weights.mapping import EMBEDDING, OUTPUT, ParamMapping, param_mappings, stacks_layers
 
-_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+_FORM, _CARRIED = "hugging_face.json", "carried"
+_TABLE_EMBEDDING, _TABLE_OUTPUT = "model.embed_tokens.weight", "lm_head.weight"
+# Beside a vision tower, the language model's names begin in one of the other two ways.
+_PREFIXES = ("model.", "model.language_model.", "language_model.model.")
+
+
+class Form(msgspec.Struct, frozen=True):
+    """How the original model's files name and join its tensors. An export does the same."""
+
+    prefix: str = _PREFIXES[0]
+    stacked_experts: bool = False
+
+    def name(self, name: str) -> str:
+        """From the table's name."""
+        if name == _TABLE_OUTPUT:
+            return "language_model." * self.prefix.startswith("language_model.") + name
+        return self.prefix + name.removeprefix("model.")
 
 
 class Weights(abc.ABC):
     def __init__(self, folder: Path, model: Architecture) -> None:
-        self.folder, self.table = folder, param_mappings(model, 1)
+        self.folder, self.table, self._model = folder, param_mappings(model, 1), model
+        self._form, self._carried = Form(), dict[str, TensorFiles]()
 
     @abc.abstractmethod
     def read(self, mapping: ParamMapping, rank: int = 0, ranks: int = 1) -> Tensor:
         """One tensor rank's shard, with padding."""
 
     def stream(self) -> Iterator[tuple[str, Tensor]]:
-        """Whole tensors under Hugging Face's names."""
+        """The table's whole tensors."""
         for mapping in self.table:
             yield from mapping.to_hf([self.read(mapping)])
+
+    def for_export(self, tensors: Named) -> Iterator[tuple[str, Tensor]]:
+        """A stream of the table's tensors in the form of this model's own files, then those that it only carries."""
+        for name, tensor in file_tensors(tensors, self._model, self._form.stacked_experts):
+            yield self._form.name(name), tensor
+        yield from self._carried_tensors()
+
+    @property
+    def checkpoint_format(self) -> int:
+        """The oldest format that can hold this model, so that earlier releases still open what they can train."""
+        return 1 if stacks_layers(self._model) and self._form == Form() and not self._carried else 2
+
+    def write_carried(self, checkpoint: Path) -> list[Path]:
+        """Write what an export needs beside the table's tensors. Returns the files."""
+        if self.checkpoint_format == 1:
+            return []
+        (checkpoint / _FORM).write_bytes(msgspec.json.encode(self._form))
+        if self._carried:
+            (checkpoint / _CARRIED).mkdir()
+            write_shards(self._carried_tensors(), checkpoint / _CARRIED)
+        return [checkpoint / _FORM, *checkpoint.glob(f"{_CARRIED}/*")]
+
+    def _carried_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        for name, files in self._carried.items():
+            yield name, files.read(name).bfloat16() if name in files.quantised else files.read(name)
 
     def fingerprint(self) -> str:
         """Tells models of one shape apart, whatever their path, format or files. Runs store it: it must not change."""
         digest = hashlib.sha256()
         for mapping in self.table:
-            if mapping.index == (0,) or mapping.key.startswith("decoder.final"):
+            if (mapping.layer == 0 and mapping.expert is None) or mapping.key.startswith("decoder.final"):
                 digest.update(self.read(mapping).float().numpy().data)
         return digest.hexdigest()
 
@@ -55,51 +96,45 @@ def open_weights(folder: Path, model: Architecture, rank: int = 0, ranks: int = 
 class HuggingFaceWeights(Weights):
     def __init__(self, folder: Path, model: Architecture) -> None:
         super().__init__(folder, model)
-        self._files: dict[str, Path] = {}
-        self._dtypes: dict[str, str] = {}
-        shapes = {}
-        for path in self._paths():
-            with self._open(path) as file:
-                for name in file.keys():  # noqa: SIM118
-                    stored = file.get_slice(name)
-                    self._files[name], self._dtypes[name], shapes[name] = path, stored.get_dtype(), stored.get_shape()
-        self._check(shapes)
+        self._files = files = TensorFiles(folder, model.quantization)
+        self._carried = {name: files for name in sorted(files.shapes) if name.startswith(model.carried)}
+        own = files.shapes.keys() - self._carried.keys()
+        prefix = next((each for each in _PREFIXES if Form(each).name(_TABLE_EMBEDDING) in own), _PREFIXES[0])
+        self._form = Form(prefix, any(".experts.gate_up_proj" in name for name in own))
+        self._fusions = {part: each for each in model.fusions(self._form.stacked_experts) for part in each.parts}
+        self._check(own)
 
     def read(self, mapping: ParamMapping, rank: int = 0, ranks: int = 1) -> Tensor:
-        # Opened for each parameter: the pages of a file that stays open count as this process's memory.
         with contextlib.ExitStack() as stack:
-            slices = [stack.enter_context(self._open(self._files[name])).get_slice(name) for name in mapping.hf_shapes]
-            return mapping.to_shard(slices, rank, ranks)
+            parts: dict[str, Tensor] = {}
+            for name in (name for name in mapping.hf_shapes if name not in parts):
+                if fusion := self._fusions.get(name):
+                    parts |= split_fusion(fusion, self._files.read(self._stored_name(name), fusion.expert))
+                else:
+                    parts[name] = stack.enter_context(self._files.sliceable(self._stored_name(name)))
+            return mapping.to_shard([parts[name] for name in mapping.hf_shapes], rank, ranks)
 
-    def dtype(self, key: str) -> torch.dtype:
-        """A type that holds all the tensors that a checkpoint stacks under `key`."""
-        names = {self._dtypes[name] for mapping in self.table if mapping.key == key for name in mapping.hf_shapes}
-        return functools.reduce(torch.promote_types, (_DTYPES[name] for name in names))
+    def dtypes(self) -> dict[str, torch.dtype]:
+        """For each of a checkpoint's keys, a type that holds all the tensors under it."""
+        found: dict[str, set[torch.dtype]] = {mapping.key: set() for mapping in self.table}
+        for mapping in self.table:
+            found[mapping.key] |= {self._files.dtype(self._stored_name(name)) for name in mapping.hf_shapes}
+        return {key: functools.reduce(torch.promote_types, dtypes) for key, dtypes in found.items()}
 
-    def _paths(self) -> list[Path]:
-        single, index = self.folder / "model.safetensors", self.folder / "model.safetensors.index.json"
-        if single.exists():
-            return [single]
-        if not index.exists():
-            raise InputError(f"{self.folder} has no {single.name} and no {index.name}: weights must be safetensors")
-        return [self.folder / name for name in sorted(set(read_json(index).get("weight_map", {}).values()))]
+    def _stored_name(self, name: str) -> str:
+        return self._form.name(self._fusions[name].name if name in self._fusions else name)
 
-    def _open(self, path: Path) -> Any:
-        try:
-            return safe_open(path, "pt")
-        except (OSError, SafetensorError) as error:
-            raise InputError(f"cannot read the weights in {path}: {error}") from None
-
-    def _check(self, shapes: dict[str, list[int]]) -> None:
-        expected = {name: shape for mapping in self.table for name, shape in mapping.hf_shapes.items()}
+    def _check(self, names: set[str]) -> None:
+        files, expected, experts = self._files, {}, self._model.experts
+        for name, shape in (item for mapping in self.table for item in mapping.hf_shapes.items()):
+            fusion = self._fusions.get(name)
+            expected[self._stored_name(name)] = fused_shape(fusion, experts) if fusion else shape
         for name, shape in expected.items():
-            _check_shape(self.folder, name, shapes.get(name), shape)
-            if (dtype := self._dtypes[name]) not in _DTYPES:
-                raise InputError(f"{name} in {self.folder} is {dtype}: quantised weights cannot be trained")
-        for name in sorted(shapes.keys() - expected.keys()):
-            if name == "lm_head.weight":
-                as_embedding = replace(self.table[0], hf_shapes={name: tuple(shapes[name])})
-                if not torch.equal(self.read(as_embedding), self.read(self.table[0])):
+            check_shape(self.folder, name, files.shapes.get(name), shape)
+            files.dtype(name)
+        for name in sorted(names - expected.keys()):
+            if name == self._form.name(_TABLE_OUTPUT):
+                if not torch.equal(files.read(name), files.read(self._form.name(_TABLE_EMBEDDING))):
                     raise InputError(f"{self.folder}: tie_word_embeddings is true, but {name} is not the embedding")
             elif not name.endswith("rotary_emb.inv_freq"):
                 raise _surplus(self.folder, name)
@@ -114,10 +149,15 @@ class MegatronWeights(Weights):
             found = list(self._reader.stored[key].size) if key in self._reader.stored else None
             if found and key in (EMBEDDING, OUTPUT):  # Megatron-LM stores the padding too.
                 found[0] = min(found[0], model.vocab)
-            _check_shape(folder, key, found, shape)
+            check_shape(folder, key, found, shape)
         for key in self._reader.stored.keys() - expected.keys():
             if key.startswith(("embedding.", "decoder.", "output_layer.")):
                 raise _surplus(folder, key)
+        if (folder / _FORM).exists():
+            self._form = msgspec.json.decode((folder / _FORM).read_bytes(), type=Form)
+        if (folder / _CARRIED).exists():
+            files = TensorFiles(folder / _CARRIED)
+            self._carried = dict.fromkeys(sorted(files.shapes), files)
 
     def has(self, prefix: str) -> bool:
         return any(key.startswith(prefix) for key in self._reader.stored)
@@ -135,13 +175,6 @@ class MegatronWeights(Weights):
         """Read a range of a flattened shard."""
         for chunk in mapping.chunks(flat, rank, ranks, start, prefix):
             self._reader.fill(chunk, len(mapping.stack))
-
-
-def _check_shape(folder: Path, name: str, found: list[int] | None, shape: tuple[int, ...]) -> None:
-    if found is None:
-        raise InputError(f"the weights in {folder} lack {name}")
-    if tuple(found) != shape:
-        raise InputError(f"{name} in {folder} has shape {tuple(found)}, but config.json implies {shape}")
 
 
 def _surplus(folder: Path, name: str) -> InputError:

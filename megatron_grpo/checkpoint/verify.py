@@ -28,11 +28,18 @@ def verify(megatron: Path, hugging_face: Path, model: Architecture) -> float:
     ours = _megatron_logits(megatron, model, ids)
     gc.collect()
     transformers.logging.disable_progress_bar()
-    theirs = transformers.AutoModelForCausalLM.from_pretrained(hugging_face, dtype=torch.float32)(ids[None]).logits[0]
+    theirs = _hugging_face_model(hugging_face, model)(ids[None]).logits[0]
     difference = float((ours - theirs).abs().max())
     if not difference <= _TOLERANCE * max(1.0, float(theirs.abs().max())):
         raise GRPOError(f"the logits of {megatron} and {hugging_face} differ by up to {difference:.3g}")
     return difference
+
+
+def _hugging_face_model(folder: Path, model: Architecture) -> torch.nn.Module:
+    """transformers' own classes, also where a checkpoint names its own code. A conversion dequantises to bfloat16."""
+    named = model.causal_lm if not model.multimodal else None
+    loaded = getattr(transformers, named or "AutoModelForCausalLM").from_pretrained(folder, dtype=torch.float32)
+    return loaded
 
 
 def _megatron_logits(folder: Path, model: Architecture, ids: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from megatron_grpo.cli.activations import layer_activations, uses_fp8_kernels
 from megatron_grpo.config import Config
 from megatron_grpo.launch.layout import layout_errors, with_sequence_for_experts
 from megatron_grpo.model.families import Architecture
@@ -103,7 +104,7 @@ class Planner:
         in_layers = sum(size for (layer, _), size in sizes.items() if 0 <= layer < model.layers)
         engine = (sizes.total() * width - (in_layers * (width - 1) if rollout.fp8 else 0)) // ranks
         cache = (rollout.vllm_kv_cache_gib or 0) * GIB or max(0, rollout.engine_memory_share * self._device - engine)
-        per_token = 2 * model.layers * math.ceil(model.kv_heads / ranks) * model.head_dim * width
+        per_token = model.cache_bytes(sequence, ranks, width) / sequence
         stages = [self._stage(config, stage, width, sequence) for stage in range(config.parallel.pipeline)]
         checkpoint = sizes.total() * width + self._parameters(1, True).total() * _saved_bytes(config, width)
         return Plan(config, stages, engine, int(cache), int(cache // per_token), sequence, self._device, checkpoint)
@@ -164,22 +165,25 @@ class Planner:
 
         tokens = max(parallel.max_tokens_per_microbatch, sequence * config.loss.objective.compares)
         tokens //= parallel.context
-        kept, boundary = (size * tokens for size in _layer_activations(config, model, width))
+        by_layer = {each: tokens * layer_activations(config, model, each, width) for each in set(model.layout)}
+        kept, boundary = max(by_layer.values()), tokens * model.hidden * width
+        boundary //= parallel.tensor if parallel.sequence else 1
         # Interleaving keeps more micro-batches in flight, by this share.
         in_flight = (parallel.pipeline - stage) * (1 + (parallel.virtual_pipeline > 1) / parallel.virtual_pipeline)
         recomputes = config.model.recompute == "full"
-        activations = in_flight * len(layers) * (boundary if recomputes else kept)
+        activations = in_flight * sum(boundary if recomputes else by_layer[model.layout[each]] for each in layers)
 
-        layer = sizes[0, False] + sizes[0, True] // parallel.expert
+        weights = [sizes[each, False] + sizes[each, True] // parallel.expert for each in range(model.layers)]
         in_fp8 = range(config.model.bf16_first_layers, model.layers - config.model.bf16_last_layers)
-        copies_kept = sum(each in in_fp8 for each in layers) * in_flight if _uses_fp8_kernels(config) else 0
-        fp8_weights = 2 * layer * (min(1, copies_kept) if recomputes else copies_kept)  # By rows and by columns
+        copied = [weights[each] for each in layers if each in in_fp8 and uses_fp8_kernels(config)]
+        fp8_weights = 2 * (max(copied, default=0) if recomputes else sum(copied) * in_flight)  # By rows and by columns
 
         rollout = config.rollout
         step_tokens = rollout.prompts_per_step * rollout.num_generations * rollout.max_completion_length
         step_tokens //= parallel.data or 1
-        workspace = (1 + recomputes) * kept + layer * width + _DEVICE_TOKEN_BYTES * step_tokens
-        workspace += in_flight * tokens * (48 + 4 * model.head_dim)  # A pack's indices and rotary angles
+        workspace = (1 + recomputes) * kept + max(weights) * width + _DEVICE_TOKEN_BYTES * step_tokens
+        angles = sum(rope.rope_dim for rope in {layer.attention.rope for layer in model.layout} if rope)
+        workspace += in_flight * tokens * (48 + 4 * angles)  # A pack's indices and rotary angles
         if first or last:  # The embedding's or the output layer's gradient, before it is added to the total
             workspace += sizes[-1, False] * width
         if last:  # The logits' blocks, and the hidden states with their float32 gradient
@@ -192,27 +196,7 @@ class Planner:
         return Stage(total, total * width, trained * 4, optimizer, reference, *estimates)
 
 
-def _uses_fp8_kernels(config: Config) -> bool:
-    return bool(config.model.fp8) and not config.model.fp8_emulate
-
-
 def _saved_bytes(config: Config, width: int) -> int:
     """What a checkpoint holds beside each trained weight: any master weight, Adam's moments, a reference that moves."""
     moves = bool(config.loss.beta and (config.reference.sync_ref_model or config.guards.resets))
     return width * moves + 4 * (width == 2) + 8
-
-
-def _layer_activations(config: Config, model: Architecture, width: int) -> tuple[float, float]:
-    """Bytes for each of a context rank's tokens that a layer keeps for its backward pass, and that its input has."""
-    parallel, fp8 = config.parallel, _uses_fp8_kernels(config)
-    hidden = model.hidden / (parallel.tensor if parallel.sequence else 1)
-    queries, keys = (heads * model.head_dim / parallel.tensor for heads in (model.heads, model.kv_heads))
-    units = model.intermediate / parallel.tensor
-    operand = 1 if fp8 else width  # A linear layer keeps its input as the product read it.
-    norms = 2 * hidden * (width + operand) + model.qk_norm * (queries + keys) * width
-    # Its inputs, with all context ranks' keys and values, its output, and a log-sum-exp for each head
-    attention = (2 * queries + 2 * keys * parallel.context) * width + fp8 * queries + 4 * queries / model.head_dim
-    mlp = units * (2 * width + operand)
-    if model.experts:  # With evenly spread tokens. Without Transformer Engine, the unweighted gate is kept too.
-        mlp = model.experts_per_token * (mlp + hidden * operand + (not fp8) * units * width)
-    return norms + attention + mlp, hidden * width

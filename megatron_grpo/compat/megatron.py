@@ -6,7 +6,9 @@ from typing import Any
 
 from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.attention import SelfAttention
 from megatron.core.transformer.moe import moe_utils, token_dispatcher
+from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.nn import Parameter
 
@@ -36,6 +38,14 @@ class KnownShapesCommunicator(P2PCommunicator):
         return next(self._activations) if recv_prev else None, next(self._gradients) if recv_next else None
 
 
+class ReplicatingSelfAttention(SelfAttention):
+    """Where tensor ranks share a key-value head, version 0.16 cuts out a rank's queries and not their gates."""
+
+    def _apply_output_gate(self, output: Tensor, gate: Tensor) -> Tensor:
+        copies = gate.numel() // output.numel()
+        return super()._apply_output_gate(output, gate.chunk(copies, 2)[self.pg_collection.tp.rank() % copies])
+
+
 def patch_dispatch(permute: Callable[..., Any], unpermute: Callable[..., Any]) -> None:
     """Make the routing to experts exact and repeatable, with both kinds of layers."""
     # Transformer Engine's product for the router rounds float32 to TF32. Without this name, torch's is taken.
@@ -53,7 +63,7 @@ def mark_sharded(parameter: Parameter, axis: int, is_expert: bool) -> None:
     """Without initialisation megatron marks no shard, takes it for a copy, and leaves it out of the gradient norm."""
     vars(parameter).update(tensor_model_parallel=True, partition_dim=axis, partition_stride=1)
     if is_expert:  # Each tensor rank gives its experts other tokens. megatron sums those only under expert parallelism.
-        vars(parameter).update(allreduce=False)
+        vars(parameter).update(allreduce=False, sequence_parallel=False)
 
 
 def allow_all_gather(ddp: Any) -> None:

@@ -1,10 +1,18 @@
 """What vLLM needs to run inside the trainer's process, and on a CPU."""
 
 import contextlib
+import importlib.util
+import itertools
 import os
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from types import ModuleType
 from typing import Any
+
+from torch import Tensor
+
+_IMAGE_PROCESSORS = ("qwen2_vl.image_processing_qwen2_vl", "qwen3_vl.video_processing_qwen3_vl")
 
 
 def inspect_in_process() -> None:
@@ -12,6 +20,13 @@ def inspect_in_process() -> None:
     from vllm.model_executor.models import registry
 
     registry._run_in_subprocess = lambda inspect: inspect()
+
+
+def do_without_torchvision() -> None:
+    """vLLM's module for Qwen3.5 imports these processors of images, which the language model never calls."""
+    for name in _IMAGE_PROCESSORS if not importlib.util.find_spec("torchvision") else ():
+        module = sys.modules.setdefault(f"transformers.models.{name}", ModuleType(name))
+        vars(module).update(dict.fromkeys(["smart_resize", "Qwen2VLImageProcessor", "Qwen3VLVideoProcessor"]))
 
 
 @contextlib.contextmanager
@@ -31,6 +46,20 @@ def cpu_executor(name: str) -> Iterator[Any]:
         path.unlink(missing_ok=True)
     os.environ.clear()  # vLLM sets LD_PRELOAD and more, for worker processes that it does not start here.
     os.environ.update(variables)
+
+
+def loading_sinks(model: Any, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    """A reload would write gpt-oss's sinks into placeholders, and keep the old ones. Call this before it starts."""
+    from vllm.distributed import get_tensor_model_parallel_rank
+
+    found = {name.replace(".attn.", ".self_attn."): each for name, each in model.named_parameters() if "sinks" in name}
+
+    def load(name: str, tensor: Tensor) -> tuple[str, Tensor]:
+        if name in found:
+            found[name].data.copy_(tensor.split(len(found[name]))[get_tensor_model_parallel_rank()])
+        return name, tensor
+
+    return itertools.starmap(load, tensors)
 
 
 def forget_expert_kernels(model: Any) -> None:

@@ -10,8 +10,11 @@ from megatron_grpo.errors import InputError
 TRACKER = "latest_checkpointed_iteration.txt"
 RELEASE = "release"
 CONFIG_FILES = ("config.json", "generation_config.json")
+# What a vision tower needs, and a model's own code. Exports keep them, and nothing here runs them.
+CARRIED_FILES = ("*processor_config.json", "configuration_*.py", "modeling_*.py")
 _TEMPLATE_FILES = ("chat_template*", "additional_chat_templates/*")
-TOKENIZER_FILES = ("tokenizer*", "vocab.json", "merges.txt", "*_tokens*.json", *_TEMPLATE_FILES)
+_VOCABULARY_FILES = ("vocab.json", "merges.txt", "tiktoken.model", "*_tokens*.json")
+TOKENIZER_FILES = ("tokenizer*", "tokenization_*.py", *_VOCABULARY_FILES, *_TEMPLATE_FILES)
 
 
 def iteration_name(step: int) -> str:
@@ -36,8 +39,8 @@ def checkpoint_folder(path: Path) -> Path:
 def model_folder(path: str, weights: bool = True, key: str = "model.path", revision: str | None = None) -> Path:
     """The local folder with the model's config.json. A hub model is downloaded: without `weights`, only its configs."""
     if not Path(path).is_absolute():
-        more = ["model*.safetensors", "model.safetensors.index.json", *TOKENIZER_FILES] if weights else []
-        return download(key, path, revision, [*CONFIG_FILES, *more])
+        more = ["model*.safetensors", "model.safetensors.index.json", *TOKENIZER_FILES, *CARRIED_FILES]
+        return download(key, path, revision, [*CONFIG_FILES, *more * weights])
     folder = checkpoint_folder(Path(path))
     if not (folder / "config.json").is_file():
         raise InputError(f"{key}: {folder} is not a folder with a config.json")

@@ -4,14 +4,12 @@ from collections.abc import Iterator
 
 from megatron_grpo.config.schema import Config
 from megatron_grpo.model.families import Architecture
+from megatron_grpo.model.families.parts.mlp import MLP, Experts
 
 
 def layout_errors(config: Config, model: Architecture) -> Iterator[str]:
     parallel, rollout = config.parallel, config.rollout
-    sizes = {"attention heads": model.heads, "key-value heads": model.kv_heads, "MLP units": model.intermediate}
-    for what, size in sizes.items():
-        if size % parallel.tensor and not (what == "MLP units" and model.experts):  # An expert is never split.
-            yield f"parallel.tensor is {parallel.tensor}, which does not divide the model's {size} {what}"
+    yield from _tensor_errors("parallel.tensor", parallel.tensor, model, engine=False)
     yield from _expert_errors(config, model)
     yield from _fp8_errors(config, model)
     chunks, layers = parallel.pipeline * parallel.virtual_pipeline, parallel.layers_per_stage
@@ -25,10 +23,7 @@ def layout_errors(config: Config, model: Architecture) -> Iterator[str]:
     if (ranks := rollout.engine_devices or parallel.ranks) % engine:
         whose = "engines'" if rollout.engine_devices else "job's"
         yield f"rollout.vllm_tensor_parallel_size is {engine}, which does not divide the {whose} {ranks} ranks"
-    for what, size in sizes.items():
-        # vLLM copies key-value heads when it has more ranks than heads.
-        if size % engine and not (what == "key-value heads" and engine % size == 0):
-            yield f"rollout.vllm_tensor_parallel_size is {engine}, which does not divide the model's {size} {what}"
+    yield from _tensor_errors("rollout.vllm_tensor_parallel_size", engine, model, engine=True)
     for name, section in (("rollout", rollout), ("eval", config.eval)):
         length = section.max_completion_length or 0
         if (config.data.max_prompt_length or 1) + length > model.context:
@@ -36,8 +31,18 @@ def layout_errors(config: Config, model: Architecture) -> Iterator[str]:
             yield f"{name}.max_completion_length ({length}) and {prompt} exceed the model's context of {model.context}"
 
 
+def _tensor_errors(key: str, ranks: int, model: Architecture, engine: bool) -> Iterator[str]:
+    split = {item for part in model.parts for item in part.split_sizes(engine).items()}
+    split |= {(what, n) for part in model.parts for what, n in part.replicated_sizes(engine).items() if ranks % n}
+    for what, size in sorted(split):
+        if size % ranks:
+            yield f"{key} is {ranks}, which does not divide the model's {size} {what}"
+
+
 def _expert_errors(config: Config, model: Architecture) -> Iterator[str]:
     expert, stage = config.parallel.expert, config.parallel.ranks // config.parallel.pipeline
+    if (mixture := model.part(Experts)) and mixture.sigmoid and config.loss.router_aux_loss_coef:
+        yield "loss.router_aux_loss_coef is set, but that loss is for a softmax, and this model routes by sigmoids"
     if not model.experts:
         if expert > 1:
             yield f"parallel.expert is {expert}, but the model has no experts"
@@ -54,11 +59,26 @@ def _fp8_errors(config: Config, model: Architecture) -> Iterator[str]:
     if settings.bf16_first_layers + settings.bf16_last_layers >= model.layers:
         yield f"model.bf16_first_layers and bf16_last_layers leave none of the {model.layers} layers in FP8"
     if settings.fp8 and not settings.fp8_emulate:
-        unit, mlp = 32 if settings.fp8 == "mxfp8" else 16, model.intermediate // (1 if model.experts else tensor)
-        widths = {"hidden size": model.hidden, "head size": model.head_dim, "MLP width on each tensor rank": mlp}
-        for what, width in widths.items():
+        unit = 32 if settings.fp8 == "mxfp8" else 16
+        for what, width in {"hidden size": model.hidden, **dict(_linear_widths(model, tensor))}.items():
             if width % unit:
                 yield f"model.fp8 {settings.fp8} needs multiples of {unit}, but the {what} is {width}"
+
+
+def _linear_widths(model: Architecture, tensor: int) -> Iterator[tuple[str, int]]:
+    """The sides of one tensor rank's linear layers."""
+    for part in model.parts:
+        if isinstance(part, MLP):
+            yield "MLP width on each tensor rank", part.width // tensor
+        elif isinstance(part, Experts):
+            yield "experts' width", part.width
+            yield "shared expert's width on each tensor rank", part.shared_width // tensor
+        else:
+            for row in (row for row in part.tensors(model.hidden) if row.axis is not None):
+                if ".linear_" in row.key and len(first := next(iter(row.hf_shapes.values()))) == 2:
+                    for axis, size in enumerate((sum(shape[0] for shape in row.hf_shapes.values()), first[1])):
+                        name = f"{('output', 'input')[axis]} size of {row.key.split('.')[1]} on each tensor rank"
+                        yield name, size // tensor if axis == row.axis else size
 
 
 def with_sequence_for_experts(config: Config, model: Architecture) -> Config:

@@ -25,9 +25,17 @@ def peak_flops(profile: ProfileConfig, model: ModelConfig, device: torch.device)
 def forward_flops(model: Architecture, prompt: int, lengths: Sequence[int], targets: int) -> float:
     """What one pass over a group needs at the least: its prompt once, no padding, nothing computed again."""
     inputs = prompt + sum(lengths) - len(lengths)
-    pairs = prompt * (prompt + 1) / 2 + sum((n - 1) * (prompt + n / 2) for n in lengths)
-    layer = inputs * model.token_flops + pairs * model.pair_flops
-    return model.layers * layer + targets * 2 * model.hidden * model.vocab
+    flops: float = inputs * model.token_flops + targets * 2 * model.hidden * model.vocab
+    for window, each in model.pair_flops.items():
+        shared = _pairs(prompt, window)
+        flops += each * (shared + sum(_pairs(prompt + length - 1, window) - shared for length in lengths))
+    return flops
+
+
+def _pairs(tokens: int, window: int | None) -> float:
+    """The pairs of a query and a key in one causal sequence."""
+    seen = min(tokens, window or tokens)
+    return seen * (seen + 1) / 2 + (tokens - seen) * seen
 
 
 def speed_metrics(metrics: Mapping[str, float], peak: float) -> dict[str, float]:

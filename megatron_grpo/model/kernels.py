@@ -1,6 +1,7 @@
 """The kernels that a run uses, the defaults that differ on a GPU, and whether its FP8 can run here."""
 
 import importlib
+import importlib.util
 from dataclasses import dataclass
 from types import ModuleType
 
@@ -9,6 +10,8 @@ import torch
 from megatron_grpo.config.model import ModelConfig, ParallelConfig
 from megatron_grpo.errors import InputError
 from megatron_grpo.model.families import Architecture
+from megatron_grpo.model.families.parts.attention import DeltaNet
+from megatron_grpo.model.families.parts.mlp import Experts
 
 # In float32 its matrix products would round to TF32.
 TRANSFORMER_ENGINE_DTYPES = ("bfloat16",)
@@ -20,6 +23,8 @@ class Kernels:
     transformer_engine: bool = False
     fused_accumulation: bool = False
     overlap: bool = False
+    fused_delta_rule: bool = False
+    """flash-linear-attention's."""
 
 
 def optional_module(name: str) -> ModuleType | None:
@@ -59,6 +64,7 @@ def choose_kernels(model: ModelConfig, parallel: ParallelConfig) -> Kernels:
     return Kernels(
         transformer_engine=fused and optional_module("transformer_engine.pytorch") is not None,
         fused_accumulation=on_cpu or (fused and optional_module("fused_weight_gradient_mlp_cuda") is not None),
+        fused_delta_rule=fused and importlib.util.find_spec("fla") is not None,
         overlap=on_gpu if parallel.overlap is None else parallel.overlap,
     )
 
@@ -66,10 +72,13 @@ def choose_kernels(model: ModelConfig, parallel: ParallelConfig) -> Kernels:
 def groups_experts(kernels: Kernels, settings: ModelConfig, model: Architecture) -> bool:
     """Whether the experts use torch's grouped product, whose rows must be multiples of 16 bytes long."""
     plain = not (kernels.transformer_engine or settings.fp8)  # FP8's emulation rounds each expert by itself.
-    return bool(model.experts) and settings.fused_kernels and plain and model.hidden % 8 == model.intermediate % 8 == 0
+    mixture = model.part(Experts)
+    return bool(mixture and settings.fused_kernels and plain and model.hidden % 8 == mixture.width % 8 == 0)
 
 
-def describe(kernels: Kernels, model: ModelConfig, adam: str, offload: bool, fp8_rollouts: bool) -> str:
+def describe(
+    kernels: Kernels, model: ModelConfig, shape: Architecture, adam: str, offload: bool, fp8_rollouts: bool
+) -> str:
     """The start-up line."""
     on_gpu = torch.cuda.is_available()
     emulated = " (EMULATED: its rounding, not its speed)" if model.fp8_emulate else ""
@@ -82,4 +91,6 @@ def describe(kernels: Kernels, model: ModelConfig, adam: str, offload: bool, fp8
         "FP8 training": model.fp8 + emulated if model.fp8 else "off",
         "FP8 rollouts": "on" + emulated if fp8_rollouts else "off",
     }
+    if shape.part(DeltaNet):
+        parts["delta rule"] = "flash-linear-attention" if kernels.fused_delta_rule else "torch"
     return "In use: " + "; ".join(f"{name}: {value}" for name, value in parts.items())

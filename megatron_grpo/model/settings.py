@@ -1,29 +1,36 @@
 """From our settings and a model's shape to megatron-core's `TransformerConfig`."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
+from megatron.core.fusions.fused_bias_geglu import quick_gelu
 from megatron.core.transformer import TransformerConfig
 
 from megatron_grpo.config.model import ModelConfig, ParallelConfig
 from megatron_grpo.model.families import Architecture
+from megatron_grpo.model.families.parts.attention import Attention
+from megatron_grpo.model.families.parts.mlp import MLP, Experts
 from megatron_grpo.model.kernels import Kernels
 
 
 def transformer_config(
     settings: ModelConfig, parallel: ParallelConfig, model: Architecture, kernels: Kernels
 ) -> TransformerConfig:
-    dtype, options = getattr(torch, settings.dtype), model.layer_options()
+    dtype, options = getattr(torch, settings.dtype), _part_options(model, parallel, kernels)
     if parallel.pipeline > 1:
         layout = [["decoder"] * count for count in parallel.stage_layers(model.layers)]
         layout[0].insert(0, "embedding")
         layout[-1].append("loss")
         options["pipeline_model_parallel_layout"] = layout
     if kernels.transformer_engine:
-        options.update(apply_rope_fusion=True, bias_activation_fusion=True, moe_grouped_gemm=bool(model.experts))
+        options.update(
+            apply_rope_fusion=_has_plain_rope(model), bias_activation_fusion=True, moe_grouped_gemm=bool(model.experts)
+        )
         # No FP8 copy of the weights is kept, so none is stale after an update or a reset of the reference.
         options["disable_parameter_transpose_cache"] = True
     else:
-        options["use_te_activation_func"] = True  # The MLPs then leave their gate to one function, which `gpt` sets.
+        options["use_te_activation_func"] = True  # The MLPs then leave their gate to one function, which `specs` sets.
     if kernels.transformer_engine and settings.fp8:
         options.update(
             fp8="hybrid" if settings.fp8 in ("delayed", "tensorwise") else "e4m3",
@@ -33,14 +40,6 @@ def transformer_config(
             num_layers_at_start_in_bf16=0,
             num_layers_at_end_in_bf16=0,
         )
-    if model.experts:
-        options.update(
-            num_moe_experts=model.experts,
-            moe_ffn_hidden_size=model.intermediate,
-            moe_router_topk=model.experts_per_token,
-            moe_router_dtype="fp32",
-            moe_router_load_balancing_type="none",  # megatron's losses depend on the micro-batches. See `aux_loss`.
-        )
     if settings.recompute == "full":
         options.update(recompute_granularity="full", recompute_method="uniform", recompute_num_layers=1)
     elif settings.recompute == "selective":
@@ -48,13 +47,10 @@ def transformer_config(
     result = TransformerConfig(
         num_layers=model.layers,
         hidden_size=model.hidden,
-        ffn_hidden_size=model.intermediate,
-        num_attention_heads=model.heads,
-        num_query_groups=model.kv_heads,
-        kv_channels=model.head_dim,
+        normalization="RMSNorm",
         layernorm_epsilon=model.norm_epsilon,
-        activation_func=F.silu,
-        qk_layernorm=model.qk_norm,  # Each tensor rank sees only its heads, so these norms' gradients are summed.
+        layernorm_zero_centered_gamma=model.zero_centered_norms,
+        gated_linear_unit=True,
         hidden_dropout=0.0,
         attention_dropout=0.0,
         transformer_impl="transformer_engine" if kernels.transformer_engine else "local",
@@ -83,3 +79,43 @@ def transformer_config(
     result.num_layers_at_start_in_bf16 = settings.bf16_first_layers
     result.num_layers_at_end_in_bf16 = settings.bf16_last_layers
     return result
+
+
+def _part_options(model: Architecture, parallel: ParallelConfig, kernels: Kernels) -> dict[str, Any]:
+    """For the parts that megatron-core's own modules compute. Its fused GELU is the tanh form, as Gemma's is."""
+    options: dict[str, Any] = {"activation_func": F.gelu if model.gelu else F.silu, "add_bias_linear": False}
+    options["num_attention_heads"] = parallel.tensor  # It asks for a number, even where none of its modules has heads.
+    if attention := model.part(Attention):
+        options.update(
+            num_attention_heads=attention.heads,
+            num_query_groups=attention.kv_heads,
+            kv_channels=attention.head_dim,
+            qk_layernorm=attention.qk_norm,  # Each tensor rank sees only its heads, so these gradients are summed.
+            add_qkv_bias=attention.qkv_bias,
+            add_bias_linear=attention.output_bias,  # This also gives the MLPs and the router theirs.
+            attention_output_gate=attention.output_gate,
+        )
+    mixture = model.part(Experts)
+    if mlp := model.part(MLP) or mixture:
+        options["ffn_hidden_size"] = mlp.width
+    if mixture:
+        options.update(
+            num_moe_experts=mixture.count,
+            moe_ffn_hidden_size=mixture.width,
+            moe_router_topk=mixture.per_token,
+            moe_router_pre_softmax=not mixture.normalize,
+            moe_router_dtype="fp32",
+            moe_router_load_balancing_type="none",  # megatron's losses depend on the micro-batches. See `aux_loss`.
+            moe_shared_expert_intermediate_size=mixture.shared_width or None,
+            moe_shared_expert_gate=mixture.shared_gate,
+        )
+        if mixture.clamp is not None and kernels.transformer_engine:
+            options.update(activation_func=quick_gelu, glu_linear_offset=1.0, activation_func_clamp_value=mixture.clamp)
+    return options
+
+
+def _has_plain_rope(model: Architecture) -> bool:
+    """Whether all layers turn whole heads by the same angles, with no factor. megatron can then fuse the rotation."""
+    rope, *others = {layer.attention.rope for layer in model.layout}
+    attention = model.part(Attention)
+    return bool(attention and rope and not others and rope.rope_dim == attention.head_dim and rope.rope_type != "yarn")

@@ -46,7 +46,7 @@ class ShardedModel:
         self.megatron_config = transformer_config(settings, parallel, architecture, kernels)
         grouped = groups_experts(kernels, settings, architecture)
         numbers = range(parallel.virtual_pipeline)
-        self.chunks = [PackedGPT(self.megatron_config, architecture, chunk, grouped).to(device) for chunk in numbers]
+        self.chunks = [PackedGPT(self.megatron_config, architecture, n, kernels, grouped).to(device) for n in numbers]
         self.shards = find_shards(self.chunks, architecture)
         load_shards(self.shards, read)
         if settings.fp8 and settings.fp8_emulate:
@@ -75,7 +75,7 @@ class ShardedModel:
             if settings.bf16_first_layers < layer.layer_number <= self._architecture.layers - settings.bf16_last_layers:
                 for name, module in layer.named_modules():
                     if (kind := name.rpartition(".")[2]).startswith("linear_"):
-                        yield f"{layer.layer_number - 1}.{kind}", module
+                        yield f"{layer.layer_number - 1}.{'shared.' * ('shared_experts' in name)}{kind}", module
 
     def stream_weights(self, bucket_bytes: float) -> Iterator[tuple[str, Tensor]]:
         stages = self._parallel.layer_stages(self._architecture.layers)

@@ -24,6 +24,7 @@ from megatron_grpo.state import Stateful
 class Checkpoints:
     def __init__(self, job: Job, world: World, initial: Weights, report: Reporter) -> None:
         self._job, self._settings, self._world, self._logs = job, job.config.checkpoint, world, report.logs
+        self._initial = initial
         self._origin = Origin(world.from_first_rank(initial.fingerprint, str), public_settings(job.config))
         self._saved = open_run(job, world, self._origin.fingerprint, report.notice)
         self.step = self._saved.step if self._saved else 0
@@ -34,7 +35,7 @@ class Checkpoints:
     def track(self, *parts: Stateful) -> None:
         """Load these parts' state from the checkpoint that the run resumes from, and save it in every later one."""
         self._parts, self._files = parts, ModelFiles.of(self._job) if self._world.rank == 0 else None
-        self.saver = Saver(self._job, self._world, self._files)
+        self.saver = Saver(self._job, self._world, self._files, self._initial)
         if self._saved:
             for part in parts:
                 part.load_state_dict(self._saved)
@@ -71,7 +72,7 @@ class Checkpoints:
             self.saver.wait()
         finally:
             if self._files:
-                export(tensors, self._files, target)
+                export(self._initial.for_export(tensors), self._files, target)
             for _ in tensors:  # The other ranks take part in each bucket's collectives.
                 pass
             self._world.barrier()  # No rank ends the job before the model is written.

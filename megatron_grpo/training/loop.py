@@ -14,6 +14,7 @@ from megatron_grpo.launch.watchdog import Watchdog
 from megatron_grpo.metrics.reporter import Reporter
 from megatron_grpo.metrics.speed import peak_flops, speed_metrics
 from megatron_grpo.metrics.timing import PhaseTimer, tracing
+from megatron_grpo.model.families.parts.attention import DeltaNet
 from megatron_grpo.model.kernels import check_fp8_rollouts, choose_kernels, describe
 from megatron_grpo.objective.guards import Guards
 from megatron_grpo.parallel.bridge import Bridge
@@ -36,6 +37,7 @@ class Trainer:
     def __init__(self, job: Job, world: World, bridge: Bridge | None, watchdog: Watchdog, console: TextIO) -> None:
         config, self._world = job.config, world
         self._config, self._report = config, Reporter(config, console, active=world.rank == 0)
+        self._recurrent = job.architecture.part(DeltaNet)
         kernels, offload = choose_kernels(config.model, config.parallel), config.offloads(world.device.type == "cuda")
         check_fp8_rollouts(config.model, config.rollout.fp8)
         initial = open_weights(job.model_folder, job.architecture, world.rank, world.size)
@@ -47,7 +49,8 @@ class Trainer:
         batch_size, rejected = config.rollout.prompts_per_step, config.data.max_rejected_rate
         self._exhaustion = ExhaustionCheck(config.sampling, batch_size, rejected)
         with self._device.trainer() as learner:
-            self._report.notice(describe(kernels, config.model, learner.optimizer.adam, offload, config.rollout.fp8))
+            adam, fp8_rollouts = learner.optimizer.adam, config.rollout.fp8
+            self._report.notice(describe(kernels, config.model, job.architecture, adam, offload, fp8_rollouts))
             self._checkpoints.track(source, learner, self._guards, self._exhaustion)
         self._peak_flops = sum(world.all_gather_object(peak_flops(config.profile, config.model, world.device), float))
 
@@ -126,7 +129,8 @@ class Trainer:
     def _check_mismatch(self, mismatch: float) -> None:
         """Recorded log-probs may come from any weights, so only a live engine's are held to the limit."""
         config = self._config
-        default = _DEFAULT_MAX_MISMATCH["fp8" if config.uses_fp8 else config.model.dtype]
+        dtype = "bfloat16" if self._recurrent else config.model.dtype  # vLLM runs a delta net in no other type.
+        default = _DEFAULT_MAX_MISMATCH["fp8" if config.uses_fp8 else dtype]
         if config.generates and not mismatch <= (limit := config.rollout.max_logprob_mismatch or default):
             raise GRPOError(
                 f"rollout/logprob_mismatch is {mismatch:.3g}, above rollout.max_logprob_mismatch ({limit:g}): the "

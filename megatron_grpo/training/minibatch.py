@@ -1,5 +1,6 @@
 """From a step's batch to each update's micro-batches on this rank."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -106,7 +107,9 @@ def _plan(items: Sequence[Item], job: Job) -> list[list[list[Item]]]:
     parallel, alignment = job.config.parallel, pack_alignment(job.config.parallel, job.config.model.fp8)
     budget = parallel.max_tokens_per_microbatch // alignment * alignment
     multiple = parallel.pipeline if parallel.interleaving else 1
-    span = job.architecture.token_flops / job.architecture.pair_flops
+    longest, model = job.config.rollout.max_completion_length, job.architecture
+    far = sum(flops for window, flops in model.pair_flops.items() if not window or window > longest)
+    span = model.token_flops / far if far else math.inf
     return plan_microbatches(items, parallel.data or 1, budget, multiple, span)
 
 

@@ -1,76 +1,156 @@
-"""What a family gives: its config's meaning, its layers, and its table of tensors."""
+"""What a family gives: its config's meaning, and each layer's parts, from which its table of tensors follows."""
 
 import abc
+import functools
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
+
+from megatron_grpo.errors import InputError
+from megatron_grpo.model.families.parts.attention import Mixer
+from megatron_grpo.model.families.parts.base import Fusion, LayerTensor, Part
+from megatron_grpo.model.families.parts.mlp import MLP, Experts
+from megatron_grpo.model.families.parts.rope import rope_fields
 
 FAMILIES: dict[str, type["Architecture"]] = {}
-EXPERTS = "mlp.experts.experts."
-# Transformer Engine fuses these norms with the linear layer behind them, and checkpoints use its names.
-ATTENTION_NORM, MLP_NORM = "self_attention.linear_qkv.layer_norm_weight", "mlp.linear_fc1.layer_norm_weight"
+# The keys of config.json, over the family's defaults.
+Fields = dict[str, Any]
+_Part = TypeVar("_Part", bound=Part)
 
 
-class LayerTensor(NamedTuple):
-    """A row of a family's table: one megatron parameter of each layer. `ParamMapping` explains the fields."""
-
-    key: str
-    hf_shapes: dict[str, tuple[int, ...]]
-    """By the module's name within the layer. The key's ending says whether these are weights or biases."""
-    axis: int | None = None
-    interleave: int = 1
-    expert: int | None = None
+class Layer(NamedTuple):
+    attention: Mixer
+    mlp: MLP | Experts
 
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture(abc.ABC):
-    """One model's shape. A family is a subclass that names its `model_type`."""
+    """One model's shape. A family is a subclass that names its `model_type`.
 
+    Layers may differ in their kinds of parts, windows and rotations. Parts of one kind have the same sizes.
+    """
+
+    defaults: ClassVar[Fields]
+    """transformers' values for absent keys."""
+    fixed: ClassVar[Fields]
+    """Keys that change the computation, with the one value that is implemented."""
+    causal_lm: ClassVar[str | None] = None
+    """The class of the language model alone, where published checkpoints hold more, or have code of their own."""
     frozen: ClassVar[tuple[str, ...]] = ()
     """Patterns of the megatron keys that are not trained, such as `*.router.weight`."""
+    zero_centered_norms: ClassVar[bool] = False
+    """A norm multiplies by 1 + its weight."""
+    post_norms: ClassVar[tuple[str, ...]] = ()
+    """The names of norms on the attention's output and on the MLP's."""
+    gelu: ClassVar[bool] = False
+    scaled_embedding: ClassVar[bool] = False
 
-    layers: int
+    layout: tuple[Layer, ...]
     hidden: int
-    intermediate: int
-    """The width of the MLP, or of each expert."""
-    heads: int
-    kv_heads: int
-    head_dim: int
     vocab: int
-    context: int
     norm_epsilon: float
     tied: bool
-    rope_theta: float
-    rope_type: str
-    rope_scaling: dict[str, float]
-    stop_ids: tuple[int, ...]
-    qk_norm: bool = False
-    experts: int = 0
-    experts_per_token: int = 0
+    # These do not change what the weights compute.
+    context: int = field(compare=False)
+    stop_ids: tuple[int, ...] = field(compare=False)
+    carried: tuple[str, ...] = field(compare=False)
+    """How the names of the tensors begin that are not the language model's, and go to the export as they are."""
+    multimodal: bool = field(compare=False)
+    quantization: Fields | None = field(compare=False)
 
-    def __init_subclass__(cls, model_type: str) -> None:
-        FAMILIES[model_type] = cls
+    def __init_subclass__(cls, model_type: str | tuple[str, ...]) -> None:
+        FAMILIES.update(dict.fromkeys([model_type] if isinstance(model_type, str) else model_type, cls))
 
     @classmethod
     @abc.abstractmethod
-    def read(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        """The constructor's arguments from those of `config.json`, with transformers' values for absent ones."""
+    def attention(cls, fields: Fields, layer: int) -> Mixer: ...
 
+    @classmethod
     @abc.abstractmethod
-    def layer_options(self) -> dict[str, Any]:
-        """What megatron-core's `TransformerConfig` needs beyond the shape."""
+    def mlp(cls, fields: Fields, layer: int) -> MLP | Experts: ...
 
-    @abc.abstractmethod
-    def layer_tensors(self) -> Iterator[LayerTensor]:
-        """A layer's table. Stored fingerprints depend on its order."""
+    @classmethod
+    def carries(cls, fields: Fields) -> tuple[str, ...]:
+        return ()
+
+    @classmethod
+    def read(cls, fields: Fields, **others: Any) -> Self:
+        fields = cls.defaults | fields
+        for name, supported in cls.fixed.items():
+            if (value := rope_fields(fields).get(name, fields.get(name))) not in (None, supported):
+                raise InputError(f"{name} is {value!r}, and only {supported!r} is supported")
+        if (count := fields["num_hidden_layers"]) != len(fields.get("layer_types") or range(count)):
+            raise InputError(f"layer_types has {len(fields['layer_types'])} entries, but num_hidden_layers is {count}")
+        return cls(
+            layout=tuple(Layer(cls.attention(fields, layer), cls.mlp(fields, layer)) for layer in range(count)),
+            hidden=fields["hidden_size"],
+            vocab=fields["vocab_size"],
+            norm_epsilon=fields["rms_norm_eps"],
+            tied=fields["tie_word_embeddings"],
+            context=fields["max_position_embeddings"],
+            carried=cls.carries(fields),
+            **others,
+        )
 
     @property
+    def layers(self) -> int:
+        return len(self.layout)
+
+    @functools.cached_property
+    def parts(self) -> Counter[Part]:
+        """Each different part, with the number of layers that have it."""
+        return Counter(part for layer in self.layout for part in layer)
+
+    def part(self, kind: type[_Part]) -> _Part | None:
+        """The first part of this kind."""
+        return next((part for part in self.parts if isinstance(part, kind)), None)
+
+    @property
+    def experts(self) -> int:
+        return mixture.count if (mixture := self.part(Experts)) else 0
+
+    def layer_tensors(self, layer: int) -> Iterator[LayerTensor]:
+        for part in self.layout[layer]:
+            yield from part.tensors(self.hidden)
+        for key, name in zip(("post_self_attn_layernorm", "post_mlp_layernorm"), self.post_norms, strict=False):
+            yield LayerTensor(f"{key}.weight", {f"{name}.weight": (self.hidden,)})
+
+    def fusions(self, stacked_experts: bool) -> Iterator[Fusion]:
+        """The Hugging Face tensors that the table has in parts."""
+        for number, layer in enumerate(self.layout):
+            for fusion in (fusion for part in layer for fusion in part.fusions(self.hidden, stacked_experts)):
+                parts = {f"model.layers.{number}.{name}": shape for name, shape in fusion.parts.items()}
+                yield fusion._replace(name=f"model.layers.{number}.{fusion.name}", parts=parts)
+
+    def cache_bytes(self, tokens: int, ranks: int, width: int, windows: bool = True) -> int:
+        """What one of an engine's `ranks` keeps of a sequence. With `windows`, it drops what no layer reads again."""
+        parts = [layer.attention for layer in self.layout]
+        return sum(part.cache_bytes(min(tokens, (windows and part.window) or tokens), ranks, width) for part in parts)
+
+    @functools.cached_property
     def token_flops(self) -> int:
-        """Of one layer's matrix products, forward, for one token."""
-        attention = 2 * (self.heads + self.kv_heads) * self.head_dim
-        return 2 * self.hidden * (attention + 3 * self.intermediate * (self.experts_per_token or 1) + self.experts)
+        """Of all layers' matrix products, forward, for one token."""
+        return sum(count * part.token_flops(self.hidden) for part, count in self.parts.items())
 
-    @property
-    def pair_flops(self) -> int:
-        """Of one layer's attention, forward, for one query and one key."""
-        return 4 * self.heads * self.head_dim
+    @functools.cached_property
+    def pair_flops(self) -> Counter[int | None]:
+        """Of all layers' attention, forward, for one query and one key, by the layers' window."""
+        flops: Counter[int | None] = Counter()
+        for attention, _ in self.layout:
+            flops[attention.window] += attention.pair_flops
+        return flops
+
+
+def layer_type(fields: Fields, layer: int, default: str, *supported: str) -> str:
+    """The layer's entry of `layer_types`: `full_attention`, or one of `supported`."""
+    kind = fields["layer_types"][layer] if fields.get("layer_types") else default
+    if kind not in (known := ("full_attention", *supported)):
+        raise InputError(f"layer_types has {kind}, and this family supports only {' and '.join(known)}")
+    return kind
+
+
+def sliding_window(fields: Fields, layer: int, default: bool) -> int | None:
+    """The layer's window, if it has one. `default` holds where the config has no `layer_types`."""
+    kind = layer_type(fields, layer, "sliding_attention" if default else "full_attention", "sliding_attention")
+    return fields["sliding_window"] if kind == "sliding_attention" else None

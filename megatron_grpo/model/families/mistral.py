@@ -1,14 +1,16 @@
-"""Mistral: Llama with a sliding window, up to whose length it is plain attention."""
+"""Mistral: Llama with a sliding window."""
 
-from typing import Any
+from dataclasses import replace
 
-from megatron_grpo.model.families.llama import Llama
-
-_DEFAULTS = {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096}
+from megatron_grpo.model.families.base import Fields, sliding_window
+from megatron_grpo.model.families.llama import Llama, plain_attention, without
+from megatron_grpo.model.families.parts.attention import Attention
 
 
 class Mistral(Llama, model_type="mistral"):
+    defaults = Llama.defaults | {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096}
+    fixed = without(Llama.fixed, "use_sliding_window")
+
     @classmethod
-    def read(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        shape = super().read(fields := _DEFAULTS | fields | {"use_sliding_window": False})
-        return shape | {"context": min(shape["context"], fields["sliding_window"] or shape["context"])}
+    def attention(cls, fields: Fields, layer: int) -> Attention:
+        return replace(plain_attention(fields), window=sliding_window(fields, layer, default=True))

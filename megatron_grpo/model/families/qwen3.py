@@ -1,46 +1,47 @@
-"""Qwen3: Llama with a norm on each head's queries and keys. Its mixture of experts has those in every layer."""
+"""Qwen3: Qwen2 with a norm on each head's queries and keys in place of the biases. It also comes as a mixture."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import replace
 
-from megatron_grpo.model.families.base import EXPERTS, LayerTensor
-from megatron_grpo.model.families.llama import Llama
+from megatron_grpo.model.families.base import Fields
+from megatron_grpo.model.families.llama import without
+from megatron_grpo.model.families.parts.attention import Attention
+from megatron_grpo.model.families.parts.mlp import MLP, Experts
+from megatron_grpo.model.families.qwen2 import Qwen2
 
 
-class Qwen3(Llama, model_type="qwen3"):
+def qwen_mlp(fields: Fields, layer: int) -> MLP | Experts:
+    """The experts of Qwen3 and its successors, or a dense MLP in the layers that the config leaves without."""
+    if layer in (fields.get("mlp_only_layers") or []) or (layer + 1) % (fields.get("decoder_sparse_step") or 1):
+        return MLP(width=fields["intermediate_size"])
+    shared = fields.get("shared_expert_intermediate_size") or 0
+    return Experts(
+        count=fields.get("num_local_experts") or fields["num_experts"],
+        per_token=fields["num_experts_per_tok"],
+        width=fields["moe_intermediate_size"],
+        normalize=fields["norm_topk_prob"],
+        shared_width=shared,
+        shared_gate=bool(shared),
+        shared_name="shared_expert",
+    )
+
+
+class Qwen3(Qwen2, model_type="qwen3"):
+    defaults = Qwen2.defaults | {"head_dim": 128}
+
     @classmethod
-    def read(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        defaults = {"max_position_embeddings": 32768, "num_key_value_heads": 32, "head_dim": 128}
-        return super().read(defaults | fields) | {"qk_norm": True}
-
-    def qkv_tensors(self) -> Iterator[LayerTensor]:
-        yield from super().qkv_tensors()
-        for name in "qk":
-            yield LayerTensor(f"self_attention.{name}_layernorm.weight", {f"self_attn.{name}_norm": (self.head_dim,)})
+    def attention(cls, fields: Fields, layer: int) -> Attention:
+        return replace(super().attention(fields, layer), qkv_bias=False, qk_norm=True)
 
 
-@dataclass(frozen=True, kw_only=True)
 class Qwen3Moe(Qwen3, model_type="qwen3_moe"):
-    normalize_top_k: bool
+    defaults = Qwen2.defaults | {"num_key_value_heads": 4, "norm_topk_prob": False}
+    fixed = without(Qwen3.fixed, "decoder_sparse_step", "mlp_only_layers")
 
     @classmethod
-    def read(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        width = {"intermediate_size": fields["moe_intermediate_size"]}
-        return super().read({"num_key_value_heads": 4, "head_dim": None} | fields | width) | {
-            "experts": fields.get("num_local_experts") or fields["num_experts"],
-            "experts_per_token": fields["num_experts_per_tok"],
-            "normalize_top_k": fields.get("norm_topk_prob", False),
-        }
+    def attention(cls, fields: Fields, layer: int) -> Attention:
+        """A window holds for all layers."""
+        return super().attention(fields | {"max_window_layers": 0, "layer_types": None}, layer)
 
-    def layer_options(self) -> dict[str, Any]:
-        return super().layer_options() | {"moe_router_pre_softmax": not self.normalize_top_k}
-
-    def mlp_tensors(self) -> Iterator[LayerTensor]:
-        h, width = self.hidden, self.intermediate
-        yield LayerTensor("pre_mlp_layernorm.weight", {"post_attention_layernorm": (h,)})
-        yield LayerTensor("mlp.router.weight", {"mlp.gate": (self.experts, h)})
-        for expert in range(self.experts):
-            gate, up, down = (f"mlp.experts.{expert}.{part}_proj" for part in ("gate", "up", "down"))
-            yield LayerTensor(f"{EXPERTS}linear_fc1.weight", {gate: (width, h), up: (width, h)}, expert=expert)
-            yield LayerTensor(f"{EXPERTS}linear_fc2.weight", {down: (h, width)}, expert=expert)
+    @classmethod
+    def mlp(cls, fields: Fields, layer: int) -> MLP | Experts:
+        return qwen_mlp(fields, layer)

@@ -4,6 +4,7 @@ Each tensor is rounded once. For the block recipes, real kernels round it again 
 backward pass.
 """
 
+import re
 from collections.abc import Iterable, Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -14,6 +15,8 @@ from torch import Tensor
 
 from megatron_grpo.compat.megatron import wrap_product
 
+# The table's tensors that belong to linear layers in FP8.
+_QUANTISED = re.compile(r"(?:(?<!_a)_proj|in_proj_[qkvz]|\.w[123])\.weight$")
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 # Rows and columns that share a scale, for activations and for weights. Other recipes scale whole tensors.
 _BLOCKS = {"blockwise": ((1, 128), (128, 128)), "mxfp8": ((1, 32), (1, 32))}
@@ -38,9 +41,9 @@ def rounded(tensor: Tensor, recipe: str, role: str, scale: Tensor | None = None)
 
 
 def rounded_weights(tensors: Iterable[tuple[str, Tensor]], recipe: str) -> Iterator[tuple[str, Tensor]]:
-    """What an engine holds after it has quantised these Hugging Face tensors."""
+    """What an engine holds after it has quantised these tensors of the table."""
     for name, tensor in tensors:
-        yield name, rounded(tensor, recipe, "weight") if name.endswith("_proj.weight") else tensor
+        yield name, rounded(tensor, recipe, "weight") if _QUANTISED.search(name) else tensor
 
 
 def emulate(linear: Any, recipe: str) -> None:

@@ -3,6 +3,7 @@
 One causal call lets every prompt and completion attend to itself. In a second, all of a prompt's completions attend to
 it together, so its keys and values are never copied for each. The calls are merged exactly by their softmax sums.
 Context parallelism puts an all-gather of the keys and values before that, and adds a call for each cut sequence.
+A sliding window takes a single call, with a copy of the few keys that each sequence reaches back to.
 """
 
 from typing import Any
@@ -12,58 +13,74 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
+from megatron_grpo.model.families.parts.attention import Attention
 from megatron_grpo.model.layers.elementwise import Rotation, fused
 from megatron_grpo.model.layers.varlen import kernel_for
-from megatron_grpo.model.packing.pack import Call, Segments, Sequences
+from megatron_grpo.model.packing.pack import Segments
+from megatron_grpo.model.packing.row import Call, Sequences
 
 
 class SharedPromptAttention(torch.nn.Module):
-    def __init__(self, config: TransformerConfig, **_: Any) -> None:
+    def __init__(self, part: Attention, config: TransformerConfig, **_: Any) -> None:
         super().__init__()
+        self._part, self.sinks = part, None
+        if part.sinks:
+            heads = part.heads // config.tensor_model_parallel_size
+            self.sinks = torch.nn.Parameter(torch.empty(heads, dtype=config.params_dtype))
         self._context = parallel_state.get_context_parallel_group() if config.context_parallel_size > 1 else None
 
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, attention_mask: None, packed_seq_params: Segments, **_: Any
     ) -> Tensor:
         """[tokens, 1, heads, head_dim] each, with fewer heads for key and value -> [tokens, 1, heads x head_dim]."""
-        segments = packed_seq_params
+        segments, part = packed_seq_params, self._part
         query, key, value = query.squeeze(1), key.squeeze(1), value.squeeze(1)
-        if segments.rotation:
-            query, key = (Rotation.apply(tensor, *segments.rotation) for tensor in (query, key))
+        if part.rope in segments.rotations:
+            query, key = (Rotation.apply(tensor, *segments.rotations[part.rope]) for tensor in (query, key))
         if self._context:
             both = torch.cat([key, value], dim=1)
             key, value = tensor_parallel.gather_from_sequence_parallel_region(both, group=self._context).chunk(2, dim=1)
         else:
             value = value.contiguous()  # As a view, it would keep the whole projection alive.
-        return _MergedAttention.apply(query, key, value, segments.calls).view(len(query), 1, -1)
+        calls = segments.row.calls(part.window)
+        return _MergedAttention.apply(query, key, value, self.sinks, calls, part.scale).view(len(query), 1, -1)
 
 
 class _MergedAttention(torch.autograd.Function):
     """Keeps only its inputs and results. What a call gathers is gathered again in the backward pass."""
 
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, calls: list[Call]) -> Tensor:
-        kernel = kernel_for(query)
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, calls: list[Call], scale: float
+    ) -> Tensor:
+        kernel = kernel_for(query, scale)
         results = (kernel.forward(call, *call.queries.take(query), *call.keys.take(key, value)) for call in calls)
         output, log_sums = next(results)
         for call, result in zip(calls[1:], results, strict=True):
             rows = call.queries.rows
             output[rows], log_sums[rows] = _merge(*call.queries.take(output, log_sums), *result)
-        ctx.save_for_backward(query, key, value, output, log_sums)
-        ctx.calls = calls
+        if sinks is not None:  # A sink is one more key, whose value is zero.
+            output, log_sums = _merge(output, log_sums, output.new_zeros(()), sinks.float())
+        ctx.save_for_backward(query, key, value, sinks, output, log_sums)
+        ctx.calls, ctx.kernel = calls, kernel
         return output
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
-        query, key, value, output, log_sums = ctx.saved_tensors
-        kernel = kernel_for(query)
+        query, key, value, sinks, output, log_sums = ctx.saved_tensors
         totals: list[Tensor | None] = [None] * 3
         for call in ctx.calls:
             queries, keys = call.queries, call.keys
-            inputs = *queries.take(grads[0], query), *keys.take(key, value), *queries.take(output, log_sums)
-            parts = kernel.backward(call, *inputs)
+            inputs = (
+                *queries.take(grads[0].contiguous(), query),
+                *keys.take(key, value),
+                *queries.take(output, log_sums),
+            )
+            parts = list(ctx.kernel.backward(call, *inputs))
+            if call.window:  # A prompt's last keys get a gradient from each completion, which is summed in float32.
+                parts[1:] = (part.float() for part in parts[1:])
             totals = list(map(_add, totals, parts, (queries, keys, keys), (query, key, value)))
-        return *totals, None
+        return *totals, None if sinks is None else _sink_gradient(grads[0], output, log_sums, sinks), None, None
 
 
 @fused
@@ -73,12 +90,17 @@ def _merge(output: Tensor, log_sums: Tensor, part: Tensor, part_log_sums: Tensor
     return output.float().lerp(part.float(), share).to(output.dtype), log_sums.logaddexp(part_log_sums)
 
 
+@fused
+def _sink_gradient(grad: Tensor, output: Tensor, log_sums: Tensor, sinks: Tensor) -> Tensor:
+    return -((sinks - log_sums).exp() * (grad.float() * output).sum(2)).sum(0)
+
+
 def _add(total: Tensor | None, part: Tensor, sequences: Sequences, like: Tensor) -> Tensor:
-    """Add a call's gradient to that of the tensor `like`. No row stands twice in a call, so the order is fixed."""
+    """Add a call's gradient to that of the tensor `like`."""
     if total is None:
-        if len(part) == len(like):
+        if isinstance(sequences.rows, slice) and len(part) == len(like):
             return part
-        total = like.new_zeros(like.shape)
+        total = part.new_zeros(like.shape)
     if isinstance(sequences.rows, slice):
         total[sequences.rows].add_(part)
         return total

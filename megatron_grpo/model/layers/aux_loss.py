@@ -19,7 +19,7 @@ class RouterAuxLoss:
         self._sums = torch.zeros(2, experts, dtype=torch.float64, device=device)
         self._counting = False
         self._prices: Tensor | None = None
-        for layer in layers:
+        for layer in (layer for layer in layers if layer.is_moe_layer):
             # A hook on the layer, since recomputation calls that again with the micro-batch it is for.
             layer.register_forward_pre_hook(self._note_tokens, with_kwargs=True)
             layer.mlp.router.routing = functools.partial(self._route, layer.mlp.router.routing)

@@ -12,6 +12,9 @@ import torch
 import torch.nn.functional as F
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from megatron_grpo.model.layers.linear import replicated
 
 
 def fused(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -31,11 +34,15 @@ def fused(function: Callable[..., Any]) -> Callable[..., Any]:
 class RMSNorm(torch.nn.Module):
     def __init__(self, config: TransformerConfig, hidden_size: int, eps: float) -> None:
         super().__init__()
-        self.weight, self.eps = torch.nn.Parameter(torch.ones(hidden_size, dtype=config.params_dtype)), eps
-        vars(self.weight)["sequence_parallel"] = config.sequence_parallel  # megatron then sums its gradient.
+        self.weight, self.eps = replicated(config, hidden_size), eps
+        self._zero_centered = config.layernorm_zero_centered_gamma
 
     def forward(self, values: Tensor) -> Tensor:
-        return _Norm.apply(values.contiguous(), self.weight, self.eps)  # A view would keep its whole base alive.
+        return rms_norm(values, self.weight.float() + 1 if self._zero_centered else self.weight, self.eps)
+
+
+def rms_norm(values: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return _Norm.apply(values.contiguous(), weight, eps)  # A view would keep its whole base alive.
 
 
 class _Norm(torch.autograd.Function):
@@ -85,8 +92,26 @@ class SwiGLU(torch.autograd.Function):
         return result
 
 
+def gated_activation(gelu: bool, clamp: float | None) -> Callable[[Tensor], Tensor]:
+    """[..., 2 x width], the gate's half first -> [..., width]: SwiGLU, Gemma's GeGLU, or gpt-oss's clamped SwiGLU."""
+
+    def activate(both: Tensor) -> Tensor:
+        gate, linear = both.chunk(2, -1)
+        if clamp is None:
+            return F.gelu(gate, approximate="tanh") * linear
+        gate = gate.clamp(max=clamp)
+        return gate * (1.702 * gate).sigmoid() * (linear.clamp(-clamp, clamp) + 1)
+
+    return recomputed(activate) if gelu or clamp is not None else SwiGLU.apply
+
+
+def recomputed(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """The function then keeps only its inputs for the backward pass."""
+    return functools.partial(checkpoint, function, use_reentrant=False, preserve_rng_state=False)
+
+
 class Rotation(torch.autograd.Function):
-    """The rotary embedding of [tokens, heads, head_dim], from cosines and sines [tokens, 1, head_dim / 2]."""
+    """The rotary embedding of [tokens, heads, head_dim], from cosines and sines [tokens, 1, rope_dim / 2]."""
 
     @staticmethod
     def forward(ctx: Any, values: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -100,8 +125,10 @@ class Rotation(torch.autograd.Function):
 
 
 def _rotate(values: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
-    result = values.new_empty(values.shape)
-    (x, y), (new_x, new_y) = values.chunk(2, -1), result.chunk(2, -1)
+    result, half = values.new_empty(values.shape), cos.shape[2]
+    sizes = [half, half, values.shape[2] - 2 * half]
+    (x, y, rest), (new_x, new_y, new_rest) = values.split(sizes, 2), result.split(sizes, 2)
+    new_rest.copy_(rest)
     torch.mul(x, cos, out=new_x).addcmul_(y, sin, value=-direction)
     torch.mul(y, cos, out=new_y).addcmul_(x, sin, value=direction)
     return result

@@ -1,5 +1,6 @@
 """A mixture of experts' products and sums, where megatron-core's are slow or differ from run to run."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,8 +8,6 @@ import torch.nn.functional as F
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe import moe_utils
 from torch import Tensor
-
-from megatron_grpo.model.layers.elementwise import SwiGLU
 
 
 def permute(tokens: Tensor, *args: Any, **options: Any) -> tuple[Any, ...]:
@@ -50,29 +49,36 @@ class _Collect(torch.autograd.Function):
 class GroupedExperts(torch.nn.Module):
     """This rank's experts, with one grouped product for each of their two linear layers."""
 
-    def __init__(self, config: TransformerConfig, experts: int) -> None:
+    def __init__(self, config: TransformerConfig, experts: int, activation: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
-        hidden, width = config.hidden_size, config.moe_ffn_hidden_size
-        self.linear_fc1 = _GroupedLinear((experts, 2 * width, hidden), config.params_dtype)
-        self.linear_fc2 = _GroupedLinear((experts, hidden, width), config.params_dtype)
+        hidden, width, self._activation = config.hidden_size, config.moe_ffn_hidden_size, activation
+        self.linear_fc1 = _GroupedLinear((experts, 2 * width, hidden), config)
+        self.linear_fc2 = _GroupedLinear((experts, hidden, width), config)
 
     def forward(self, tokens: Tensor, counts: Tensor, weights: Tensor) -> tuple[Tensor, None]:
         """tokens [n, h], sorted by expert, counts [experts] and the router's weights [n] -> [n, h], and no bias."""
         ends = counts.cumsum(0).to(tokens.device, torch.int32, non_blocking=True)
         idle = [expert for expert, count in enumerate(counts.tolist()) if not count]
-        gated = SwiGLU.apply(self.linear_fc1(tokens, ends, idle))
-        return self.linear_fc2((gated * weights.unsqueeze(1)).to(tokens.dtype), ends, idle), None
+        shares = weighted = None
+        if self.linear_fc1.bias is not None:
+            rows = torch.arange(len(tokens), dtype=ends.dtype, device=ends.device)
+            shares = F.one_hot(torch.searchsorted(ends, rows, right=True), len(ends)).to(tokens.dtype)
+            weighted = (shares * weights.unsqueeze(1)).to(tokens.dtype)
+        gated = self._activation(self.linear_fc1(tokens, ends, idle, shares))
+        return self.linear_fc2((gated * weights.unsqueeze(1)).to(tokens.dtype), ends, idle, weighted), None
 
 
 class _GroupedLinear(torch.nn.Module):
-    def __init__(self, shape: tuple[int, int, int], dtype: torch.dtype) -> None:
+    def __init__(self, shape: tuple[int, int, int], config: TransformerConfig) -> None:
         super().__init__()
-        self.weight = torch.nn.Parameter(torch.empty(shape, dtype=dtype))
+        self.weight = torch.nn.Parameter(torch.empty(shape, dtype=config.params_dtype))
+        self.bias = torch.nn.Parameter(self.weight.new_empty(shape[:2])) if config.add_bias_linear else None
 
-    def forward(self, tokens: Tensor, ends: Tensor, idle: list[int]) -> Tensor:
-        if not len(tokens):  # The weight still needs a gradient, which DDP waits for.
-            return tokens @ self.weight[0].T
-        return _GroupedProduct.apply(tokens, self.weight, ends, idle)
+    def forward(self, tokens: Tensor, ends: Tensor, idle: list[int], shares: Tensor | None) -> Tensor:
+        """`shares` [n, experts] are those of each expert's bias. As a product, its gradient is summed in float32."""
+        # With no tokens the weight still needs a gradient, which DDP waits for.
+        output = _GroupedProduct.apply(tokens, self.weight, ends, idle) if len(tokens) else tokens @ self.weight[0].T
+        return output if shares is None or self.bias is None else output.addmm(shares, self.bias)
 
 
 class _GroupedProduct(torch.autograd.Function):

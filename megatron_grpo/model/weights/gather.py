@@ -18,7 +18,7 @@ _Mappings = list[ParamMapping]
 def stream_weights(
     shards: Sequence[Shard], model: Architecture, layer_stages: Sequence[int], bucket_bytes: float
 ) -> Iterator[tuple[str, Tensor]]:
-    """Whole Hugging Face tensors on every rank, a bucket at a time. All ranks must read to the end."""
+    """The table's whole tensors on every rank, a bucket at a time. All ranks must read to the end."""
     tensor_group = parallel_state.get_tensor_model_parallel_group()
     pipeline_group = parallel_state.get_pipeline_model_parallel_group()
     expert_group = parallel_state.get_expert_model_parallel_group()
@@ -27,12 +27,12 @@ def stream_weights(
     like = shards[0].parameter.detach()
     stage_of = {-1: 0, **dict(enumerate(layer_stages)), model.layers: stages - 1}
 
-    def owner(mapping: ParamMapping) -> tuple[int, int | None]:
+    def owner(mapping: ParamMapping) -> tuple[int, int | None, torch.dtype]:
         holder = None if mapping.expert is None else mapping.expert * expert_group.size() // model.experts
-        return stage_of[mapping.layer], holder
+        return stage_of[mapping.layer], holder, torch.float32 if mapping.buffer else like.dtype
 
     for bucket in _buckets(param_mappings(model, ranks), owner, bucket_bytes / like.element_size()):
-        stage, holder = owner(bucket[0])
+        stage, holder, dtype = owner(bucket[0])
         if ranks == stages == 1 and (holder is None or expert_group.size() == 1):  # Nothing travels, so none is copied.
             yield from (named for mapping in bucket for named in mapping.to_hf([own[mapping.place]]))
             continue
@@ -40,7 +40,7 @@ def stream_weights(
         if stage == pipeline_group.rank() and holder in (None, expert_group.rank()):
             flat = torch.cat([own[mapping.place].flatten() for mapping in bucket])
         else:
-            flat = like.new_empty(sum(sizes))
+            flat = like.new_empty(sum(sizes), dtype=dtype)
         if holder is not None and expert_group.size() > 1 and stage == pipeline_group.rank():
             dist.broadcast(flat, group=expert_group, group_src=holder)
         if stages > 1:

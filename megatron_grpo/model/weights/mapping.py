@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from megatron_grpo.model.families import Architecture
+from megatron_grpo.model.families.parts.base import Shapes
 
 EMBEDDING, OUTPUT = "embedding.word_embeddings.weight", "output_layer.weight"
 LAYERS = "decoder.layers."
@@ -36,29 +37,28 @@ class ParamMapping:
     """One megatron parameter."""
 
     key: str
-    """Its name in megatron-core's checkpoints, which stack all layers' and experts' parameters of one name."""
-    hf_shapes: dict[str, tuple[int, ...]]
-    """The Hugging Face tensors that it joins, with their shapes."""
+    """Its name in megatron-core's checkpoints. These stack the experts, and the layers where all are alike."""
+    hf_shapes: Shapes
+    """The Hugging Face tensors that it joins, with their shapes. Some are parts of a `Fusion`."""
     layer: int
     """The layer it goes with. -1 is before the first, and the number of layers is after the last."""
     axis: int | None = None
     """The axis along which tensor ranks split each Hugging Face tensor."""
-    interleave: int = 1
-    """Over all ranks, those tensors alternate this many times: once for each key-value head in attention."""
+    interleave: int | None = None
+    """Those tensors alternate this many times, as for each key-value head, and the ranks split the result evenly."""
     padded_rows: int | None = None
     index: tuple[int, ...] = ()
-    """Its place in the stack: none, (layer,) or (layer, expert)."""
+    """Its place in the stack: none, (layer,), (layer, expert) or (expert,)."""
     stack: tuple[int, ...] = ()
     trained: bool = True
     """If not, it has no gradient, master weight or Adam state."""
+    expert: int | None = None
+    buffer: bool = False
+    """It is never trained, and stays in float32."""
 
     @property
     def place(self) -> tuple[str, tuple[int, ...]]:
         return self.key, self.index
-
-    @property
-    def expert(self) -> int | None:
-        return self.index[1] if len(self.index) == 2 else None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -76,6 +76,8 @@ class ParamMapping:
         """Cut one rank's shard from tensors, or from safetensors slices, of which only that part is read."""
         if self.axis is None:
             return torch.cat([tensor[:] for tensor in tensors])
+        if self.interleave and self.interleave % ranks:  # Fewer key-value heads than ranks
+            return interleaved([tensor[:] for tensor in tensors], self.interleave).chunk(ranks)[rank]
         parts = []
         for tensor, shape in zip(tensors, self.hf_shapes.values(), strict=True):
             width = (self.padded_rows or shape[self.axis]) // ranks
@@ -84,8 +86,7 @@ class ParamMapping:
             parts.append(tensor[span] if self.axis == 0 else tensor[:, span])
         if self.padded_rows:
             return torch.nn.functional.pad(parts[0], (0, 0, 0, self.padded_rows // ranks - len(parts[0])))
-        turns = max(1, self.interleave // ranks)
-        return torch.cat([part.unflatten(0, (turns, -1)) for part in parts], dim=1).flatten(0, 1)
+        return interleaved(parts, (self.interleave or ranks) // ranks)
 
     def to_hf(self, shards: Sequence[Tensor]) -> Iterator[tuple[str, Tensor]]:
         """Join all ranks' shards into Hugging Face's tensors, without padding."""
@@ -94,10 +95,8 @@ class ParamMapping:
             ((name, shape),) = self.hf_shapes.items()
             yield name, whole[: shape[0]]
             return
-        turns = max(self.interleave, len(shards))
-        parts = whole.unflatten(0, (turns, -1)).split([shape[0] // turns for shape in self.hf_shapes.values()], dim=1)
-        for name, part in zip(self.hf_shapes, parts, strict=True):
-            yield name, part.flatten(0, 1)
+        turns = 1 if self.axis is None else self.interleave or len(shards)
+        yield from separated(whole, self.hf_shapes, turns).items()
 
     def chunks(self, flat: Tensor, rank: int, size: int, start: int = 0, prefix: str = "") -> Iterator[CheckpointChunk]:
         """Where elements `start` onward of a rank's flattened shard lie in a checkpoint. The chunks are views.
@@ -123,22 +122,42 @@ class ParamMapping:
         rows = self.shard_shape(ranks)[0]
         if self.axis != 0:
             return [(0, rows)]
-        if self.padded_rows or self.interleave > 1 or ranks == 1:
+        if self.padded_rows or self.interleave or ranks == 1:
             return [(rank * rows, min(rows, self.shape[0] - rank * rows))]
         each = rows // len(self.hf_shapes)  # A checkpoint has all of the gate's rows before those of the other half.
         return [((half * ranks + rank) * each, each) for half in range(len(self.hf_shapes))]
 
 
+def interleaved(parts: Sequence[Tensor], turns: int) -> Tensor:
+    """Join the parts' rows, taking 1 / `turns` of each in turn."""
+    return torch.cat([part.unflatten(0, (turns, -1)) for part in parts], dim=1).flatten(0, 1)
+
+
+def separated(whole: Tensor, shapes: Shapes, turns: int) -> dict[str, Tensor]:
+    """The inverse of `interleaved`."""
+    parts = whole.unflatten(0, (turns, -1)).split([shape[0] // turns for shape in shapes.values()], dim=1)
+    return {name: part.flatten(0, 1) for name, part in zip(shapes, parts, strict=True)}
+
+
+def stacks_layers(model: Architecture) -> bool:
+    """Whether all layers have the same tensors. Only then does a checkpoint stack them."""
+    return len({tuple(map(type, layer)) for layer in model.layout}) == 1
+
+
 def param_mappings(model: Architecture, tensor_ranks: int) -> list[ParamMapping]:
     """All parameters in model order. A tied output layer has none."""
-    h, rows = model.hidden, padded_vocab(model, tensor_ranks)
+    h, rows, stacked, experts = model.hidden, padded_vocab(model, tensor_ranks), stacks_layers(model), model.experts
     table = [ParamMapping(EMBEDDING, {"model.embed_tokens.weight": (model.vocab, h)}, -1, 0, padded_rows=rows)]
     for layer in range(model.layers):
-        for key, tensors, axis, interleave, expert in model.layer_tensors():
-            kind, index = "bias" if key.endswith("bias") else "weight", (layer,) if expert is None else (layer, expert)
-            shapes = {f"model.layers.{layer}.{name}.{kind}": shape for name, shape in tensors.items()}
-            stack = (model.layers, model.experts)[: len(index)]
-            table.append(ParamMapping(LAYERS + key, shapes, layer, axis, interleave, index=index, stack=stack))
+        for key, tensors, axis, interleave, expert, buffer in model.layer_tensors(layer):
+            key = LAYERS + key if stacked else f"{LAYERS}{layer}.{key}"
+            shapes = {f"model.layers.{layer}.{name}": shape for name, shape in tensors.items()}
+            index, stack = (layer,) * stacked, (model.layers,) * stacked
+            if expert is not None:
+                index, stack = (*index, expert), (*stack, experts)
+            table.append(
+                ParamMapping(key, shapes, layer, axis, interleave, None, index, stack, not buffer, expert, buffer)
+            )
     table.append(ParamMapping("decoder.final_layernorm.weight", {"model.norm.weight": (h,)}, model.layers))
     if not model.tied:
         table.append(ParamMapping(OUTPUT, {"lm_head.weight": (model.vocab, h)}, model.layers, 0, padded_rows=rows))

@@ -1,7 +1,7 @@
 """Match a sharded model's parameters with the table, and load them."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,12 +11,15 @@ from torch import Tensor
 
 from megatron_grpo.compat.megatron import mark_sharded
 from megatron_grpo.model.families import Architecture
-from megatron_grpo.model.families.base import ATTENTION_NORM, EXPERTS, MLP_NORM
-from megatron_grpo.model.weights.mapping import EMBEDDING, LAYERS, OUTPUT, ParamMapping, param_mappings
+from megatron_grpo.model.families.parts.attention import ATTENTION_NORM
+from megatron_grpo.model.families.parts.mlp import EXPERTS, MLP_NORM
+from megatron_grpo.model.weights.mapping import EMBEDDING, OUTPUT, ParamMapping, param_mappings
 
-_IN_LAYER = re.compile(r"decoder\.layers\.(\d+)\.(.+)")
-# An expert's weight, as megatron-core's layers and Transformer Engine's name it.
-_EXPERT = re.compile(r"mlp\.experts\.(?:local_experts\.(\d+)\.)?(linear_fc\d\.weight)(\d*)")
+_IN_LAYER = re.compile(r"decoder\.layers\.(?:(\d+)\.)?(.+)")
+# An expert's parameter, as megatron-core's layers and Transformer Engine's name it. With no number, it stacks them all.
+_EXPERT = re.compile(r"mlp\.experts\.(?:local_experts\.(\d+)\.)?(linear_fc\d\.(?:weight|bias))(\d*)")
+# megatron-core's own layers have these norms apart.
+_FUSED_NORMS = {"input_layernorm.weight": ATTENTION_NORM, "pre_mlp_layernorm.weight": MLP_NORM}
 
 # (mapping, tensor rank, tensor ranks) -> that rank's shard
 ShardReader = Callable[[ParamMapping, int, int], Tensor]
@@ -37,34 +40,31 @@ class Shard(NamedTuple):
         return self.parameter.detach() if self.slot is None else self.parameter.detach()[self.slot]
 
 
-def checkpoint_place(name: str, layers: Sequence[int], experts: Sequence[int]) -> tuple[str, tuple[int, ...]]:
-    """A parameter's key and index in the table, given the numbers of its chunk's layers and this rank's experts."""
-    if not (in_layer := _IN_LAYER.fullmatch(name)):
-        return name, ()
-    layer, name = layers[int(in_layer[1])], in_layer[2]
-    if expert := _EXPERT.fullmatch(name):
-        return LAYERS + EXPERTS + expert[2], (layer, experts[int(expert[1] or expert[3])])
-    if name == "input_layernorm.weight":
-        name = ATTENTION_NORM
-    elif name == "pre_mlp_layernorm.weight" and not experts:
-        name = MLP_NORM
-    return LAYERS + name, (layer,)
-
-
 def find_shards(chunks: Sequence[GPTModel], model: Architecture) -> list[Shard]:
     group, spread = parallel_state.get_tensor_model_parallel_group(), parallel_state.get_expert_model_parallel_group()
-    table = {mapping.place: mapping for mapping in param_mappings(model, group.size())}
+    table: dict[object, ParamMapping] = {}
+    for mapping in param_mappings(model, group.size()):
+        in_layer = _IN_LAYER.fullmatch(mapping.key)
+        table[(mapping.layer, in_layer[2], mapping.expert) if in_layer else mapping.key] = mapping
     count = model.experts // spread.size()
-    experts = range(spread.rank() * count, (spread.rank() + 1) * count)
+
+    def mappings(chunk: GPTModel, name: str) -> Iterator[tuple[ParamMapping, int | None]]:
+        """What a parameter holds, with the slots where it stacks several experts."""
+        if not (in_layer := _IN_LAYER.fullmatch(name)):
+            yield table[EMBEDDING if name == OUTPUT and model.tied else name], None
+            return
+        layer, name = chunk.decoder.layers[int(in_layer[1])].layer_number - 1, in_layer[2]
+        if not (expert := _EXPERT.fullmatch(name)):
+            yield table.get((layer, name, None)) or table[layer, _FUSED_NORMS[name], None], None
+            return
+        for local in [int(number)] if (number := expert[1] or expert[3]) else range(count):
+            yield table[layer, EXPERTS + expert[2], spread.rank() * count + local], None if number else local
+
     shards = []
     for chunk in chunks:
-        layers = [layer.layer_number - 1 for layer in chunk.decoder.layers]
         for name, parameter in chunk.named_parameters():
-            tied = name == OUTPUT and model.tied
-            for slot in range(count) if parameter.ndim == 3 else [None]:
-                named = EMBEDDING if tied else name if slot is None else f"{name}{slot}"
-                mapping = table[checkpoint_place(named, layers, experts)]
-                split = mapping.axis is not None or mapping.expert is not None
+            for mapping, slot in mappings(chunk, name):
+                split, tied = mapping.axis is not None or mapping.expert is not None, name == OUTPUT and model.tied
                 shards.append(Shard(mapping, parameter, tied or (group.rank() > 0 and not split), slot))
     return shards
 

@@ -1,5 +1,6 @@
 """From a job's settings to vLLM's `EngineArgs`, on a GPU and on a CPU."""
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -8,6 +9,9 @@ import torch
 
 from megatron_grpo.compat.processor import lacks_bfloat16
 from megatron_grpo.launch.job import Job
+from megatron_grpo.model.families import Architecture
+from megatron_grpo.model.families.parts.attention import DeltaNet, LatentAttention
+from megatron_grpo.model.families.parts.mlp import Experts
 
 _CPU_BLOCK_TOKENS = 32  # Smaller than vLLM's default, so that a group shares short prompts too.
 _CPU_STEP_TOKENS = 4096
@@ -15,6 +19,9 @@ _CPU_CACHE_LIMIT = 2 * 2**30
 _QUANTIZATION: dict[str | None, str] = {"blockwise": "fp8_per_block", "mxfp8": "mxfp8"}
 _PER_TENSOR = "fp8_per_tensor"
 _EXPERT_ALIGNMENT = 128
+# What the trainer leaves out of FP8. A rounded router would choose other experts.
+_UNQUANTISED = ["*.mlp.gate", "*.block_sparse_moe.gate", "*.mlp.router", "*.shared_expert_gate", "*.conv1d"]
+_UNQUANTISED += ["*.in_proj_ba", "*.in_proj_[ba]", "*.fused_qkv_a_proj", "*.q_a_proj", "*.kv_a_proj_with_mqa"]
 
 
 def engine_options(job: Job, max_length: int, on_gpu: bool) -> dict[str, Any]:
@@ -37,10 +44,21 @@ def engine_options(job: Job, max_length: int, on_gpu: bool) -> dict[str, Any]:
         "disable_log_stats": True,
         "seed": job.config.seed,
     }
+    if job.architecture.multimodal or job.architecture.quantization:
+        options["hf_overrides"] = functools.partial(_language_model, job.architecture)
     options.update(_gpu_options(job) if on_gpu else _cpu_options(job, max_length))
     if rollout.vllm_kv_cache_gib:
         options["kv_cache_memory_bytes"] = int(rollout.vllm_kv_cache_gib * 2**30)
     return options
+
+
+def _language_model(model: Architecture, config: Any) -> Any:
+    """The config of what the weight sync sends: no vision tower, and nothing quantised."""
+    if model.multimodal and hasattr(config, "text_config"):
+        config = config.text_config
+        config.architectures, config.tie_word_embeddings = [model.causal_lm], model.tied
+    vars(config).pop("quantization_config", None)
+    return config
 
 
 def _gpu_options(job: Job) -> Iterator[tuple[str, Any]]:
@@ -52,14 +70,14 @@ def _gpu_options(job: Job) -> Iterator[tuple[str, Any]]:
         yield "disable_custom_all_reduce", True
     # Some kernels pad the experts to whole blocks. vLLM then never sees a layer as complete, and holds every layer's
     # new experts, unsharded, until the weight sync ends. Such experts get kernels that do not pad.
-    widths = model.hidden, model.intermediate // config.rollout.vllm_tensor_parallel_size
-    would_pad = bool(model.experts) and any(width % _EXPERT_ALIGNMENT for width in widths)
+    mixture = model.part(Experts)
+    widths = (model.hidden, mixture.width // config.rollout.vllm_tensor_parallel_size) if mixture else ()
+    would_pad = any(width % _EXPERT_ALIGNMENT for width in widths)
     if config.rollout.fp8 and not config.model.fp8_emulate:
         scheme = _QUANTIZATION.get(config.model.fp8, _PER_TENSOR)
         experts = _PER_TENSOR if would_pad and config.model.fp8 == "blockwise" else scheme
         yield "quantization", scheme
-        # A rounded router would choose other experts than the trainer's, which stays out of FP8.
-        yield "quantization_config", {"moe": experts, "ignore": ["*.mlp.gate"]}
+        yield "quantization_config", {"moe": experts, "ignore": _UNQUANTISED}
     elif would_pad:
         yield "moe_backend", "triton"
 
@@ -71,16 +89,23 @@ def _cpu_options(job: Job, max_length: int) -> Iterator[tuple[str, Any]]:
     # A seeded prompt that is split over two steps rewinds its generator, which a CPU's cannot do.
     yield "enable_chunked_prefill", False
     yield "max_num_batched_tokens", max(_CPU_STEP_TOKENS, max_length)
+    if job.architecture.part(DeltaNet):  # A recurrent state is cached only where prompts are split.
+        yield "enable_prefix_caching", False
+    if job.architecture.part(LatentAttention):  # The CPU's kernel for the rotation misreads a slice of each head.
+        yield "compilation_config", {"custom_ops": ["all", "-rotary_embedding"]}
 
 
 def _dtype(job: Job) -> Any:
+    if job.architecture.part(DeltaNet):  # vLLM's kernels for it take no float32.
+        return "bfloat16"
     return "float32" if lacks_bfloat16() else job.config.model.dtype
 
 
 def _cpu_cache_bytes(job: Job, max_length: int) -> int:
     """Room for all running sequences, within a limit. vLLM's default would take most of the machine's memory."""
     model, rollout = job.architecture, job.config.rollout
-    heads = math.ceil(model.kv_heads / rollout.vllm_tensor_parallel_size)
-    token = 2 * model.layers * heads * model.head_dim * getattr(torch, _dtype(job)).itemsize
-    sequence = token * _CPU_BLOCK_TOKENS * (math.ceil(max_length / _CPU_BLOCK_TOKENS) + 1)
-    return max(sequence, min(sequence * rollout.vllm_max_num_seqs, _CPU_CACHE_LIMIT))
+    tokens = _CPU_BLOCK_TOKENS * (math.ceil(max_length / _CPU_BLOCK_TOKENS) + 1)
+    width = getattr(torch, _dtype(job)).itemsize
+    sequence = model.cache_bytes(tokens, rollout.vllm_tensor_parallel_size, width, windows=False)
+    least = sequence * (4 if len(model.pair_flops) > 1 or model.part(DeltaNet) else 1)  # Unlike layers are padded.
+    return max(least, min(sequence * rollout.vllm_max_num_seqs, _CPU_CACHE_LIMIT))

@@ -9,10 +9,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megatron_grpo.compat.vllm import cpu_executor, forget_expert_kernels, inspect_in_process, repack_output_layer
+from megatron_grpo.compat.vllm import (
+    cpu_executor,
+    do_without_torchvision,
+    forget_expert_kernels,
+    inspect_in_process,
+    loading_sinks,
+    repack_output_layer,
+)
 from megatron_grpo.errors import GRPOError, InputError
 from megatron_grpo.launch.job import Job
 from megatron_grpo.launch.watchdog import Watchdog
+from megatron_grpo.model.weights.fusion import engine_tensors
 from megatron_grpo.rollout.engine.options import engine_options
 from megatron_grpo.rollout.records import FinishReason, TokenData
 from megatron_grpo.serialization import Ints
@@ -46,12 +54,13 @@ class Engine:
         from vllm.usage.usage_lib import UsageContext
         from vllm.v1.executor.uniproc_executor import ExecutorWithExternalLauncher
 
-        self._watchdog, self._stop_ids = watchdog, sorted(stop_ids)
+        self._watchdog, self._stop_ids, self._model = watchdog, sorted(stop_ids), job.architecture
         self._asleep, self._on_cpu = False, not torch.cuda.is_available()
         self._requests: dict[str, tuple[int, list[int], list[float]]] = {}
         """Each running request's policy version, and its tokens and log-probs so far."""
         _check_build("cpu" if self._on_cpu else "cuda")
         inspect_in_process()
+        do_without_torchvision()
         with cpu_executor(name) if self._on_cpu else contextlib.nullcontext(ExecutorWithExternalLauncher) as executor:
             arguments = EngineArgs(**engine_options(job, max_length, not self._on_cpu))
             # `LLM()`'s defaults suit the device. With any other context, an engine step has only 2,048 tokens.
@@ -92,12 +101,13 @@ class Engine:
             self._asleep = True
 
     def load_weights(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
-        """The weight sync: each rank keeps its shard of whole Hugging Face tensors. No request may be running."""
+        """The weight sync: each rank keeps its shard of the table's whole tensors. No request may be running."""
         if self._asleep:
             self._engine.wake_up(tags=["weights"])
         if self._on_cpu:
             self._engine.apply_model(forget_expert_kernels)
-        self._engine.collective_rpc("reload_weights", kwargs={"weights_iterator": tensors})
+        (named,) = self._engine.apply_model(lambda model: loading_sinks(model, engine_tensors(tensors, self._model)))
+        self._engine.collective_rpc("reload_weights", kwargs={"weights_iterator": named})
         if self._on_cpu:
             self._engine.apply_model(repack_output_layer)
         if self._asleep:  # Only now, when the weight sync's buckets no longer need the room.

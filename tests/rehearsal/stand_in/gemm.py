@@ -2,6 +2,8 @@
 
 import math
 
+import torch
+
 from stand_in.fp8 import TORCH_TYPES, dequantized, is_quantized, matrix, quantize, scaling
 
 KERNELS = ("generic_gemm", "te_general_grouped_gemm")
@@ -48,10 +50,13 @@ def generic_gemm(a, transpose_a, b, transpose_b, out, quantizer, out_dtype, bias
 
 def te_general_grouped_gemm(lefts, transpose_a, rights, transpose_b, outs, _out_dtype, splits, biases, *rest):
     _bias_type, single_output, _gelu_inputs, backward, _workspaces, _workspace_size, accumulate, *_ = rest
-    assert not any(bias.numel() for bias in biases)
-    for a, b, out in zip(lefts, rights, outs[0].split(list(splits)) if single_output else outs, strict=True):
+    outs = outs[0].split(list(splits)) if single_output else outs
+    for a, b, out, bias in zip(lefts, rights, outs, biases, strict=True):
+        if backward and bias.numel():  # It then receives the bias's gradient.
+            bias.copy_(_operand(b, not transpose_b).sum(1) if math.prod(b.size()) else torch.zeros(()))
         if math.prod(a.size()) and math.prod(b.size()):
-            _store(_product(a, transpose_a, b, transpose_b), out, accumulate)
+            product = _product(a, transpose_a, b, transpose_b)
+            _store(product + bias if bias.numel() and not backward else product, out, accumulate)
         elif backward and not accumulate:  # An expert that got no token
             out.zero_()
     return biases

@@ -15,15 +15,16 @@ KERNELS = (
 
 
 def rmsnorm_fwd(values, weight, eps, out, quantizer, dtype, _sm_margin, zero_centered):
-    assert out is None and values.is_contiguous() and not zero_centered
+    assert out is None and values.is_contiguous()
+    weight = weight.float() + zero_centered
     inverse_rms = values.float().square().mean(-1, keepdim=True).add(eps).rsqrt()
     normed = (values * inverse_rms * weight).to(TORCH_TYPES[dtype])
     return quantize(normed, quantizer), None, inverse_rms.flatten()
 
 
-def rmsnorm_bwd(grad, values, inverse_rms, weight, _sm_margin, _zero_centered):
+def rmsnorm_bwd(grad, values, inverse_rms, weight, _sm_margin, zero_centered):
     grad, inverse_rms = matrix(grad).float(), inverse_rms[:, None]
-    unit, by_unit = matrix(values) * inverse_rms, grad * weight
+    unit, by_unit = matrix(values) * inverse_rms, grad * (weight.float() + zero_centered)
     by_values = (by_unit - unit * (by_unit * unit).mean(1, keepdim=True)) * inverse_rms
     return by_values.view(values.shape).to(values.dtype, copy=True), (grad * unit).sum(0).to(weight.dtype)
 

@@ -1,0 +1,168 @@
+"""Which tokens of a pack each token reads: the calls of attention, and the order of a recurrent layer's work."""
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+# For each of several sequences, the runs of the row's tokens that make it up.
+_Runs = list[list[range]]
+
+
+class Span(NamedTuple):
+    """A prompt, a completion or the padding, by its place in the row."""
+
+    prefix: range
+    """The prompt that it goes on from, if any."""
+    tokens: range
+
+    def before(self, token: int, count: int) -> list[range]:
+        """Up to `count` tokens that come before one of this span's in its sequence."""
+        own = range(max(self.tokens.start, token - count), token)
+        return [self.prefix[max(0, len(self.prefix) - count + len(own)) :], own]
+
+
+class Sequences(NamedTuple):
+    """Sequences of tokens for a variable-length kernel, such as the queries or the keys of an attention call."""
+
+    rows: Tensor | slice
+    """Where they stand among the tokens, one sequence after another."""
+    lengths: list[int]
+    bounds: Tensor
+    """[sequences + 1] The cumulative lengths, in int32."""
+
+    def take(self, *tensors: Tensor) -> list[Tensor]:
+        return [x[self.rows] if isinstance(self.rows, slice) else x.index_select(0, self.rows) for x in tensors]
+
+
+class Call(NamedTuple):
+    """Each sequence of queries sees all of its sequence of keys, or with `causal` the keys up to its own place."""
+
+    queries: Sequences
+    keys: Sequences
+    """Among all context ranks' tokens, as an all-gather leaves them."""
+    causal: bool
+    window: int | None = None
+    """With a window, the keys may begin before the queries, and only then may a key stand in several sequences."""
+
+
+class Recurrence(NamedTuple):
+    """The whole row for a layer with a convolution and a state: first the spans with no prefix, then the others."""
+
+    inputs: Tensor
+    """The rows of each span, after those that its convolution reaches back to. One past the last row means zeros."""
+    outputs: Tensor
+    """[tokens] The places in `inputs` at which each token's reach begins."""
+    order: Tensor
+    """[tokens] The rows, in the order of the work."""
+    restore: Tensor
+    """[tokens] The inverse of that."""
+    roots: Sequences
+    branches: Sequences | None
+    parents: Tensor
+    """[branches] The root whose last state each one starts from."""
+
+
+class Row:
+    """With several context ranks, the row is cut into twice as many chunks.
+
+    Each rank takes an early and a late one, as late tokens have more keys to attend to.
+    """
+
+    def __init__(self, spans: list[Span], device: torch.device, rank: int, ranks: int) -> None:
+        self._spans, self._device, tokens = [span for span in spans if span.tokens], device, spans[-1].tokens.stop
+        size, shares = tokens // (2 * ranks), [[range(tokens)]]
+        if ranks > 1:
+            shares = [[range(i * size, (i + 1) * size) for i in (r, 2 * ranks - 1 - r)] for r in range(ranks)]
+        self.chunks, self._gathered = shares[rank], [chunk for share in shares for chunk in share]
+        self._longest = max(len(span.prefix) + len(span.tokens) for span in spans)
+        self._calls: dict[int | None, list[Call]] = {None: self._whole_calls()}
+        self._recurrences: dict[int, Recurrence] = {}
+
+    def calls(self, window: int | None = None) -> list[Call]:
+        """The first is causal, and has all of this rank's tokens as its queries, in order."""
+        window = window if window and window < self._longest else None
+        if window and window not in self._calls:
+            self._calls[window] = [self._window_call(window)]
+        return self._calls[window]
+
+    def recurrence(self, reach: int) -> Recurrence:
+        """For a convolution that reads `reach` earlier tokens. Rows are among all context ranks' tokens."""
+        if reach not in self._recurrences:
+            self._recurrences[reach] = self._recurrence(reach)
+        return self._recurrences[reach]
+
+    def _segments(self) -> Iterator[tuple[Span, range]]:
+        """This rank's parts of the spans."""
+        for chunk, span in itertools.product(self.chunks, self._spans):
+            if own := range(max(chunk.start, span.tokens.start), min(chunk.stop, span.tokens.stop)):
+                yield span, own
+
+    def _whole_calls(self) -> list[Call]:
+        """One within each segment, one back to the prompts, and one across each cut."""
+        segments: _Runs = []
+        readers: dict[range, list[range]] = {}
+        others: list[tuple[_Runs, _Runs]] = []
+        for span, queries in self._segments():
+            segments.append([queries])
+            if span.prefix:
+                readers.setdefault(span.prefix, []).append(queries)
+            if before := range(span.tokens.start, queries.start):
+                others.append(([[queries]], [[before]]))
+        if readers:
+            others.insert(0, (list(readers.values()), [[prompt] for prompt in readers]))
+        return [self._call(segments, segments, True), *(self._call(*each, False) for each in others)]
+
+    def _window_call(self, window: int) -> Call:
+        """Each segment follows a copy of the keys that it reaches back to. A CPU masks, so long ones are cut."""
+        most = max(1024, 4 * window)
+        pieces = [(span, own[i : i + most]) for span, own in self._segments() for i in range(0, len(own), most)]
+        keys = [[*span.before(own.start, window - 1), own] for span, own in pieces]
+        return self._call([[own] for _, own in pieces], keys, True)._replace(window=window)
+
+    def _call(self, queries: _Runs, keys: _Runs, causal: bool) -> Call:
+        return Call(self._sequences(queries, self.chunks), self._sequences(keys, self._gathered), causal)
+
+    def _sequences(self, runs: _Runs, chunks: list[range]) -> Sequences:
+        """Find runs of the row's tokens among these equal chunks of it, laid end to end."""
+        shifts = sorted((chunk.start, chunk.stop, n * len(chunk) - chunk.start) for n, chunk in enumerate(chunks))
+        pieces = itertools.product(itertools.chain(*runs), shifts)
+        found = [(max(run.start, start) + shift, min(run.stop, stop) + shift) for run, (start, stop, shift) in pieces]
+        found, lengths = [(low, high) for low, high in found if low < high], [sum(map(len, each)) for each in runs]
+        bounds = to_device(self._device, np.array([0, *itertools.accumulate(lengths)], np.int32))
+        if all(before[1] == after[0] for before, after in itertools.pairwise(found)):  # A slice needs no copy.
+            return Sequences(slice(found[0][0], found[-1][1]), lengths, bounds)
+        rows = np.concatenate([np.arange(*piece) for piece in found])
+        return Sequences(to_device(self._device, rows), lengths, bounds)
+
+    def _recurrence(self, reach: int) -> Recurrence:
+        place = np.concatenate([np.arange(chunk.start, chunk.stop) for chunk in self._gathered]).argsort()
+        roots, branches = ([span for span in self._spans if bool(span.prefix) == kind] for kind in (False, True))
+        inputs, outputs, filled = [], [], 0
+        for span in roots + branches:
+            tail, _ = span.before(span.tokens.start, reach)
+            inputs += [np.full(reach - len(tail), len(place)), *(place[r.start : r.stop] for r in (tail, span.tokens))]
+            outputs.append(np.arange(filled, filled + len(span.tokens)))
+            filled += reach + len(span.tokens)
+        reads, starts = np.concatenate(inputs), np.concatenate(outputs)
+        order, numbers = reads[starts + reach], {span.tokens: number for number, span in enumerate(roots)}
+        parents = np.array([numbers[span.prefix] for span in branches], np.int64)
+
+        def level(spans: list[Span], start: int) -> Sequences:
+            ends = itertools.accumulate((len(span.tokens) for span in spans), initial=start)
+            return self._sequences([[range(*pair)] for pair in itertools.pairwise(ends)], [range(len(place))])
+
+        first = level(roots, 0)
+        second = level(branches, sum(first.lengths)) if branches else None
+        reading, beginning, ordered, inverse = (
+            to_device(self._device, x) for x in (reads, starts, order, order.argsort())
+        )
+        return Recurrence(reading, beginning, ordered, inverse, first, second, to_device(self._device, parents))
+
+
+def to_device(device: torch.device, values: np.ndarray) -> Tensor:
+    """Copy without waiting for the device, as it is still at work on the last micro-batch."""
+    return torch.from_numpy(values).to(device, non_blocking=True)

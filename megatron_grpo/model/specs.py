@@ -1,0 +1,72 @@
+"""From a family's parts to megatron-core's layers, of either kind."""
+
+import functools
+from typing import Any
+
+from megatron.core.extensions.transformer_engine import TENorm
+from megatron.core.models.gpt import gpt_layer_specs as specs
+from megatron.core.transformer import ModuleSpec, TransformerConfig
+from megatron.core.transformer.mlp import MLP
+
+from megatron_grpo.compat.megatron import ReplicatingSelfAttention, patch_dispatch
+from megatron_grpo.model.families import Architecture
+from megatron_grpo.model.families.base import Layer
+from megatron_grpo.model.families.parts.attention import Attention, DeltaNet
+from megatron_grpo.model.families.parts.mlp import Experts
+from megatron_grpo.model.kernels import Kernels
+from megatron_grpo.model.layers.attention import SharedPromptAttention
+from megatron_grpo.model.layers.delta_net import GatedDeltaNet
+from megatron_grpo.model.layers.delta_rule import chunked_delta_rule, fused_delta_rule
+from megatron_grpo.model.layers.elementwise import RMSNorm, gated_activation
+from megatron_grpo.model.layers.experts import GroupedExperts, permute, unpermute
+from megatron_grpo.model.layers.latent_attention import LatentSelfAttention
+from megatron_grpo.model.layers.routing import route_by_sigmoid
+
+patch_dispatch(permute, unpermute)
+
+
+def norm_class(kernels: Kernels) -> Any:
+    return TENorm if kernels.transformer_engine else RMSNorm
+
+
+def layer_spec(config: TransformerConfig, layer: Layer, kernels: Kernels) -> ModuleSpec:
+    experts, part = layer.mlp.count if isinstance(layer.mlp, Experts) else None, layer.attention
+    if kernels.transformer_engine:
+        options = {"moe_grouped_gemm": config.moe_grouped_gemm, "qk_layernorm": config.qk_layernorm}
+        spec = specs.get_gpt_layer_with_transformer_engine_spec(experts, **options)
+    else:
+        spec = specs.get_gpt_layer_local_spec(num_experts=experts)
+        spec.submodules.input_layernorm = spec.submodules.pre_mlp_layernorm = RMSNorm
+    modules = spec.submodules
+    if isinstance(part, Attention):
+        modules.self_attention.module, attention = ReplicatingSelfAttention, modules.self_attention.submodules
+        attention.core_attention = functools.partial(SharedPromptAttention, part)
+        if part.qk_norm:
+            attention.q_layernorm = attention.k_layernorm = norm_class(kernels)
+        return spec
+    modules.input_layernorm = norm_class(kernels)
+    if isinstance(part, DeltaNet):
+        rule = fused_delta_rule if kernels.fused_delta_rule else chunked_delta_rule
+        modules.self_attention = ModuleSpec(GatedDeltaNet, params={"part": part, "rule": rule})
+    else:
+        modules.self_attention = ModuleSpec(LatentSelfAttention, params={"part": part})
+    return spec
+
+
+def complete_layer(layer: Any, model: Architecture, kernels: Kernels, group_experts: bool) -> None:
+    """Give a built layer what megatron-core's specs have no place for."""
+    config, mlp = layer.config, model.layout[layer.layer_number - 1].mlp
+    activation = gated_activation(model.gelu, mlp.clamp if isinstance(mlp, Experts) else None)
+    if isinstance(mlp, Experts):
+        if group_experts:
+            layer.mlp.experts = GroupedExperts(config, layer.mlp.num_local_experts, activation)
+        if mlp.sigmoid:
+            route_by_sigmoid(layer.mlp.router, mlp)
+    for module in layer.modules() if config.use_te_activation_func else ():
+        if isinstance(module, MLP):
+            module.activation_func = activation
+    if model.post_norms:
+        for name, module in (("post_self_attn_layernorm", layer.self_attention), ("post_mlp_layernorm", layer.mlp)):
+            norm = norm_class(kernels)(config=config, hidden_size=model.hidden, eps=model.norm_epsilon)
+            layer.add_module(name, norm)
+            module.register_forward_hook(lambda _module, _inputs, output, norm=norm: (norm(output[0]), None))
