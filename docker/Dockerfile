@@ -19,7 +19,7 @@ RUN python -c "from vllm.entrypoints.cli import download_kernels as d; exit(d._d
 
 COPY . .
 # hadolint ignore=DL3013
-RUN pip install ".[test]"
+RUN pip install ".[test]" fla-core==0.6.2
 
 # A build has no GPU driver. CUDA's stub library lets the extensions load.
 RUN mkdir /tmp/stubs && ln -s /usr/local/cuda/lib64/stubs/libcuda.so /tmp/stubs/libcuda.so.1 \

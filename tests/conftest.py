@@ -104,11 +104,15 @@ def moe(tmp_path_factory):
 @pytest.fixture(scope="session")
 def wide_models(tmp_path_factory):
     """Makes a family's model that is wide enough for every FP8 recipe."""
+    import zoo
     from support import make_model
 
     @functools.cache
     def make(family):
         shape = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 32, "initializer_range": 0.04}
+        if family in zoo.WIDE:
+            shape |= zoo.WIDE[family]
+            return zoo.make(tmp_path_factory.mktemp(family), family, **shape)
         if family == "qwen3_moe":  # All experts are chosen, so that rounding cannot change the choice.
             shape |= {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 128, "norm_topk_prob": True}
         return make_model(tmp_path_factory.mktemp(family), family=family, **shape)

@@ -1,11 +1,19 @@
 """The chunked gated delta rule, against its definition token by token."""
 
+import os
+import subprocess
+import sys
+
+import forked
+import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from stacks import installed, on
+from support import ROOT, environment
 
-from megatron_grpo.model.layers.delta_rule import chunked_delta_rule
+from megatron_grpo.model.layers.delta_rule import chunked_delta_rule, fused_delta_rule
 from megatron_grpo.model.packing.row import Sequences
 
 
@@ -50,3 +58,22 @@ def compare(rule, lengths, with_states, rate=0.1, dtype=torch.float32, tolerance
 )
 def test_outputs_states_and_gradients_are_those_of_the_recurrence(lengths, with_states, rate):
     compare(chunked_delta_rule, lengths, with_states, rate)
+
+
+def test_flash_linear_attention_is_called_so_that_it_gives_the_same():
+    paths = [ROOT / "build" / "triton", ROOT / "build" / "sources" / "fla_core"]
+    if not all(path.is_dir() for path in paths):
+        pytest.skip("run tools/fetch_sources.sh, and pip install --no-deps --target build/triton triton")
+    variables = environment(PYTHONPATH=os.pathsep.join([*map(str, paths), os.environ["PYTHONPATH"]]))
+    subprocess.run([sys.executable, ROOT / "tests" / "fla_on_cpu.py"], env=variables, check=True)
+
+
+def compare_on_the_card():
+    compare(fused_delta_rule, [200, 1, 64], True, dtype=torch.bfloat16, tolerance=0.03, size=64)
+
+
+@on("cuda")
+def test_flash_linear_attentions_kernels_on_a_card(stack):
+    if not (stack.cards and installed("fla-core")):
+        pytest.skip("this needs a GPU and fla-core")
+    forked.call(compare_on_the_card)

@@ -45,7 +45,10 @@ def test_fp8_rollouts_leave_out_the_router_and_pad_no_expert(recipe, ranks, line
 
     given = arguments(tmp_path, mixture, ranks, model={"fp8": recipe}, rollout={"fp8": True})
     method = OnlineQuantizationConfig(given.quantization_config).resolve_quant_method_cls
-    assert method(GateLinear, "model.layers.0.mlp.gate") is None
+    for name in ("mlp.gate", "block_sparse_moe.gate", "mlp.router"):
+        assert method(GateLinear, f"model.layers.0.{name}") is None
+    for name in ("linear_attn.in_proj_ba", "self_attn.fused_qkv_a_proj", "mlp.shared_expert_gate"):
+        assert method(QKVParallelLinear, f"model.layers.0.{name}") is None
     for name in ("self_attn.qkv_proj", "mlp.gate_up_proj"):
         assert method(QKVParallelLinear, f"model.layers.0.{name}")[-1].__name__ == f"{linear}OnlineLinearMethod"
     assert method(RoutedExperts, "model.layers.0.mlp.experts")[-1].__name__ == f"{experts}OnlineMoEMethod"

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 import zoo
-from support import ROOT, live_settings
+from support import ROOT, live_settings, run_command, write_lines
 from torch.utils.flop_counter import FlopCounterMode
 
 from megatron_grpo import InputError
@@ -188,3 +188,11 @@ def test_published_configs_give_the_tensors_that_transformers_has(name, tmp_path
         table = [(key, torch.empty(size)) for each in param_mappings(shape, 1) for key, size in each.hf_shapes.items()]
         ours = {key.replace("block_sparse_moe", "mlp"): x.shape for key, x in file_tensors(table, shape, True)}
     assert ours == {key: tensor.shape for key, tensor in theirs.state_dict().items()}
+
+
+def test_images_beside_a_prompt_are_refused_by_name(tmp_path, tiny, models):
+    settings = live_settings(tmp_path, models("gemma3"), model={"tokenizer": str(tiny)})
+    write_lines(
+        tmp_path / "prompts.jsonl", [{"prompt": "20", "kind": "mixed", "images": each} for each in ([], ["a.png"])]
+    )
+    assert "line 2: the column images is set" in run_command(settings).stderr

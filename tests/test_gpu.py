@@ -3,6 +3,7 @@
 import functools
 import subprocess
 import sys
+from collections import defaultdict
 
 import forked
 import oracle
@@ -44,8 +45,12 @@ def gradient_error(tmp_path, folder, model, parallel):
     exact, after = oracle.load(folder), oracle.load(run / "hf").state_dict()
     old = oracle.logprobs(exact, groups, 1)
     oracle.dapo_loss(exact, groups, old, old).backward()
-    errors = [((p - after[name]) / 1e4 - p.grad).norm() / p.grad.norm() for name, p in exact.named_parameters()]
-    return max(errors).item()
+    pairs = defaultdict(list)
+    for name, p in ((name, p) for name, p in exact.named_parameters() if p.grad is not None):
+        # A gradient of a few numbers can be near zero by chance. Those of all layers are taken together.
+        key = name if p.numel() > 8 else name.partition("layers.")[2].partition(".")[2]
+        pairs[key].append(torch.stack([(p - after[name]) / 1e4 - p.grad, p.grad]).flatten(1))
+    return max(torch.div(*torch.cat(each, 1).norm(dim=1)).item() for each in pairs.values())
 
 
 @cases(
@@ -232,3 +237,22 @@ def test_the_script_rehearses_any_command(tmp_path, wide_models):
     assert "layers: Transformer Engine" in result.stdout and "FP8 training: mxfp8;" in result.stdout, result.stderr
     assert "fused (Apex)" in result.stdout and "communication: overlapped" in result.stdout and not result.returncode
     assert subprocess.run([*script, "--without", "torch", "true"], capture_output=True).returncode == 2
+
+
+@cases(
+    "family, recipe, parallel",
+    [
+        ("cuda", "gemma3", None, {"context": 2}),
+        ("cuda", "gpt_oss", None, {}),
+        ("cuda", "qwen3_5_moe", None, SEQUENCE),
+        ("te", "deepseek_v3", None, {}),
+        ("te-image", "gemma3", "delayed", {}),
+        ("te-image", "gpt_oss", "tensorwise", EXPERT),
+        ("te-image", "deepseek_v3", "blockwise", {}),
+        ("te-blackwell", "qwen3_5_moe", "mxfp8", SEQUENCE),
+        ("te", "qwen3_5_moe", "delayed", {}),
+    ],
+)
+def test_each_kind_of_layer_in_bfloat16_and_fp8(family, recipe, parallel, tmp_path, wide_models):
+    error = gradient_error(tmp_path, wide_models(family), fp8_model(recipe) if recipe else BFLOAT16, parallel)
+    assert 0.06 < error < 0.45 if recipe else error < 0.06

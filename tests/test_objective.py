@@ -49,6 +49,7 @@ def test_advantages_leave_out_completions_without_a_reward(settings, expected):
 
 def test_equal_or_missing_rewards_give_exactly_zero():
     assert advantages([[0.1] * 3, [None] * 2, [7, None]]) == [0] * 7
+    assert advantages([[0.45, 1 + 0.015, 1.33, 1 + 0.265]])[1] == 0  # That is the mean.
 
 
 def test_normalize_then_sum_makes_the_rewards_scales_irrelevant():

@@ -10,6 +10,7 @@ import pytest
 import torch
 from stacks import cases
 from support import ROOT, fp8_model, random_groups, replay_settings, run_command, train_on_stack
+from test_families import published_config
 
 from megatron_grpo import cli
 from megatron_grpo.cli.memory import Planner
@@ -98,6 +99,10 @@ def record_kept_bytes(folder):
         ("te-image", "qwen3", None, {"tensor": 2, "sequence": True}),
         ("te-image", "qwen3", "tensorwise", {"pipeline": 2}),
         ("te-image", "qwen3_moe", "blockwise", {}),
+        ("cuda", "gemma3", None, {}),
+        ("te-image", "gpt_oss", None, {}),
+        ("te-image", "deepseek_v3", None, {"tensor": 2}),
+        ("cuda", "qwen3_5_moe", None, {}),
     ],
 )
 def test_the_plan_has_what_forward_passes_keep(family, recipe, parallel, tmp_path, wide_models):
@@ -124,6 +129,8 @@ SHAPES = {
     "dense_7b": (8, 7.6e9, (28, 3584, 28, 4), {"intermediate_size": 18944}),
     "dapo_32b": (128, 32.5e9, (64, 5120, 40, 8), {"intermediate_size": 27648}),
     "moe_30b": (32, 30.5e9, (48, 2048, 32, 4), {"model_type": "qwen3_moe", "head_dim": 128, "vocab_size": 151936}),
+    "qwen3_5_27b": (32, 26.9e9, None, "Qwen--Qwen3.5-27B"),
+    "qwen3_5_moe_35b": (32, 34.7e9, None, "Qwen--Qwen3.5-35B-A3B"),
 }
 
 
@@ -132,7 +139,8 @@ def test_the_slurm_examples_fit_their_clusters(example, tmp_path, capsys):
     gpus, parameters, shape, more = SHAPES[example]
     names = ("num_hidden_layers", "hidden_size", "num_attention_heads", "num_key_value_heads")
     experts = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
-    (tmp_path / "config.json").write_text(json.dumps(QWEN | experts | dict(zip(names, shape, strict=True)) | more))
+    fields = QWEN | experts | dict(zip(names, shape, strict=True)) | more if shape else published_config(more)
+    (tmp_path / "config.json").write_text(json.dumps(fields))
     script = (ROOT / "examples" / "slurm" / f"{example}.sbatch").read_text()
     assert f"--nodes={gpus // 8}\n" in script and f"{example}.yaml" in script
 
@@ -150,7 +158,16 @@ def test_the_slurm_examples_fit_their_clusters(example, tmp_path, capsys):
     saved = float(re.search(r"A checkpoint has ([\d.]+) GiB", output)[1])
     assert saved * 2**30 == pytest.approx(parameters * (2 + 4 + 4 + 4), rel=0.01)
     alone = plan(
-        "--gpus", "1", "--parallel.tensor", "1", "--parallel.expert", "1", "--rollout.vllm_tensor_parallel_size", "1"
+        "--gpus",
+        "1",
+        "--parallel.pipeline",
+        "1",
+        "--parallel.tensor",
+        "1",
+        "--parallel.expert",
+        "1",
+        "--rollout.vllm_tensor_parallel_size",
+        "1",
     )
     assert "It does not fit" in alone and "0 layouts fit" in alone
     assert int(alone.splitlines()[3].split()[1].replace(",", "")) == pytest.approx(parameters, rel=0.01)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import oracle
 import pytest
@@ -10,11 +11,12 @@ import transformers
 import zoo
 from safetensors.torch import save_file
 from stacks import on
-from support import merged, random_groups, replay_settings, run_command, train_on_stack, weights_of
+from support import merged, random_groups, read_lines, replay_settings, run_command, train_on_stack, weights_of
 from test_extending import assert_trains_as_the_oracle
 
 from megatron_grpo import InputError, cli
 from megatron_grpo.checkpoint.stored_weights import open_weights
+from megatron_grpo.config import load_config
 from megatron_grpo.model.families import read_architecture
 
 
@@ -88,6 +90,19 @@ def test_a_run_resumes_on_another_layout_and_exports_the_originals_form(
     shutil.rmtree(folder)  # A checkpoint needs nothing else.
     assert cli.main(["convert", str(run), str(tmp_path / "converted"), "--to", "hf"]) == 0
     torch.testing.assert_close(weights_of(tmp_path / "converted"), after, atol=0, rtol=0)
+
+
+def test_a_run_stored_in_format_2_goes_on_as_plain_torch_would(tmp_path):
+    """Never make these files again: they stand for what users have stored. They hold one step of this very run."""
+    stored = shutil.copytree(Path(__file__).with_name("format_2"), tmp_path / "stored")
+    groups = read_lines(stored / "groups.jsonl")
+    settings = replay_settings(
+        tmp_path, stored / "model", groups, output_dir=str(stored / "run"), optimizer={"adam_epsilon": 1e-4}
+    )
+    assert "Resuming after step 1" in run_command(settings).stdout
+    model, _ = oracle.train(load_config(settings), groups)
+    torch.testing.assert_close(oracle.load(stored / "run" / "hf").state_dict(), model.state_dict(), atol=2e-5, rtol=0)
+    assert weights_of(stored / "run" / "hf").keys() == weights_of(stored / "model").keys()
 
 
 def test_only_what_format_1_cannot_hold_is_format_2(tmp_path, models, moe):

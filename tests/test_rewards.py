@@ -70,6 +70,8 @@ from megatron_grpo.sampling.messages import Verdict
         (r"<think>\boxed{3}</think>It is 4.", "3", 0),
         (r"Maybe \boxed{3}.</think>It is 4.", "4", 1),
         (r"[THINK]\boxed{3}", "3", 0),
+        (r"<|channel|>analysis<|message|>\boxed{3}", "3", 0),
+        (r"<|channel|>analysis<|message|>\boxed{3}<|end|><|start|>assistant<|channel|>final<|message|>4", "4", 1),
     ],
 )
 def test_maths_answers_are_judged_by_value(completion, answer, reward):

@@ -1,5 +1,6 @@
 """Bare SentencePiece models, and tokenizers that do not fit."""
 
+import json
 import shutil
 
 import pytest
@@ -81,3 +82,21 @@ def test_a_response_template_decides_how_tool_calls_are_read(tmp_path, tiny):
     assert found(f"20 {call}") == []
     for broken in ("{broken", "[1]", ""):
         assert [bool(each.error) for each in found(f"<use> {broken} </use>")] == [True]
+
+
+def test_a_tokenizers_own_code_runs_only_if_it_is_trusted(tmp_path, models, monkeypatch):
+    """As Kimi-K2 is published: transformers knows neither its model_type nor its tokenizer."""
+    folder = shutil.copytree(models("moonlight"), tmp_path / "kimi")
+    monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))
+    code = "import transformers\nclass Own(transformers.TokenizersBackend):\n    pass\n"
+    (folder / "tokenization_kimi.py").write_text(code + f"open({str(tmp_path / 'ran')!r}, 'w')\n")
+    (folder / "configuration_deepseek.py").write_text("from transformers import DeepseekV3Config\n")
+    own = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["tokenization_kimi.Own", None]}}
+    config = {"model_type": "kimi_k2", "auto_map": {"AutoConfig": "configuration_deepseek.DeepseekV3Config"}}
+    for file, keys in ((folder / "tokenizer_config.json", own), (folder / "config.json", config)):
+        file.write_text(json.dumps(json.loads(file.read_text()) | keys))
+    settings = live_settings(tmp_path, folder, max_steps=1)
+    assert "set model.trust_remote_code" in run_command(settings).stderr and not (tmp_path / "ran").exists()
+    result = run_command(merged(settings, model={"trust_remote_code": True}))
+    assert result.returncode == 0 and (tmp_path / "ran").exists(), result.stderr
+    assert {file.name for file in (tmp_path / "run" / "hf").glob("*.py")} == {file.name for file in folder.glob("*.py")}

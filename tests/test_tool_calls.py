@@ -45,12 +45,14 @@ def converse(pool, tokenizer, prompt, replies):
 
 
 @pytest.mark.parametrize(
-    "family", ["qwen2_5", "qwen3", "qwen3_thinking_2507", "qwen3_coder", "llama3_1", "llama3_2", "mistral_medium_3_5"]
+    "family", [name for name in published.FAMILIES if name not in ("mistral", "deepseek_r1_distill", "smollm2")]
 )
 def test_a_call_as_the_template_writes_it_runs_and_the_model_reads_on_as_in_transformers(family, pool, tmp_path):
     theirs = published.save_tokenizer(tmp_path, family)
     call = {"id": "call00001", "type": "function", "function": {"name": "double", "arguments": {"x": 21}}}
-    thought = {"reasoning_content": "Hm."} if family in ("qwen3", "qwen3_thinking_2507") else {}
+    thought = (
+        {"reasoning_content": "Hm."} if family in ("qwen3", "qwen3_thinking_2507", "qwen3_5_think", "glm4_7") else {}
+    )
     chat = [*user("Double 21."), {"role": "assistant", "content": "", "tool_calls": [call], **thought}]
     chat.append({"role": "tool", "tool_call_id": call["id"], "name": "double", "content": "42"})
     first, second = (
@@ -81,6 +83,9 @@ def test_the_text_from_reset_is_added_to_content_in_parts(tmp_path):
         '<|python_tag|>{"type": "function", "name": "f", "parameters": {"a": 1, "b": "2"}}',
         '<function=f>{"a": 1, "b": "2"}</function>',
         "[f(a=1, b='2')]",
+        "<tool_call>f\n<arg_key>a</arg_key>\n<arg_value>1</arg_value><arg_key>b</arg_key><arg_value>2</arg_value>",
+        "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>commentary to=functions.f "
+        '<|constrain|>json<|message|>{"a": 1, "b": "2"}',
         '[TOOL_CALLS] [{"name": "f", "arguments": {"a": 1, "b": "2"}}]',
         '[TOOL_CALLS][{"name": "f", "arguments": "{\\"a\\": 1, \\"b\\": \\"2\\"}"}]',
         '[TOOL_CALLS]f[ARGS]{"a": 1, "b": "2"}',

@@ -58,6 +58,13 @@ MODELS = {
 # vLLM has no Qwen2 with windows in some of its layers.
 FOR_VLLM = {"qwen2": {"use_sliding_window": False}}
 FOR_VLLM["qwen3_next"] = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_conv_kernel_dim": 4}
+# Wide enough for FP8. All experts are chosen, so that rounding cannot change the choice.
+WIDE = {
+    "gemma3": {},
+    "gpt_oss": {"num_experts_per_tok": 4},
+    "deepseek_v3": {"head_dim": 64, "moe_intermediate_size": 128, "num_experts_per_tok": 8, "topk_group": 4},
+    "qwen3_5_moe": {"moe_intermediate_size": 128, "shared_expert_intermediate_size": 128, "num_experts_per_tok": 4},
+}
 MIXTURES = [name for name, (_, shape) in MODELS.items() if any("experts" in key for key in shape)]
 
 

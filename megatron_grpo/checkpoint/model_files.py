@@ -27,8 +27,9 @@ class ModelFiles:
     @classmethod
     def of(cls, job: Job) -> "ModelFiles":
         stop_ids = set(job.architecture.stop_ids)
-        if not job.config.rollout.replay and (end_id := load_tokenizer(job.tokenizer, {}).end_id) is not None:
-            stop_ids.add(end_id)
+        if not job.config.rollout.replay:
+            end_id = load_tokenizer(job.tokenizer, {}, (), job.config.model.trust_remote_code).end_id
+            stop_ids |= set() if end_id is None else {end_id}
         return cls(job.model_folder, job.tokenizer, tuple(sorted(stop_ids)), job.config.data.template_options)
 
     def write(self, target: Path) -> list[Path]:

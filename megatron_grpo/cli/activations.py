@@ -19,9 +19,9 @@ def layer_activations(config: Config, model: Architecture, layer: Layer, width: 
 
     def attention(part: Mixer) -> float:
         """Its inputs, with all context ranks' keys and values, its output, and a log-sum-exp for each head."""
-        if isinstance(part, DeltaNet):  # With flash-linear-attention's kernels
+        if isinstance(part, DeltaNet):  # The inputs of the convolution, the delta rule, the norm and the gate
             values = part.value_heads * part.value_dim
-            return ((3 * part.channels + 5 * values) * width + values * operand) / parallel.tensor
+            return ((2 * part.channels + 5 * values) * width + values * operand) / parallel.tensor
         assert isinstance(part, Attention | LatentAttention)
         queries, latent = part.heads * part.head_dim, 0.0
         if isinstance(part, Attention):
@@ -38,8 +38,9 @@ def layer_activations(config: Config, model: Architecture, layer: Layer, width: 
         unit = (2 * width + operand) / parallel.tensor
         if isinstance(part, MLP):
             return part.width * unit
-        # With evenly spread tokens. Without Transformer Engine, the unweighted gate is kept too.
-        routed = part.width * (unit + (not fp8) * width / parallel.tensor) + own * model.hidden * operand
+        # With evenly spread tokens. Without Transformer Engine, the unweighted gate is kept too. A clamp keeps more.
+        extra = 2 if part.biased else not fp8
+        routed = part.width * (unit + extra * width / parallel.tensor) + own * model.hidden * operand
         return part.per_token * routed + part.shared_width * unit + part.shared_gate * own * model.hidden * width
 
     norms = own * model.hidden * (2 * (width + operand) + len(model.post_norms) * width)

@@ -16,6 +16,8 @@ class ModelConfig(Section):
     """A hub model's branch, tag or commit. Default: `main`."""
     tokenizer: str | None = None
     """A Hugging Face folder or hub name, or a SentencePiece `.model` file. Default: the model's own."""
+    trust_remote_code: bool = False
+    """Run the tokenizer's own Python files, as Kimi-K2 and Moonlight need. A model's own code is never run."""
     dtype: Literal["bfloat16", "float32"] = "bfloat16"
     """Type of weights and activations. Master weights, summed gradients and Adam's state are always float32."""
     recompute: Literal["none", "selective", "full"] = "none"

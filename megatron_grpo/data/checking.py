@@ -1,7 +1,7 @@
 """Check that a dataset's rows suit a run."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from megatron_grpo.config.data import DataConfig, DatasetConfig
@@ -10,6 +10,7 @@ from megatron_grpo.data.readers import is_arrow
 from megatron_grpo.data.rows import Row, stream_rows
 from megatron_grpo.errors import InputError
 
+_IMAGE_COLUMNS = ("image", "images", "video", "videos")
 _FIRST_ROWS = 20_000  # A fraction of a second's worth.
 
 
@@ -23,6 +24,16 @@ def checked_rows(
             yield place, with_completions(row, completion_columns, padded) if completion_columns else row
         except InputError as error:
             raise InputError(f"{place}: {error}") from None
+
+
+def without_images(rows: Iterable[tuple[str, Row]]) -> Iterator[tuple[str, Row]]:
+    """For a model with a vision tower. TRL and verl would show it these columns, and only its text is trained."""
+    for place, row in rows:
+        if columns := [name for name, value in row.items() if name.casefold() in _IMAGE_COLUMNS and value]:
+            raise InputError(
+                f"{place}: the column {columns[0]} is set, but prompts can only be text: remove or rename it"
+            )
+        yield place, row
 
 
 def check_first_rows(dataset: DatasetConfig, settings: DataConfig, columns: Sequence[str], rows: int | None) -> None:

@@ -65,13 +65,19 @@ class Tokenizer(abc.ABC):
         raise InputError(_NO_TEMPLATE)
 
 
-def load_tokenizer(source: Path, template_variables: dict[str, Any], stop_ids: Collection[int] = ()) -> Tokenizer:
-    """`stop_ids` are the model's end tokens, beside the tokenizer's own."""
+def load_tokenizer(
+    source: Path, template_variables: dict[str, Any], stop_ids: Collection[int] = (), trusted: bool = False
+) -> Tokenizer:
+    """`stop_ids` are the model's end tokens, beside the tokenizer's own. A `trusted` one's own code may run."""
     try:
         if source.is_file():
             return _SentencePiece(source, template_variables)
-        return _HuggingFace(source, template_variables, stop_ids)
+        return _HuggingFace(source, template_variables, stop_ids, trusted)
     except Exception as error:
+        if "trust_remote_code" in str(error):
+            raise InputError(
+                f"the tokenizer in {source} has code of its own: to run it, set model.trust_remote_code"
+            ) from None
         raise InputError(f"cannot load a tokenizer from {source} (model.tokenizer): {error}") from None
 
 
@@ -101,7 +107,9 @@ def sentencepiece_config(file: Path) -> dict[str, Any]:
 
 
 class _HuggingFace(Tokenizer):
-    def __init__(self, folder: Path, template_variables: dict[str, Any], stop_ids: Collection[int]) -> None:
+    def __init__(
+        self, folder: Path, template_variables: dict[str, Any], stop_ids: Collection[int], trusted: bool
+    ) -> None:
         from transformers import AutoTokenizer, TokenizersBackend
 
         super().__init__(template_variables)
@@ -109,7 +117,7 @@ class _HuggingFace(Tokenizer):
         if not any(folder.glob("tokenizer*")) and not (folder / "vocab.json").exists():
             raise FileNotFoundError("it has no tokenizer files")
         kind = TokenizersBackend if is_mislabelled(folder) else AutoTokenizer
-        self._tokenizer = tokenizer = kind.from_pretrained(folder, trust_remote_code=False)
+        self._tokenizer = tokenizer = kind.from_pretrained(folder, trust_remote_code=trusted)
         self._size = max(tokenizer.get_vocab().values()) + 1
         self.end_id, self.unknown_id = tokenizer.eos_token_id, tokenizer.unk_token_id
         special = {i: token.content for i, token in tokenizer.added_tokens_decoder.items() if token.special}

@@ -1,4 +1,4 @@
-"""Find tool calls in a model's message, in the formats that Qwen, Llama and Mistral write."""
+"""Find tool calls in a model's message, in the formats that Qwen, Llama, Mistral, GLM and gpt-oss write."""
 
 import ast
 import json
@@ -10,6 +10,10 @@ Schemas = Sequence[dict[str, Any]]
 _TAGGED = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
 _FUNCTION = re.compile(r"<function=([^<>]+)>(.*?)(?:</function>|\Z)", re.DOTALL)
 _PARAMETER = re.compile(r"<parameter=([^<>]+)>\n?(.*?)\n?(?:</parameter>|\Z)", re.DOTALL)
+_GLM_NAME = re.compile(r"\s*([\w.-]+)\s*(?:<arg_key>|\Z)")
+_GLM_ARGUMENT = re.compile(r"<arg_key>([^<>]+)</arg_key>\s*<arg_value>(.*?)(?:</arg_value>|\Z)", re.DOTALL)
+_HARMONY_START, _HARMONY_BODY, _HARMONY_END = "<|start|>", "<|message|>", "<|end|>"
+_HARMONY_NAME = re.compile(r"to=functions\.([\w.-]+)")
 _MISTRAL = "[TOOL_CALLS]"
 _MISTRAL_NAMED = re.compile(r"\s*([\w.-]+)(?:\[CALL_ID\](\w+))?(?:\[ARGS\])?(\{.*)", re.DOTALL)
 
@@ -37,8 +41,10 @@ def read_reply(text: str, tools: Schemas = ()) -> Reply:
 
 
 def _split(text: str, tools: dict[str, Any]) -> Reply:
-    if tagged := _TAGGED.findall(text):  # Qwen's JSON, or Qwen3-Coder's XML
-        calls = [_functions(each, tools) or [read_call(_loaded(each))] for each in tagged]
+    if _HARMONY_BODY in text:
+        return _harmony(text)
+    if tagged := _TAGGED.findall(text):  # Qwen's JSON, or Qwen3-Coder's or GLM's XML
+        calls = [_glm(each, tools) or _functions(each, tools) or [read_call(_loaded(each))] for each in tagged]
         return Reply(_TAGGED.sub("", text), [call for each in calls for call in each])
     if _MISTRAL in text:
         before, *sections = text.split(_MISTRAL)
@@ -71,12 +77,31 @@ def _mistral(section: str) -> list[ToolCall]:
     return [read_call(call) for call in (value if isinstance(value, list) and value else [value])]
 
 
+def _harmony(text: str) -> Reply:
+    """gpt-oss writes several messages in a turn, of which the last may be addressed to a function."""
+    *earlier, (header, _, body) = (message.partition(_HARMONY_BODY) for message in text.split(_HARMONY_START))
+    if not (name := _HARMONY_NAME.search(header)):
+        return Reply(text, [])
+    said = "\n".join(each.removesuffix(_HARMONY_END) for _, _, each in earlier)
+    return Reply(said, [read_call({"name": name[1], "arguments": body})])
+
+
+def _glm(text: str, tools: dict[str, Any]) -> list[ToolCall]:
+    if not (name := _GLM_NAME.match(text)):
+        return []
+    return [read_call({"name": name[1], "arguments": _arguments(_GLM_ARGUMENT.findall(text), tools.get(name[1], {}))})]
+
+
+def _arguments(pairs: list[tuple[str, str]], tool: dict[str, Any]) -> dict[str, Any]:
+    types = tool.get("parameters", {}).get("properties", {})
+    return {key: _typed(value, types.get(key, {})) for key, value in pairs}
+
+
 def _functions(text: str, tools: dict[str, Any]) -> list[ToolCall]:
     calls = []
     tagged = text.lstrip().startswith("<function=") or "</function>" in text
     for name, body in _FUNCTION.findall(text) if tagged else ():
-        types = tools.get(name, {}).get("parameters", {}).get("properties", {})
-        arguments = {key: _typed(value, types.get(key, {})) for key, value in _PARAMETER.findall(body)}
+        arguments = _arguments(_PARAMETER.findall(body), tools.get(name, {}))
         calls.append(read_call({"name": name, "arguments": arguments or body.strip() or {}}))
     return calls
 

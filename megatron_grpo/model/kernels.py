@@ -64,7 +64,7 @@ def choose_kernels(model: ModelConfig, parallel: ParallelConfig) -> Kernels:
     return Kernels(
         transformer_engine=fused and optional_module("transformer_engine.pytorch") is not None,
         fused_accumulation=on_cpu or (fused and optional_module("fused_weight_gradient_mlp_cuda") is not None),
-        fused_delta_rule=fused and importlib.util.find_spec("fla") is not None,
+        fused_delta_rule=fused and model.dtype == "bfloat16" and importlib.util.find_spec("fla") is not None,
         overlap=on_gpu if parallel.overlap is None else parallel.overlap,
     )
 

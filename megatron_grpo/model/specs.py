@@ -17,7 +17,7 @@ from megatron_grpo.model.kernels import Kernels
 from megatron_grpo.model.layers.attention import SharedPromptAttention
 from megatron_grpo.model.layers.delta_net import GatedDeltaNet
 from megatron_grpo.model.layers.delta_rule import chunked_delta_rule, fused_delta_rule
-from megatron_grpo.model.layers.elementwise import RMSNorm, gated_activation
+from megatron_grpo.model.layers.elementwise import RMSNorm, gated_activation, recomputed
 from megatron_grpo.model.layers.experts import GroupedExperts, permute, unpermute
 from megatron_grpo.model.layers.latent_attention import LatentSelfAttention
 from megatron_grpo.model.layers.routing import route_by_sigmoid
@@ -46,7 +46,7 @@ def layer_spec(config: TransformerConfig, layer: Layer, kernels: Kernels) -> Mod
         return spec
     modules.input_layernorm = norm_class(kernels)
     if isinstance(part, DeltaNet):
-        rule = fused_delta_rule if kernels.fused_delta_rule else chunked_delta_rule
+        rule = fused_delta_rule if kernels.fused_delta_rule else recomputed(chunked_delta_rule)
         modules.self_attention = ModuleSpec(GatedDeltaNet, params={"part": part, "rule": rule})
     else:
         modules.self_attention = ModuleSpec(LatentSelfAttention, params={"part": part})

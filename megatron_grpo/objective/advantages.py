@@ -77,14 +77,14 @@ def _deviation(values: Array) -> float:
 
 def _centre(values: Array, settings: AdvantageConfig) -> Array:
     known = values[~np.isnan(values)]
-    # Exactly 0 for equal values: Adam would scale the mean's rounding error up to a full step.
-    if len(known) < 2 or known.min() == known.max():
+    if len(known) < 2:
         return values * 0
-    if settings.estimator == "median":
-        return values - np.median(known)
     if settings.estimator == "leave_one_out":
-        return values - (known.sum() - values) / (len(known) - 1)
-    return values - known.mean()
+        centred = values - (known.sum() - values) / (len(known) - 1)
+    else:
+        centred = values - (np.median(known) if settings.estimator == "median" else known.mean())
+    # Exactly 0 for a value that equals its baseline. Adam would scale the rounding error up to a full step.
+    return np.where(np.abs(centred) <= 1e-13 * np.abs(known).max(), 0, centred)
 
 
 def _custom(spec: str, rewards: Array, summary: GroupSummary) -> Array:

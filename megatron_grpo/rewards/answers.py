@@ -6,8 +6,8 @@ import re
 from decimal import Decimal
 from typing import Any
 
-_REASONING_END = re.compile(r"</think(?:ing)?>|\[/THINK\]")
-_REASONING_START = re.compile(r"<think(?:ing)?>|\[THINK\]")
+_REASONING_END = re.compile(r"</think(?:ing)?>|\[/THINK\]|<\|channel\|>final<\|message\|>")
+_REASONING_START = re.compile(r"<think(?:ing)?>|\[THINK\]|<\|channel\|>analysis")
 _BOX_OR_BRACE = re.compile(r"(?P<box>\\(?:boxed|fbox)\s*\{)|\\.|[{}]")
 # What may stand between the boxes of one answer: delimiters, "and", "or", and the next one's `x =`.
 _BETWEEN_BOXES = re.compile(r"(?:[\s$,;&{}]|\\[][(), ]|\\q?quad|\\text|and|or|\\?[A-Za-z]{1,6}(?:_\{?\w\}?)?\s*=)*+")

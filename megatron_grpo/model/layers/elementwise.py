@@ -105,7 +105,7 @@ def gated_activation(gelu: bool, clamp: float | None) -> Callable[[Tensor], Tens
     return recomputed(activate) if gelu or clamp is not None else SwiGLU.apply
 
 
-def recomputed(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def recomputed(function: Callable[..., Any]) -> Callable[..., Any]:
     """The function then keeps only its inputs for the backward pass."""
     return functools.partial(checkpoint, function, use_reentrant=False, preserve_rng_state=False)
 

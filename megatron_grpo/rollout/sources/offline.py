@@ -20,7 +20,7 @@ class OfflineSource(BatchSource):
     def __init__(self, job: Job, world: World, report: Listener) -> None:
         self._settings, self._world, self._report, data = job.config.rollout, world, report, job.config.data
         self._columns, self._context = job.config.completion_columns, job.architecture.context
-        self._tokenizer = load_tokenizer(job.tokenizer, data.template_options)
+        self._tokenizer = load_tokenizer(job.tokenizer, data.template_options, (), job.config.model.trust_remote_code)
         limit = min(data.max_prompt_length or self._context, self._context - 1)
         self._rows = load_prompts("train", job, limit, self._tokenizer, world, report.notice)
         self._digest, self._stream = self._rows.digest(), self._rows.stream(data.shuffle, job.config.seed)

@@ -4,12 +4,13 @@ import functools
 import itertools
 import os
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from megatron_grpo.data.checking import checked_rows
+from megatron_grpo.data.checking import checked_rows, without_images
 from megatron_grpo.data.prompts import Prompts
 from megatron_grpo.data.row_store import Contents, RowStore, write_rows
+from megatron_grpo.data.rows import Row
 from megatron_grpo.data.template import tool_probe
 from megatron_grpo.data.tokenizer import Tokenizer, load_tokenizer
 from megatron_grpo.errors import InputError
@@ -56,7 +57,7 @@ def set_up(
 
 def _tokenizer(job: Job, tools: list[dict[str, Any]]) -> Tokenizer:
     variables = job.config.data.template_options | ({"tools": tools} if tools else {})
-    tokenizer = load_tokenizer(job.tokenizer, variables, job.architecture.stop_ids)
+    tokenizer = load_tokenizer(job.tokenizer, variables, job.architecture.stop_ids, job.config.model.trust_remote_code)
     if tools:
         try:
             text = tokenizer.template.render(tool_probe())
@@ -78,7 +79,8 @@ def load_prompts(
     owner = "" if job.training else f"-{world.from_first_rank(os.getpid, int)}"
     for number, dataset in enumerate(datasets if job.training or split == "test" else ()):
         path = job.logs / f".prompts-{split}-{number}{owner}"
-        rows = itertools.islice(checked_rows(dataset, data, split, columns), max_rows)
+        rows: Iterator[tuple[str, Row]] = itertools.islice(checked_rows(dataset, data, split, columns), max_rows)
+        rows = without_images(rows) if job.architecture.multimodal else rows
         store = RowStore(path, world.from_first_rank(functools.partial(write_rows, path, rows), Contents))
         prompts.add(dataset, store, limit, split == "test" or len(store) <= _TOKENISED_ROWS, world)
     return prompts
