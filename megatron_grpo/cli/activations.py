@@ -21,7 +21,8 @@ def layer_activations(config: Config, model: Architecture, layer: Layer, width: 
         """Its inputs, with all context ranks' keys and values, its output, and a log-sum-exp for each head."""
         if isinstance(part, DeltaNet):  # The inputs of the convolution, the delta rule, the norm and the gate
             values = part.value_heads * part.value_dim
-            return ((2 * part.channels + 5 * values) * width + values * operand) / parallel.tensor
+            first_states = 4 * values * part.key_dim / config.rollout.max_completion_length  # One for each completion
+            return ((2 * part.channels + 5 * values) * width + values * operand + first_states) / parallel.tensor
         assert isinstance(part, Attention | LatentAttention)
         queries, latent = part.heads * part.head_dim, 0.0
         if isinstance(part, Attention):
