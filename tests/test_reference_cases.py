@@ -64,3 +64,19 @@ def test_other_layouts(name, layout, tmp_path, shared):
 def test_every_family(name, stack, tmp_path, shared):
     mixture = re.search("moe|oss|deepseek", name)
     check(name, "mb64" if stack.name == "cpu" else "dp2,ep2" if mixture else "dp2", tmp_path, "families")
+
+
+@cases(
+    "name, layout",
+    [
+        *(("cpu", name, "") for name in ("lora", "lora-moe", "distill", "sft")),
+        ("te-image", "lora", "tp2,sp"),
+        ("te-image", "lora-moe", "dp2,ep2"),
+        ("te", "lora", "pp2"),
+        ("cuda", "lora", "cp2"),
+        ("te-image", "distill", "tp2,pp2"),
+        ("te-image", "sft", "dp2"),
+    ],
+)
+def test_every_method(name, layout, tmp_path, shared):
+    check(name, layout, tmp_path, "methods")

@@ -7,21 +7,27 @@ import torch
 from torch import Tensor
 
 from megatron_grpo.checkpoint import disk, folder
+from megatron_grpo.checkpoint.adapters import write_adapter
 from megatron_grpo.checkpoint.export import export
 from megatron_grpo.checkpoint.model_files import ModelFiles
 from megatron_grpo.checkpoint.stored_weights import HuggingFaceWeights, MegatronWeights, open_weights
 from megatron_grpo.checkpoint.tensors import write_tensors
-from megatron_grpo.config.locate import RELEASE
+from megatron_grpo.config.locate import RELEASE, read_json
 from megatron_grpo.errors import GRPOError, InputError
 from megatron_grpo.model.families import Architecture
+from megatron_grpo.model.families.adapters import ADAPTER_CONFIG
 from megatron_grpo.model.weights.mapping import CheckpointChunk
 
 
 def to_hugging_face(source: Path, files: Path, model: Architecture, target: Path, shard_bytes: int) -> None:
-    """`files` is the folder with the configs and the tokenizer."""
+    """`files` is the folder with the configs and the tokenizer. A checkpoint of an adapter gives a PEFT folder."""
     weights = open_weights(source, model)
     if not isinstance(weights, MegatronWeights):
         raise InputError(f"{source} is already in Hugging Face's format")
+    if model.lora:
+        base = read_json(source / ADAPTER_CONFIG)["base_model_name_or_path"]
+        write_adapter(dict(weights.stream()), model, base, target)
+        return
     export(weights.for_export(weights.stream()), ModelFiles(files, files), target, shard_bytes)
 
 

@@ -16,6 +16,7 @@ from megatron_grpo.config.secrets import may_be_same, public_settings
 from megatron_grpo.errors import InputError
 from megatron_grpo.launch.job import Job
 from megatron_grpo.model.families import read_architecture
+from megatron_grpo.model.families.adapters import ADAPTER_CONFIG, peft_config
 from megatron_grpo.parallel.world import World
 from megatron_grpo.state import SavedState
 
@@ -84,6 +85,12 @@ def _check_share(checkpoint: Path, world: World) -> None:
 def _check_checkpoint(job: Job, saved: SavedState, fingerprint: str) -> None:
     differing = list(dict.fromkeys(_differences(job.architecture, read_architecture(saved.folder), "family")))
     origin: Origin = saved.get("origin", Origin)
+    theirs = (
+        read_json(file) | {"base_model_name_or_path": None}
+        if (file := saved.folder / ADAPTER_CONFIG).exists()
+        else None
+    )
+    differing += ["lora settings"] * (theirs != (peft_config(job.architecture) if job.architecture.lora else None))
     if differing or origin.fingerprint != fingerprint:
         raise _another_model(job, origin.settings["model"]["path"], ", ".join(differing) or "weights")
     if saved.step > job.config.max_steps:

@@ -16,6 +16,7 @@ from megatron_grpo.checkpoint.tensor_files import TensorFiles, check_shape, writ
 from megatron_grpo.checkpoint.tensors import INDEX, TensorReader
 from megatron_grpo.errors import InputError
 from megatron_grpo.model.families import Architecture
+from megatron_grpo.model.families.adapters import ADAPTER_CONFIG
 from megatron_grpo.model.weights.fusion import Named, file_tensors, fused_shape, split_fusion
 from megatron_grpo.model.weights.mapping import EMBEDDING, OUTPUT, ParamMapping, param_mappings, stacks_layers
 
@@ -144,6 +145,10 @@ class MegatronWeights(Weights):
     def __init__(self, folder: Path, model: Architecture) -> None:
         super().__init__(folder, model)
         self._reader = TensorReader(folder)
+        if model.lora:
+            self.table = [mapping for mapping in self.table if mapping.in_adapter]
+        elif (folder / ADAPTER_CONFIG).exists():
+            raise InputError(f"{folder} holds only an adapter: use its run's hf/, or convert it and set lora.adapter")
         expected = {mapping.key: mapping.stack + mapping.shape for mapping in self.table}
         for key, shape in expected.items():
             found = list(self._reader.stored[key].size) if key in self._reader.stored else None

@@ -16,12 +16,15 @@ REFERENCE = "reference."
 _MASTER = "optimizer.state.param."
 
 
-def training_chunks(optimizer: Optimizer, reference: ShardedModel | None) -> Iterator[CheckpointChunk]:
+def training_chunks(
+    optimizer: Optimizer, reference: ShardedModel | None, adapter_only: bool
+) -> Iterator[CheckpointChunk]:
     """The optimizer's ranges also decide who writes which weights, so all ranks write about as much."""
     group = parallel_state.get_tensor_model_parallel_group()
     anchors = {shard.mapping.place: shard.values for shard in reference.shards} if reference else {}
     dense_copy = parallel_state.get_data_parallel_rank(with_context_parallel=True)
-    for shard in optimizer.shards:  # Frozen weights are in no range, so their first copy is written.
+    # Frozen weights are in no range, so their first copy is written, unless they are an adapter's base.
+    for shard in () if adapter_only else optimizer.shards:
         copy = dense_copy if shard.mapping.expert is None else parallel_state.get_expert_data_parallel_rank()
         if not (shard.mapping.trained or shard.is_copy or copy):
             yield from shard.mapping.chunks(shard.values.view(-1), group.rank(), group.size())

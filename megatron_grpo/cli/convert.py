@@ -7,8 +7,10 @@ from pathlib import Path
 
 from megatron_grpo.config.load import anchored_path
 from megatron_grpo.config.locate import checkpoint_folder, model_folder
+from megatron_grpo.config.model import LoraConfig
 from megatron_grpo.errors import InputError
 from megatron_grpo.model.families import read_architecture
+from megatron_grpo.model.families.adapters import ADAPTER_CONFIG, with_lora
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,6 +42,10 @@ def run(arguments: argparse.Namespace) -> None:
     else:
         raise InputError("--config-from goes with --to hf")
     model = read_architecture(files)
+    if (source / ADAPTER_CONFIG).exists() and (source / "metadata.json").exists():
+        if arguments.verify:
+            raise InputError(f"{source} holds only an adapter, and --verify needs a whole model")
+        model = with_lora(model, LoraConfig(adapter=source))
 
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     from megatron_grpo.checkpoint import convert

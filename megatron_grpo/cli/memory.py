@@ -3,12 +3,13 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from megatron_grpo.cli.activations import layer_activations, uses_fp8_kernels
 from megatron_grpo.config import Config
-from megatron_grpo.launch.layout import layout_errors, with_sequence_for_experts
+from megatron_grpo.config.model import ParallelConfig
+from megatron_grpo.launch.layout import frozen_settings, layout_errors, with_sequence_for_experts
 from megatron_grpo.model.families import Architecture
 from megatron_grpo.model.weights.mapping import param_mappings
 
@@ -33,6 +34,7 @@ class Stage:
     gradients: int
     optimizer: int
     reference: int
+    """All frozen models."""
     activations: int
     """What the micro-batches in flight keep for their backward passes."""
     fp8_weights: int
@@ -89,13 +91,15 @@ class Plan:
 
 
 class Planner:
-    def __init__(self, model: Architecture, device_bytes: int) -> None:
-        self._model, self._device = model, device_bytes
+    def __init__(self, model: Architecture, device_bytes: int, frozen: Mapping[str, Architecture] = {}) -> None:
+        """`frozen` has the run's other models, by their section."""
+        self._model, self._device, self._frozen = model, device_bytes, frozen
+        self._others = [Planner(other, device_bytes) for other in frozen.values()]
         self._sizes: dict[tuple[int, bool], Counter[tuple[int, bool]]] = {}
 
     def plan(self, config: Config) -> Plan:
         model, rollout = self._model, config.rollout
-        config = with_sequence_for_experts(config, model)
+        config = with_sequence_for_experts(config, model, *self._frozen.values())
         width = 2 if config.model.dtype == "bfloat16" else 4
         sequence = min(model.context, rollout.max_completion_length + (config.data.max_prompt_length or 1024))
         if config.environment.active:
@@ -106,7 +110,8 @@ class Planner:
         cache = (rollout.vllm_kv_cache_gib or 0) * GIB or max(0, rollout.engine_memory_share * self._device - engine)
         per_token = model.cache_bytes(sequence, ranks, width) / sequence
         stages = [self._stage(config, stage, width, sequence) for stage in range(config.parallel.pipeline)]
-        checkpoint = sizes.total() * width + self._parameters(1, True).total() * _saved_bytes(config, width)
+        trained = self._parameters(1, True).total()
+        checkpoint = (trained if model.lora else sizes.total()) * width + trained * _saved_bytes(config, width)
         return Plan(config, stages, engine, int(cache), int(cache // per_token), sequence, self._device, checkpoint)
 
     def layouts(self, config: Config, devices: int, per_node: int) -> list[Plan]:
@@ -136,7 +141,7 @@ class Planner:
             for expert, engine, recompute in itertools.product(experts, local, ["none", "full"]) if not spare else ():
                 candidate = config.changed("parallel", **shape, **even, expert=expert)
                 candidate = candidate.changed("rollout", vllm_tensor_parallel_size=engine)
-                if not any(layout_errors(candidate, self._model)):
+                if not any(layout_errors(candidate, self._model, self._frozen)):
                     yield candidate.changed("model", recompute=recompute)
 
     def _parameters(self, tensor: int, trained_only: bool = False) -> Counter[tuple[int, bool]]:
@@ -147,21 +152,27 @@ class Planner:
                     sizes[mapping.layer, mapping.expert is not None] += math.prod(mapping.shard_shape(tensor))
         return sizes
 
+    def _held(self, parallel: ParallelConfig, stage: int, trained_only: bool = False) -> tuple[int, float]:
+        """The parameters that one rank of a stage holds, and its share of them where all copies share the work."""
+        model, sizes = self._model, self._parameters(parallel.tensor, trained_only)
+        layers = [layer for layer, holder in enumerate(parallel.layer_stages(model.layers)) if holder == stage]
+        first, last, copies = stage == 0, stage == parallel.pipeline - 1, parallel.context * (parallel.data or 1)
+        dense = sum(sizes[layer, False] for layer in layers) + last * sizes[model.layers, False]
+        dense += sizes[-1, False] if first or (last and model.tied) else 0
+        experts = sum(sizes[layer, True] for layer in layers) // parallel.expert
+        return dense + experts, dense / copies + experts * parallel.expert / (copies * parallel.tensor)
+
     def _stage(self, config: Config, stage: int, width: int, sequence: int) -> Stage:
         model, parallel, sizes = self._model, config.parallel, self._parameters(config.parallel.tensor)
         layers = [layer for layer, holder in enumerate(parallel.layer_stages(model.layers)) if holder == stage]
-        first, last, copies = stage == 0, stage == parallel.pipeline - 1, parallel.context * (parallel.data or 1)
-
-        def held_and_owned(sizes: Counter[tuple[int, bool]]) -> tuple[int, float]:
-            dense = sum(sizes[layer, False] for layer in layers) + last * sizes[model.layers, False]
-            dense += sizes[-1, False] if first or (last and model.tied) else 0
-            experts = sum(sizes[layer, True] for layer in layers) // parallel.expert
-            return dense + experts, dense / copies + experts * parallel.expert / (copies * parallel.tensor)
-
-        total, owned = held_and_owned(sizes)
-        trained, owned_trained = held_and_owned(self._parameters(parallel.tensor, True))
+        first, last = stage == 0, stage == parallel.pipeline - 1
+        (total, owned), (trained, owned_trained) = self._held(parallel, stage), self._held(parallel, stage, True)
         optimizer = round(owned_trained * (12 if width == 2 else 8))
-        reference = total * width * bool(config.loss.beta)
+        # With LoRA, the base is the reference, with a copy of any adapter that the run starts from.
+        copy = trained * bool(config.lora.adapter) if model.lora else total
+        reference = copy * width * bool(config.loss.beta and not config.reference.path)
+        for other in self._others:
+            reference += width * other._held(frozen_settings(config, model, other._model).parallel, stage)[0]
 
         tokens = max(parallel.max_tokens_per_microbatch, sequence * config.loss.objective.compares)
         tokens //= parallel.context
@@ -184,19 +195,20 @@ class Planner:
         workspace = (1 + recomputes) * kept + max(weights) * width + _DEVICE_TOKEN_BYTES * step_tokens
         angles = sum(rope.rope_dim for rope in {layer.attention.rope for layer in model.layout} if rope)
         workspace += in_flight * tokens * (48 + 4 * angles)  # A pack's indices and rotary angles
-        if first or last:  # The embedding's or the output layer's gradient, before it is added to the total
+        if (
+            first or last
+        ) and not model.lora:  # The embedding's or the output layer's gradient, before it is added to the total
             workspace += sizes[-1, False] * width
         if last:  # The logits' blocks, and the hidden states with their float32 gradient
             workspace += _LOGIT_BLOCK + tokens * model.hidden * (4 + 2 * width)
 
         host = _HOST_RESERVE + _HOST_TOKEN_BYTES * step_tokens + config.offloads(on_gpu=True) * (optimizer + reference)
         if config.checkpoint.save and config.checkpoint.background:
-            host += int(owned * width + owned_trained * _saved_bytes(config, width))
+            host += int((owned_trained if model.lora else owned) * width + owned_trained * _saved_bytes(config, width))
         estimates = map(int, (activations, fp8_weights, workspace, host))
         return Stage(total, total * width, trained * 4, optimizer, reference, *estimates)
 
 
 def _saved_bytes(config: Config, width: int) -> int:
     """What a checkpoint holds beside each trained weight: any master weight, Adam's moments, a reference that moves."""
-    moves = bool(config.loss.beta and (config.reference.sync_ref_model or config.guards.resets))
-    return width * moves + 4 * (width == 2) + 8
+    return width * config.moves_reference + 4 * (width == 2) + 8

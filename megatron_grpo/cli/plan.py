@@ -4,11 +4,10 @@ import argparse
 from collections.abc import Sequence
 
 from megatron_grpo.config import load_config
-from megatron_grpo.config.locate import model_folder
 from megatron_grpo.config.model import AXES
 from megatron_grpo.errors import InputError
+from megatron_grpo.launch.job import read_models
 from megatron_grpo.launch.layout import layout_errors
-from megatron_grpo.model.families import read_architecture
 
 _SHOWN_LAYOUTS = 10
 _CLUSTER = argparse.ArgumentParser("megatron-grpo plan CONFIG", add_help=False, allow_abbrev=False)
@@ -26,15 +25,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     cluster, settings = _CLUSTER.parse_known_args(arguments.settings)
     config = load_config(arguments.config, settings)
-    model = read_architecture(model_folder(config.model.path, weights=False, revision=config.model.revision))
+    model, frozen = read_models(config)
     devices = config.parallel.ranks if cluster.gpus is None else cluster.gpus - config.rollout.engine_devices
     if min(devices, cluster.gpus_per_node) < 1 or not 0 < cluster.gpu_gib < float("inf"):
         raise InputError("--gpus-per-node and --gpu-gib must be above 0, and --gpus above rollout.engine_devices")
     from megatron_grpo.cli.memory import GIB, Planner
 
-    planner = Planner(model, int(cluster.gpu_gib * GIB))
+    planner = Planner(model, int(cluster.gpu_gib * GIB), frozen)
     config = config.changed("parallel", data=config.parallel.data or max(1, devices // config.parallel.model_ranks))
-    errors = list(layout_errors(config, model))
+    errors = list(layout_errors(config, model, frozen))
     if config.parallel.ranks != devices:
         errors.append(f"it has {config.parallel.ranks} ranks, and there are {devices} GPUs")
     if errors:

@@ -58,7 +58,9 @@ _THEIRS: dict[str, str | None] = {
     "resume_from_checkpoint": "the same output_dir, which resumes by itself",
     "eval_steps test_freq": "eval.steps",
     "report_to project_name": "wandb.project",
-    "min_p repetition_penalty use_adaptive_entropy peft_config use_peft logging_steps use_vllm": None,
+    "min_p repetition_penalty use_adaptive_entropy lora_dropout logging_steps use_vllm": None,
+    "peft_config use_peft lora_r lora_rank": "lora.r",
+    "lora_target_modules": "lora.target_modules",
 }
 _ANSWERS = {name: ours for names, ours in _THEIRS.items() for name in names.split()}
 _MISSPELT = 0.83  # Two letters swapped in a word of six

@@ -1,10 +1,18 @@
 """Settings: prompts for training and for evaluation."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import Field
 
 from megatron_grpo.config.base import Count, Natural, NonNegative, Number, Positive, Section, Share
+
+
+class CompletionColumns(NamedTuple):
+    """Where rows bring their own completions."""
+
+    names: tuple[str, ...] = ()
+    conversations: bool = False
+    """A completion may have several turns, and a row may be one list of messages with no prompt apart."""
 
 
 class DatasetConfig(Section):

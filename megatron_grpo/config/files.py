@@ -17,9 +17,11 @@ def overwrite_errors(config: Config, config_file: Path | None, training: bool) -
     """Each input that is, or lies in, something that the job writes."""
     inputs: list[tuple[str, object]] = [("the config", config_file), ("rollout.replay", config.rollout.replay)]
     inputs += [("model.path", config.model.path), ("model.tokenizer", config.model.tokenizer)]
+    inputs += [("lora.adapter", config.lora.adapter), *((f"{k}.path", path) for k, path in config.frozen_paths.items())]
     inputs += [(f"{name}.path", each.path) for name in ("data", "eval") for each in getattr(config, name).datasets]
     inputs += [(key, spec.rpartition(":")[0]) for key, spec in named_functions(config).items()]
-    outputs = [config.output_dir / name for name in ((*LOG_FILES, *_REPLACED) if training else ("eval.jsonl",))]
+    replaced = *_REPLACED, *["adapter"] * config.lora.active
+    outputs = [config.output_dir / name for name in ((*LOG_FILES, *replaced) if training else ("eval.jsonl",))]
     for (key, name), output in itertools.product(inputs, filter(Path.exists, outputs)):
         path = Path(str(name))
         if path.is_absolute() and path.exists() and any(map(output.samefile, (path, *path.resolve().parents))):

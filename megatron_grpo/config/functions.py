@@ -14,7 +14,7 @@ from typing import Any
 from megatron_grpo.config.schema import Config
 from megatron_grpo.errors import InputError
 
-BUILT_IN_REWARDS = {name: f"{name}_reward" for name in ("math", "environment", "regex", "format")}
+BUILT_IN_REWARDS = {name: f"{name}_reward" for name in ("math", "environment", "regex", "format", "none")}
 BUILT_IN_REWARDS |= {name: name for name in ("exact_match", "math_reward", "regex_reward", "format_reward")}
 
 

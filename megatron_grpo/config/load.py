@@ -92,7 +92,7 @@ def _anchor(value: Any, base: Path, key: str = "") -> Any:
     if not isinstance(value, str | os.PathLike):
         return value
     text, name = str(value), key.rpartition(".")[2]
-    if name in ("output_dir", "replay", "path", "tokenizer"):
+    if name in ("output_dir", "replay", "adapter", "path", "tokenizer"):
         return anchored_path(text, base, may_be_hub_name=name in ("path", "tokenizer"))
     if (name.endswith("function") or name in ("rewards", "factory", "tools")) and ".py:" in text:
         return os.path.normpath(base.resolve() / os.path.expanduser(text))

@@ -1,5 +1,6 @@
 """Settings: the model and how it lies on the ranks."""
 
+from pathlib import Path
 from typing import Literal
 
 from megatron_grpo.config.base import Count, Natural, Positive, Section
@@ -32,6 +33,25 @@ class ModelConfig(Section):
     """Layers at the end that stay out of FP8."""
     fused_kernels: bool = True
     """Use grouped experts, fused gradient accumulation, and on GPUs in bfloat16 Transformer Engine's layers."""
+
+
+class LoraConfig(Section):
+    """Train a low-rank adapter, and leave the model frozen. The names are PEFT's."""
+
+    r: Count | None = None
+    """The adapter's rank. It switches LoRA on."""
+    lora_alpha: Positive = 8
+    """The adapter's output is multiplied by this over `r`."""
+    target_modules: list[str] | str = "all-linear"
+    """Endings of the linear layers' names, a regular expression for whole names, or `all-linear`."""
+    use_rslora: bool = False
+    """Divide by the square root of `r` instead."""
+    adapter: Path | None = None
+    """A PEFT folder to start from. It also gives the other settings."""
+
+    @property
+    def active(self) -> bool:
+        return bool(self.r or self.adapter)
 
 
 class ParallelConfig(Section):

@@ -62,18 +62,23 @@ class ObjectiveSpec(NamedTuple):
     """Completions of a group that one term of its loss reads, and that so share a micro-batch."""
     completion_columns: tuple[str, ...] = ()
     """In a run without rewards, its completions come from these columns of the data, the best first."""
+    supervised: bool = False
+    """It takes no rewards. Its rows may be whole conversations, and evaluation gives its loss on held-out ones."""
 
 
 _POLICY_GRADIENT = ObjectiveSpec("the policy gradient", "megatron_grpo.objective.policy_gradient:PolicyGradient")
 _DPO_KEYS = "loss_type beta mask_truncated_completions router_aux_loss_coef use_bias_correction_kl vllm_*"
 _DPO_NEEDS: dict[str, Any] = {"needs_reference": True, "compares": 2, "completion_columns": ("chosen", "rejected")}
 _OBJECTIVES = {"dpo": ObjectiveSpec("DPO", "megatron_grpo.objective.dpo:DPO", _DPO_KEYS, **_DPO_NEEDS)}
+_SFT_NEEDS: dict[str, Any] = {"completion_columns": ("completion",), "supervised": True}
+_SFT_KEYS = "loss_type mask_truncated_completions router_aux_loss_coef"
+_OBJECTIVES["sft"] = ObjectiveSpec("SFT", "megatron_grpo.objective.sft:SFT", _SFT_KEYS, **_SFT_NEEDS)
 
 
 class LossConfig(Section):
     """The objective."""
 
-    loss_type: Literal["grpo", "dapo", "dr_grpo", "bnpo", "cispo", "sapo", "luspo", "vespo", "dpo"] = "dapo"
+    loss_type: Literal["grpo", "dapo", "dr_grpo", "bnpo", "cispo", "sapo", "luspo", "vespo", "dpo", "sft"] = "dapo"
     """The per-token term and how tokens are averaged."""
     epsilon: NonNegative = 0.2
     """The ratio is clipped below at 1 - `epsilon`."""
@@ -139,14 +144,25 @@ class LossConfig(Section):
 
 
 class ReferenceConfig(Section):
-    """Moving the reference on a schedule, as in TRL."""
+    """The model that the KL term measures from, and moving it on a schedule, as in TRL."""
 
+    path: str | None = None
+    """Another model with the same vocabulary, named as in `model.path`. Default: the model that the run starts from."""
     sync_ref_model: bool = False
     """Mix the policy into the reference at intervals."""
     ref_model_mixup_alpha: Share = 0.6
     """The policy's share in that mix."""
     ref_model_sync_steps: Count = 512
     """The interval, in rollout steps."""
+
+
+class TeacherConfig(Section):
+    """On-policy distillation."""
+
+    path: str | None = None
+    """A model of any family with the same vocabulary, named as in `model.path`."""
+    coef: Positive = 1.0
+    """Each token's advantage gets this times the teacher's log-prob less the policy's."""
 
 
 class GuardsConfig(Section):

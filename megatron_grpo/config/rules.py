@@ -22,6 +22,7 @@ def setting_errors(config: Config, supplied: Collection[str] = (), training: boo
         yield from _objective_errors(config)
         yield from _guard_errors(config)
         yield from _loss_errors(config)
+        yield from _method_errors(config)
         if config.sampling.dynamic:
             yield from _sampling_errors(config)
 
@@ -93,10 +94,22 @@ def _loss_errors(config: Config) -> Iterator[str]:
             yield f"loss.{key} has no place in {spec.name}'s loss"
     if spec.compares > 1 and estimator in ("gae", "vineppo"):
         yield f"{spec.name} compares whole completions, so it cannot use advantage.estimator: {estimator}"
-    needs_engine = {"sampling.dynamic": config.sampling.dynamic, "eval": config.eval.datasets}
-    needs_engine["environment"] = config.environment.active
+    needs_engine = {"sampling.dynamic": config.sampling.dynamic, "eval": config.eval.datasets and not spec.supervised}
+    needs_engine |= {"environment": config.environment.active, "checkpoint.keep_best": config.checkpoint.keep_best}
     for key in filter(needs_engine.get, needs_engine) if config.completion_columns else ():
         yield f"{key} needs rewards. Without them, {spec.name} reads completions from data.path, and generates none"
+
+
+def _method_errors(config: Config) -> Iterator[str]:
+    spec = config.loss.objective
+    if spec.supervised and config.rewards:
+        yield f"{spec.name} trains on the data's own completions: remove rewards"
+    if config.teacher.path and spec.loss_keys:
+        yield f"teacher.path adds to the advantages, which {spec.name} does not use"
+    if config.teacher.path and config.sampling.dynamic and not any(config.reward_weights.values()):
+        yield "sampling.dynamic keeps groups by their rewards, and a teacher alone gives none"
+    if config.lora.active and config.moves_reference:
+        yield "with lora, the reference cannot move: remove reference.sync_ref_model and the guards that reset it"
 
 
 def _precision_errors(config: Config) -> Iterator[str]:
@@ -115,7 +128,8 @@ def _precision_errors(config: Config) -> Iterator[str]:
 
 def _objective_errors(config: Config) -> Iterator[str]:
     rollout, advantage, loss = config.rollout, config.advantage, config.loss
-    if rollout.num_generations < 2 and not (advantage.function or advantage.continuations or config.completion_columns):
+    has_own = advantage.function or advantage.continuations or config.completion_columns or config.teacher.path
+    if rollout.num_generations < 2 and not has_own:
         yield "rollout.num_generations is 1, so every advantage would be 0: use at least 2"
     groups = f"rollout.prompts_per_step is {rollout.prompts_per_step}"
     if (minibatches := config.optimizer.steps_per_generation) > rollout.prompts_per_step:

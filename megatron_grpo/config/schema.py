@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from megatron_grpo.config.base import Count, Natural, Section
-from megatron_grpo.config.data import DataConfig, EvalConfig
-from megatron_grpo.config.model import ModelConfig, ParallelConfig
-from megatron_grpo.config.objective import AdvantageConfig, GuardsConfig, LossConfig, ReferenceConfig
+from megatron_grpo.config.data import CompletionColumns, DataConfig, EvalConfig
+from megatron_grpo.config.model import LoraConfig, ModelConfig, ParallelConfig
+from megatron_grpo.config.objective import AdvantageConfig, GuardsConfig, LossConfig, ReferenceConfig, TeacherConfig
 from megatron_grpo.config.rollout import EnvironmentConfig, RewardConfig, RolloutConfig, ScoringConfig, WorkerSettings
 from megatron_grpo.config.sampling import SamplingConfig
 from megatron_grpo.config.training import CheckpointConfig, OptimizerConfig, ProfileConfig, WandbConfig
@@ -22,6 +22,7 @@ class Config(Section):
     seed: Natural = 42
     """Seeds the order of prompts and all sampling."""
     model: ModelConfig
+    lora: LoraConfig = LoraConfig()
     data: DataConfig = DataConfig()
     rewards: list[RewardConfig] = []
     scoring: ScoringConfig = ScoringConfig()
@@ -31,6 +32,7 @@ class Config(Section):
     advantage: AdvantageConfig = AdvantageConfig()
     loss: LossConfig = LossConfig()
     reference: ReferenceConfig = ReferenceConfig()
+    teacher: TeacherConfig = TeacherConfig()
     guards: GuardsConfig = GuardsConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     parallel: ParallelConfig = ParallelConfig()
@@ -67,6 +69,20 @@ class Config(Section):
     def completion_columns(self) -> tuple[str, ...]:
         """The columns of `data` that hold the completions to train on. There are none where rewards score rollouts."""
         return () if self.rewards else self.loss.objective.completion_columns
+
+    @property
+    def completions(self) -> CompletionColumns:
+        return CompletionColumns(self.completion_columns, self.loss.objective.supervised)
+
+    @property
+    def frozen_paths(self) -> dict[str, str]:
+        """The other models that a run loads, by their section."""
+        paths = {"reference": self.reference.path if self.loss.beta else None, "teacher": self.teacher.path}
+        return {section: path for section, path in paths.items() if path}
+
+    @property
+    def moves_reference(self) -> bool:
+        return bool(self.loss.beta and (self.reference.sync_ref_model or self.guards.resets))
 
     @property
     def workers(self) -> WorkerSettings:

@@ -49,7 +49,10 @@ def _needs(config: Config) -> Iterator[tuple[str, str, object]]:
         yield f"loss.{name}_*", f"loss.loss_type: {name}", loss.loss_type == name and not loss.function
     yield "loss.epsilon*", "a loss that clips", loss.loss_type not in ("sapo", "vespo") and not loss.function
     yield "loss.vllm_*_clip_*", "loss.vllm_importance_sampling_correction", loss.vllm_importance_sampling_correction
-    yield "reference.*", "reference.sync_ref_model: true", config.reference.sync_ref_model
+    yield "lora.*", "lora.r or lora.adapter", config.lora.active
+    yield "teacher.*", "teacher.path", config.teacher.path
+    yield "reference.path", "loss.beta above 0", loss.beta
+    yield "reference.ref_*", "reference.sync_ref_model: true", config.reference.sync_ref_model
     yield "guards.reset_*", "a guard that causes resets", guards.resets
     yield "checkpoint.*_steps checkpoint.*_minutes checkpoint.keep*", "checkpoint.save: true", config.checkpoint.save
     yield "model.revision", "a hub name in model.path", not Path(config.model.path).is_absolute()

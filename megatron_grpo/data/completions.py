@@ -1,7 +1,7 @@
 """Rows that bring their own completions in further columns, such as `chosen` and `rejected` in TRL's data."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from megatron_grpo.data.messages import read_messages, text_of, with_text_added
@@ -33,6 +33,43 @@ def with_completions(row: Row, columns: Sequence[str], padded: bool = False) -> 
     if not isinstance(prompt, str):
         answers = [(p, [{"role": "assistant", "content": a}] if isinstance(a, str) else a) for p, a in answers]
     return {"prompt": prompt, **{name: answer for name, (_, answer) in zip(columns, answers, strict=True)}}
+
+
+def with_turns(row: Row, column: str, padded: bool) -> Row:
+    """As `with_completions`, for a completion that may hold several turns, or lie in the row's `messages`."""
+    if (tools := find_column(row, ("tools",))) and row[tools]:
+        raise InputError(
+            "the column tools is not read: give all rows' tools in data.chat_template_kwargs, and remove it"
+        )
+    prompt, own = row["prompt"], find_column(row, (column,))
+    if own:
+        messages = read_messages(row[own], padded)
+        if not (messages and len(messages) > 1 and messages[0]["role"] == "assistant"):
+            return with_completions(row, (column,), padded)
+        return {
+            "prompt": [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt,
+            column: messages,
+        }
+    whole = find_column(row, ("messages", "conversations"))
+    if not (messages := read_messages(row[whole], padded) if whole else None if isinstance(prompt, str) else prompt):
+        raise InputError(f"the loss needs a column named {column} or messages, but there are {', '.join(row)}")
+    if isinstance(prompt, list) and prompt[0]["role"] == "system" != messages[0]["role"]:  # data.system_prompt
+        messages = [prompt[0], *messages]
+    roles = [message["role"] for message in messages]
+    if "assistant" not in roles[1:]:
+        raise InputError("the messages need one of the assistant's, after at least one other")
+    first = roles.index("assistant", 1)
+    return {"prompt": messages[:first], column: messages[first:]}
+
+
+def split_turns(row: Row, column: str) -> Iterator[Row]:
+    """A row for each of the assistant's messages in the column, whose prompt is all that comes before it."""
+    if isinstance(messages := row[column], str):
+        yield row
+        return
+    for place, message in enumerate(messages):
+        if message["role"] == "assistant":
+            yield {"prompt": row["prompt"] + messages[:place], column: [message]}
 
 
 def render_completions(row: Row, columns: Sequence[str], tokenizer: Tokenizer) -> list[str]:

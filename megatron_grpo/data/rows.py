@@ -23,9 +23,12 @@ class _Columns(NamedTuple):
     answer: str | None
 
 
-def stream_rows(dataset: DatasetConfig, settings: DataConfig, split: str) -> Iterator[tuple[str, Row]]:
-    """Each row with its place."""
-    names = (fold(settings.prompt_column),) if settings.prompt_column else ("prompt", "question", "problem")
+def stream_rows(
+    dataset: DatasetConfig, settings: DataConfig, split: str, conversations: bool = False
+) -> Iterator[tuple[str, Row]]:
+    """Each row with its place. With `conversations`, a list of all its messages may stand for the prompt."""
+    usual = ("prompt", "question", "problem", *("messages", "conversations") * conversations)
+    names = (fold(settings.prompt_column),) if settings.prompt_column else usual
     # Most files have one set of columns for all their rows.
     sort_columns = functools.lru_cache(functools.partial(_sort_columns, prompt_names=names, settings=settings))
     empty, padded = True, is_arrow(dataset)

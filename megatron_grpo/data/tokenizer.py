@@ -39,6 +39,10 @@ class Tokenizer(abc.ABC):
     def decode(self, ids: Sequence[int]) -> str:
         """With tags, special or not. Without start, end and padding tokens, and ids that only pad the vocabulary."""
 
+    @abc.abstractmethod
+    def tokens(self) -> dict[int, str]:
+        """The vocabulary, by id."""
+
     def opening(self, prompt: Prompt) -> str:
         """The part of the assistant's turn that stands in the prompt: a message to continue, or an opened tag."""
         if isinstance(prompt, str):
@@ -66,7 +70,11 @@ class Tokenizer(abc.ABC):
 
 
 def load_tokenizer(
-    source: Path, template_variables: dict[str, Any], stop_ids: Collection[int] = (), trusted: bool = False
+    source: Path,
+    template_variables: dict[str, Any],
+    stop_ids: Collection[int] = (),
+    trusted: bool = False,
+    key: str = "model.tokenizer",
 ) -> Tokenizer:
     """`stop_ids` are the model's end tokens, beside the tokenizer's own. A `trusted` one's own code may run."""
     try:
@@ -78,7 +86,7 @@ def load_tokenizer(
             raise InputError(
                 f"the tokenizer in {source} has code of its own: to run it, set model.trust_remote_code"
             ) from None
-        raise InputError(f"cannot load a tokenizer from {source} (model.tokenizer): {error}") from None
+        raise InputError(f"cannot load a tokenizer from {source} ({key}): {error}") from None
 
 
 def is_mislabelled(folder: Path) -> bool:
@@ -130,6 +138,9 @@ class _HuggingFace(Tokenizer):
     def decode(self, ids: Sequence[int]) -> str:
         return self._decode_all([i for i in ids if i < self._size and i not in self._silent])
 
+    def tokens(self) -> dict[int, str]:
+        return {number: token for token, number in self._tokenizer.get_vocab().items()}
+
     def read_reply(self, ids: Sequence[int], history: list[Message]) -> Reply:
         if not getattr(self._tokenizer, "response_template", None):
             return super().read_reply(ids, history)
@@ -174,6 +185,9 @@ class _SentencePiece(Tokenizer):
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._model.decode([i for i in ids if i < len(self._model) and i != self.unknown_id])
+
+    def tokens(self) -> dict[int, str]:
+        return {number: self._model.id_to_piece(number) for number in range(len(self._model))}
 
     def _encode_text(self, text: str) -> list[int]:
         if (start := self._model.bos_id()) < 0:

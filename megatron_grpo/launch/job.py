@@ -2,9 +2,9 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 import msgspec
@@ -24,7 +24,13 @@ from megatron_grpo.launch.layout import layout_errors, with_sequence_for_experts
 from megatron_grpo.launch.placement import disable_telemetry, external_placement
 from megatron_grpo.launch.signals import find_deadline
 from megatron_grpo.model.families import Architecture, read_architecture
+from megatron_grpo.model.families.adapters import with_lora
 from megatron_grpo.state import SavedState
+
+
+class FrozenModel(NamedTuple):
+    folder: Path
+    architecture: Architecture
 
 
 @dataclass(frozen=True)
@@ -40,6 +46,8 @@ class Job:
     deadline: float
     """When its time runs out, in seconds since the epoch."""
     config_file: Path | None = None
+    frozen: dict[str, FrozenModel] = field(default_factory=dict)
+    """The models of `Config.frozen_paths`."""
 
     @property
     def checkpoints(self) -> Path:
@@ -63,16 +71,27 @@ def prepare_job(
     config = _with_saved_correction(config)
     _refuse([*setting_errors(config, functions, training), *function_errors(config), *secret_errors(config)])
     _refuse(overwrite_errors(config, config_file, training))
-    architecture = read_architecture(model_folder(config.model.path, weights=False, revision=config.model.revision))
-    _refuse(layout_errors(config, architecture))
-    config = with_sequence_for_experts(config, architecture)
+    architecture, others = read_models(config, training)
+    _refuse(layout_errors(config, architecture, others))
+    config = with_sequence_for_experts(config, architecture, *others.values())
     if not (config.rollout.replay or external_placement()):  # Else hundreds of ranks might read the same file.
         wanted: list[tuple[DatasetConfig, int | None]] = [(each, None) for each in config.data.datasets if training]
         for dataset, rows in wanted + [(each, config.eval.max_prompts) for each in config.eval.datasets]:
-            check_first_rows(dataset, config.data, config.completion_columns, rows)
+            check_first_rows(dataset, config.data, config.completions, rows)
     folder = model_folder(config.model.path, revision=config.model.revision)
     tokenizer = tokenizer_path(config.model.tokenizer, folder)
-    return Job(config, architecture, folder, tokenizer, functions, training, deadline, config_file)
+    frozen = {
+        key: FrozenModel(model_folder(config.frozen_paths[key], key=f"{key}.path"), others[key]) for key in others
+    }
+    return Job(config, architecture, folder, tokenizer, functions, training, deadline, config_file, frozen)
+
+
+def read_models(config: Config, training: bool = True) -> tuple[Architecture, dict[str, Architecture]]:
+    """The policy's shape, and those of the frozen models by their section. This needs no weights."""
+    policy = read_architecture(model_folder(config.model.path, weights=False, revision=config.model.revision))
+    paths = config.frozen_paths if training else {}
+    others = {key: read_architecture(model_folder(path, False, f"{key}.path")) for key, path in paths.items()}
+    return with_lora(policy, config.lora), others
 
 
 def _refuse(errors: Iterable[str]) -> None:
@@ -121,4 +140,6 @@ def _with_rewards(config: Config, rewards: Sequence[Callable[..., Any]]) -> tupl
             raise InputError(f"the reward {name} cannot be sent to a worker process: {error}") from error
     kept = [each.model_copy(update={"function": None}) if each.name in functions else each for each in config.rewards]
     added = [RewardConfig(name=name) for name in functions if name not in entries]
+    if config.teacher.path and not (kept or added or config.rollout.replay or config.loss.objective.loss_keys):
+        added = [RewardConfig(name="none", function="none", weight=0)]
     return config.model_copy(update={"rewards": kept + added}), functions

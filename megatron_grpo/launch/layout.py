@@ -1,22 +1,28 @@
 """The layouts and settings that a model cannot run with."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
+from megatron_grpo.config.model import ParallelConfig
 from megatron_grpo.config.schema import Config
 from megatron_grpo.model.families import Architecture
 from megatron_grpo.model.families.parts.mlp import MLP, Experts
 
 
-def layout_errors(config: Config, model: Architecture) -> Iterator[str]:
+def layout_errors(config: Config, model: Architecture, frozen: Mapping[str, Architecture] = {}) -> Iterator[str]:
+    """`frozen` has the run's other models, by their section."""
     parallel, rollout = config.parallel, config.rollout
-    yield from _tensor_errors("parallel.tensor", parallel.tensor, model, engine=False)
-    yield from _expert_errors(config, model)
+    yield from _split_errors(parallel, model)
+    if parallel.expert > 1 and not any(each.experts for each in (model, *frozen.values())):
+        yield f"parallel.expert is {parallel.expert}, but the model has no experts"
+    yield from _aux_loss_errors(config, model)
     yield from _fp8_errors(config, model)
-    chunks, layers = parallel.pipeline * parallel.virtual_pipeline, parallel.layers_per_stage
-    if layers is None and chunks > model.layers:
-        yield f"parallel.pipeline x virtual_pipeline is {chunks}, but the model has only {model.layers} layers"
-    if layers is not None and (len(layers) != chunks or sum(layers) != model.layers):
-        yield f"parallel.layers_per_stage is {layers}: it needs {chunks} numbers that add up to {model.layers} layers"
+    for key, other in frozen.items():
+        settings = frozen_settings(config, model, other)
+        yield from (f"{key}.path: {error}" for error in _split_errors(settings.parallel, other))
+        if other.vocab < model.vocab:
+            yield f"{key}.path has a vocabulary of {other.vocab}, and the policy may write any of {model.vocab}"
+    if config.moves_reference and frozen.get("reference", model) != model:
+        yield "reference.path has another shape than the policy, so the policy cannot be mixed into it"
     if not config.generates:
         return
     engine = rollout.vllm_tensor_parallel_size
@@ -31,6 +37,28 @@ def layout_errors(config: Config, model: Architecture) -> Iterator[str]:
             yield f"{name}.max_completion_length ({length}) and {prompt} exceed the model's context of {model.context}"
 
 
+def frozen_settings(config: Config, policy: Architecture, model: Architecture) -> Config:
+    """A frozen model of another shape than the policy has even stages, and stays out of FP8."""
+    if model == policy:
+        return config
+    plain = config.changed("model", fp8=None, fp8_emulate=False, bf16_first_layers=0, bf16_last_layers=0)
+    return plain.changed("parallel", layers_per_stage=None)
+
+
+def _split_errors(parallel: ParallelConfig, model: Architecture) -> Iterator[str]:
+    yield from _tensor_errors("parallel.tensor", parallel.tensor, model, engine=False)
+    expert, stage = parallel.expert, parallel.ranks // parallel.pipeline
+    if model.experts % expert:
+        yield f"parallel.expert is {expert}, which does not divide the model's {model.experts} experts"
+    elif model.experts and stage % expert:
+        yield f"parallel.expert is {expert}, which does not divide tensor x context x data, {stage}: it adds no ranks"
+    chunks, layers = parallel.pipeline * parallel.virtual_pipeline, parallel.layers_per_stage
+    if layers is None and chunks > model.layers:
+        yield f"parallel.pipeline x virtual_pipeline is {chunks}, but the model has only {model.layers} layers"
+    if layers is not None and (len(layers) != chunks or sum(layers) != model.layers):
+        yield f"parallel.layers_per_stage is {layers}: it needs {chunks} numbers that add up to {model.layers} layers"
+
+
 def _tensor_errors(key: str, ranks: int, model: Architecture, engine: bool) -> Iterator[str]:
     split = {item for part in model.parts for item in part.split_sizes(engine).items()}
     split |= {(what, n) for part in model.parts for what, n in part.replicated_sizes(engine).items() if ranks % n}
@@ -39,19 +67,11 @@ def _tensor_errors(key: str, ranks: int, model: Architecture, engine: bool) -> I
             yield f"{key} is {ranks}, which does not divide the model's {size} {what}"
 
 
-def _expert_errors(config: Config, model: Architecture) -> Iterator[str]:
-    expert, stage = config.parallel.expert, config.parallel.ranks // config.parallel.pipeline
-    if (mixture := model.part(Experts)) and mixture.sigmoid and config.loss.router_aux_loss_coef:
+def _aux_loss_errors(config: Config, model: Architecture) -> Iterator[str]:
+    if config.loss.router_aux_loss_coef and not (mixture := model.part(Experts)):
+        yield "loss.router_aux_loss_coef is set, but the model has no experts"
+    elif config.loss.router_aux_loss_coef and mixture and mixture.sigmoid:
         yield "loss.router_aux_loss_coef is set, but that loss is for a softmax, and this model routes by sigmoids"
-    if not model.experts:
-        if expert > 1:
-            yield f"parallel.expert is {expert}, but the model has no experts"
-        if config.loss.router_aux_loss_coef:
-            yield "loss.router_aux_loss_coef is set, but the model has no experts"
-    elif model.experts % expert:
-        yield f"parallel.expert is {expert}, which does not divide the model's {model.experts} experts"
-    elif stage % expert:
-        yield f"parallel.expert is {expert}, which does not divide tensor x context x data, {stage}: it adds no ranks"
 
 
 def _fp8_errors(config: Config, model: Architecture) -> Iterator[str]:
@@ -81,6 +101,7 @@ def _linear_widths(model: Architecture, tensor: int) -> Iterator[tuple[str, int]
                         yield name, size // tensor if axis == row.axis else size
 
 
-def with_sequence_for_experts(config: Config, model: Architecture) -> Config:
+def with_sequence_for_experts(config: Config, *models: Architecture) -> Config:
     """megatron-core's experts need sequence parallelism beside tensor parallelism."""
-    return config.changed("parallel", sequence=True) if model.experts and config.parallel.tensor > 1 else config
+    needed = config.parallel.tensor > 1 and any(model.experts for model in models)
+    return config.changed("parallel", sequence=True) if needed else config

@@ -85,7 +85,7 @@ class Reporter:
             return
         self._record(step, metrics)
         k = self._config.eval.num_generations
-        names = [name for name in ("reward", f"avg@{k}", f"pass@{k}", f"maj@{k}") if f"eval/{name}" in metrics]
+        names = [name for name in ("loss", "reward", f"avg@{k}", f"pass@{k}", f"maj@{k}") if f"eval/{name}" in metrics]
         shown = "  ".join(f"{name} {metrics[f'eval/{name}']:.3f}" for name in names)
         self.notice(f"evaluation at step {step} on {metrics['eval/prompts']:g} prompts: {shown}")
         for name in self._config.reward_weights:

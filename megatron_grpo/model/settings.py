@@ -63,7 +63,7 @@ def transformer_config(
         tensor_model_parallel_size=parallel.tensor,
         sequence_parallel=parallel.sequence,
         context_parallel_size=parallel.context,
-        expert_model_parallel_size=parallel.expert,
+        expert_model_parallel_size=parallel.expert if model.experts else 1,
         expert_tensor_parallel_size=1,
         pipeline_model_parallel_size=parallel.pipeline,
         virtual_pipeline_model_parallel_size=parallel.interleaving,

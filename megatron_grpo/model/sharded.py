@@ -18,6 +18,7 @@ from megatron_grpo.model.fp8.emulation import emulate
 from megatron_grpo.model.gpt import PackedGPT
 from megatron_grpo.model.kernels import choose_kernels, groups_experts
 from megatron_grpo.model.layers.logprobs import Scores
+from megatron_grpo.model.lora import add_adapters, as_initial
 from megatron_grpo.model.packing.pack import Packed, build_pack, pack_length
 from megatron_grpo.model.packing.planner import pack_alignment
 from megatron_grpo.model.settings import transformer_config
@@ -46,7 +47,9 @@ class ShardedModel:
         self.megatron_config = transformer_config(settings, parallel, architecture, kernels)
         grouped = groups_experts(kernels, settings, architecture)
         numbers = range(parallel.virtual_pipeline)
-        self.chunks = [PackedGPT(self.megatron_config, architecture, n, kernels, grouped).to(device) for n in numbers]
+        self.chunks = [PackedGPT(self.megatron_config, architecture, n, kernels, grouped) for n in numbers]
+        self.adapters = add_adapters(list(self.layers()), architecture)
+        self.chunks = [chunk.to(device) for chunk in self.chunks]
         self.shards = find_shards(self.chunks, architecture)
         load_shards(self.shards, read)
         if settings.fp8 and settings.fp8_emulate:
@@ -54,6 +57,7 @@ class ShardedModel:
                 emulate(linear, settings.fp8)
         # What the schedules call: the chunks, or the optimizer's DDP wrappers around them.
         self.modules: list[torch.nn.Module] = list(self.chunks)
+        self.in_fp8 = bool(settings.fp8)
         self.data_rank: int = parallel_state.get_data_parallel_rank()
         self._context = parallel_state.get_context_parallel_group()
         # All tensor and context ranks of the last stage compute the same loss. One of them reports it.
@@ -77,9 +81,9 @@ class ShardedModel:
                     if (kind := name.rpartition(".")[2]).startswith("linear_"):
                         yield f"{layer.layer_number - 1}.{'shared.' * ('shared_experts' in name)}{kind}", module
 
-    def stream_weights(self, bucket_bytes: float) -> Iterator[tuple[str, Tensor]]:
+    def stream_weights(self, bucket_bytes: float, base: bool = True) -> Iterator[tuple[str, Tensor]]:
         stages = self._parallel.layer_stages(self._architecture.layers)
-        return stream_weights(self.shards, self._architecture, stages, bucket_bytes)
+        return stream_weights(self.shards, self._architecture, stages, bucket_bytes, base)
 
     @torch.no_grad()
     def move_toward(self, other: "ShardedModel", share: float) -> None:
@@ -90,6 +94,15 @@ class ShardedModel:
     def score(self, microbatches: Sequence[Microbatch]) -> list[Scores]:
         """Each micro-batch's scores on the last stage, and an empty list elsewhere."""
         return self._run(microbatches, lambda _, scores: (scores.logprobs.sum(), scores), forward_only=True)
+
+    def score_as_initial(self, microbatches: Sequence[Microbatch]) -> list[Scores]:
+        """As `score`, without what the adapter has learnt."""
+        with as_initial(self.adapters):
+            return self.score(microbatches)
+
+    def keep_initial_adapter(self) -> None:
+        for adapter in self.adapters:
+            adapter.initial = adapter.lora_A.detach().clone(), adapter.lora_B.detach().clone()
 
     def backpropagate(self, microbatches: Sequence[Microbatch], loss: LossFunction) -> list[Any]:
         """Add up the losses' gradients over micro-batches and data ranks. The last stage returns what `loss` kept."""

@@ -71,13 +71,16 @@ class Objective(abc.ABC):
         sums, standing, share = mismatch_sums(inputs, old), inputs.standing, inputs.share
         for side, chosen in (("above", standing > 0), ("below", standing < 0)):
             sums[side], sums[f"{side}/count"] = (old * share)[chosen], share[chosen]
+        if inputs.teacher:
+            sums |= {"teacher": old - inputs.teacher[0], "teacher/count": inputs.lengths}
         return sums
 
     def old_policy_metrics(self, sums: Mapping[str, float]) -> dict[str, float]:
         """A step's metrics on the policy from before its first update."""
         means = {name: sums[name] / sums[f"{name}/count"] for name in sums if sums.get(f"{name}/count")}
         metrics = {"logit_margin": means["above"] - means["below"] if {"above", "below"} <= means.keys() else 0.0}
-        return metrics | ({"rollout/logprob_mismatch": means["mismatch"]} if "mismatch" in means else {})
+        named = {"mismatch": "rollout/logprob_mismatch", "teacher": "teacher/kl"}
+        return metrics | {name: means[key] for key, name in named.items() if key in means}
 
 
 def mismatch_sums(inputs: LossInputs, logprobs: Tensor) -> Metrics:

@@ -20,6 +20,8 @@ class LossInputs:
     old_logprobs: Tensor | None = None
     """The policy's log-probs before the step's first update."""
     reference_logprobs: Tensor | None = None
+    teacher: tuple[Tensor, float] | None = None
+    """A teacher's log-probs, and its coefficient."""
 
     def __init__(self, rows: Sequence[_Row], settings: AdvantageConfig, device: torch.device) -> None:
         """Each row ends in its completion's advantage or, where steps have values, in its reward."""
@@ -39,6 +41,12 @@ class LossInputs:
 
     @functools.cached_property
     def advantages(self) -> Tensor:
+        """A teacher adds the negative of a one-sample estimate of each token's reverse KL divergence from it."""
+        if self.teacher and self.old_logprobs is not None:
+            return self._from_rewards() + self.teacher[1] * (self.teacher[0] - self.old_logprobs)
+        return self._from_rewards()
+
+    def _from_rewards(self) -> Tensor:
         if (settings := self._settings).continuations:
             return self.joined([step_advantages(r, c.values, len(c.token_ids), settings) for _, c, r in self.rows])
         return self.joined([token_advantages(a, len(c.token_ids), settings) for _, c, a in self.rows])

@@ -2,12 +2,12 @@
 
 from typing import TYPE_CHECKING, Any
 
-from megatron_grpo.rewards.text import environment_reward, exact_match, format_reward, regex_reward
+from megatron_grpo.rewards.text import environment_reward, exact_match, format_reward, none_reward, regex_reward
 
 if TYPE_CHECKING:
     from megatron_grpo.rewards.maths import math_reward
 
-__all__ = ["environment_reward", "exact_match", "format_reward", "math_reward", "regex_reward"]
+__all__ = ["environment_reward", "exact_match", "format_reward", "math_reward", "none_reward", "regex_reward"]
 
 
 def __getattr__(name: str) -> Any:

@@ -94,3 +94,8 @@ def format_reward(
 def environment_reward(environment_rewards: list[float | None]) -> list[float | None]:
     """What each conversation's environment gave in `get_reward`."""
     return environment_rewards
+
+
+def none_reward(completions: Sequence[Text] = (), **_: Any) -> list[float]:
+    """0 for every completion. A run that learns from a teacher alone is given this one."""
+    return [0.0] * len(completions)

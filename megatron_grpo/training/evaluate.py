@@ -3,7 +3,7 @@
 import json
 from typing import TextIO
 
-from megatron_grpo.checkpoint.stored_weights import open_weights
+from megatron_grpo.checkpoint.adapters import initial_weights
 from megatron_grpo.launch.job import Job
 from megatron_grpo.launch.watchdog import Watchdog
 from megatron_grpo.metrics.reporter import Reporter
@@ -17,7 +17,7 @@ def evaluate(job: Job, world: World, watchdog: Watchdog, console: TextIO) -> Non
     check_fp8_rollouts(job.config.model, job.config.rollout.fp8)
     report = Reporter(job.config, console, active=world.rank == 0)
     source = ColocatedSource(job, world, watchdog, report)
-    source.load_weights(open_weights(job.model_folder, job.architecture, world.rank, world.size).stream())
+    source.load_weights(initial_weights(job, world.rank, world.size).stream())
     line = json.dumps({"model": job.config.model.path, **source.evaluate(0)})
     if world.rank == 0:
         with (job.config.output_dir / "eval.jsonl").open("a") as file:

@@ -24,11 +24,13 @@ from megatron_grpo.model.offload import OffloadedState
 from megatron_grpo.model.optimizer import Optimizer, learning_rate
 from megatron_grpo.model.sharded import ShardedModel
 from megatron_grpo.model.weights.mapping import CheckpointChunk
+from megatron_grpo.model.weights.shards import load_shards
 from megatron_grpo.objective.base import Metrics, Objective, mismatch_sums
 from megatron_grpo.parallel.world import World
 from megatron_grpo.rollout.records import Batch, Group
 from megatron_grpo.serialization import Floats
 from megatron_grpo.state import SavedState
+from megatron_grpo.training.frozen import load_frozen
 from megatron_grpo.training.minibatch import Minibatch, build_minibatches, pack_probes
 
 
@@ -44,16 +46,31 @@ class Learner:
         config = job.config
         self._job, self._config, self._world, self._stored, self._skipped_in_a_row = job, config, world, stored, 0
         self._objective: Objective = pkgutil.resolve_name(config.loss.objective.implementation)(config.loss)
+        self._lora = config.lora.active
         settings = config.model, config.parallel, job.architecture, world.device, config.rollout.temperature
-        self.policy = ShardedModel(policy_reader(stored) if stored else initial.read, *settings)
+        self.policy = ShardedModel(policy_reader(stored) if stored and not self._lora else initial.read, *settings)
+        if config.lora.adapter and config.loss.beta and not config.reference.path:
+            self.policy.keep_initial_adapter()
+        if stored and self._lora:
+            load_shards([shard for shard in self.policy.shards if shard.mapping.in_adapter], policy_reader(stored))
         self.optimizer = Optimizer(self.policy, config.optimizer)
         moved = functools.partial(stored.read, prefix=REFERENCE) if stored and stored.has(REFERENCE) else None
-        self.reference = ShardedModel(moved or initial.read, *settings) if config.loss.beta else None
         self._reference_moved, self._aux_loss, self._scales = bool(moved), None, None
+        self.reference = self.teacher = None
+        if config.loss.beta and (config.reference.path or not self._lora):
+            self.reference = load_frozen(
+                job, world, "reference", moved or (None if config.reference.path else initial.read)
+            )
+        if config.teacher.path:
+            self.teacher = load_frozen(job, world, "teacher")
         if config.loss.router_aux_loss_coef:
             self._aux_loss = RouterAuxLoss(self.policy.layers(), job.architecture.experts, world.device)
         if config.model.fp8 == "delayed":
-            self._scales = DelayedScales([self.policy, *filter(None, [self.reference])], world)
+            self._scales = DelayedScales([each for each in (self.policy, *self._frozen) if each.in_fp8], world)
+
+    @property
+    def _frozen(self) -> list[ShardedModel]:
+        return [model for model in (self.reference, self.teacher) if model]
 
     def learn(self, step: int, batch: Batch, beta: float) -> dict[str, float]:
         """Run a step's updates. Each metric is the mean over them, the same on every rank."""
@@ -80,6 +97,19 @@ class Learner:
             **self._work(minibatches),
             "skipped_updates": len(results) - len(done),
         }
+
+    def held_out_loss(self, batches: Iterable[Batch]) -> dict[str, float]:
+        """The objective's metrics on batches that are not trained on, in which each token counts the same."""
+        sums, tokens, prompts = Counter[str](), 0, 0
+        for batch in batches:
+            prompts += len(batch.summaries)
+            for each in build_minibatches(batch, 0, self._objective, self._job, self._world, self.policy):
+                scores, count = self.policy.score(each.microbatches), each.update.tokens
+                results = [self._objective.loss(each.update, each.inputs[i], part) for i, part in enumerate(scores)]
+                means = self._total({"loss": value, **terms} for value, terms in results)
+                sums.update({name: mean * count for name, mean in means.items()})
+                tokens += count
+        return {"eval/prompts": prompts} | {f"eval/{name}": total / max(1, tokens) for name, total in sums.items()}
 
     def _update(self, minibatch: Minibatch, rate: float) -> dict[str, float] | None:
         """One optimizer update and its metrics, or None if its gradient was not finite."""
@@ -114,17 +144,17 @@ class Learner:
             self.reference.move_toward(self.policy, share)
             self._reference_moved = True
 
-    def stream_weights(self) -> Iterator[tuple[str, Tensor]]:
-        return self.policy.stream_weights(self._config.rollout.transfer_bucket_mib * 2**20)
+    def stream_weights(self, base: bool = True) -> Iterator[tuple[str, Tensor]]:
+        return self.policy.stream_weights(self._config.rollout.transfer_bucket_mib * 2**20, base)
 
     def offload(self, offloaded: OffloadedState) -> None:
         """Take all but the policy's weights off the device."""
-        reference = self.reference.parameters() if self.reference else ()
-        offloaded.offload([*self.optimizer.state_tensors(), *reference], self.optimizer.gradient_buffers())
+        frozen = (parameter for model in self._frozen for parameter in model.parameters())
+        offloaded.offload([*self.optimizer.state_tensors(), *frozen], self.optimizer.gradient_buffers())
 
     def chunks(self) -> Iterator[CheckpointChunk]:
         """This rank's part of a checkpoint's tensors. A reference that never moved is not among them."""
-        return training_chunks(self.optimizer, self.reference if self._reference_moved else None)
+        return training_chunks(self.optimizer, self.reference if self._reference_moved else None, self._lora)
 
     def state_dict(self) -> dict[str, object]:
         history = self._scales.history if self._scales else {}
@@ -139,17 +169,20 @@ class Learner:
             self._scales.history = state.fp8_history
 
     def _score_before_updates(self, minibatches: list[Minibatch]) -> None:
-        """Set the reference's and the old log-probs. The first update's own forward pass supplies its old ones."""
+        """Set the frozen models' and the old log-probs. The first update's own forward pass supplies its old ones."""
+        reference = self.reference.score if self.reference else self.policy.score_as_initial
         for number, minibatch in enumerate(minibatches):
-            for index, scores in enumerate(self.reference.score(minibatch.microbatches) if self.reference else ()):
+            for index, scores in enumerate(reference(minibatch.microbatches) if self._config.loss.beta else ()):
                 minibatch.inputs[index].reference_logprobs = scores.logprobs
+            for index, scores in enumerate(self.teacher.score(minibatch.microbatches) if self.teacher else ()):
+                minibatch.inputs[index].teacher = scores.logprobs, self._config.teacher.coef
             for index, scores in enumerate(self.policy.score(minibatch.microbatches) if number else ()):
                 minibatch.inputs[index].old_logprobs = scores.logprobs
 
     def _trial_pass(self, minibatch: Minibatch) -> None:
         """A pass that changes no weight, with gradients as large as an advantage of 1 gives."""
-        if self.reference:
-            self.reference.score(minibatch.microbatches)
+        for model in self._frozen:
+            model.score(minibatch.microbatches)
         tokens = max(1, minibatch.update.tokens)
         self.optimizer.zero_grad()
         self.policy.backpropagate(minibatch.microbatches, lambda _, scores: (scores.logprobs.sum() / tokens, None))
@@ -170,7 +203,8 @@ class Learner:
         passes, flops = self._config.optimizer.num_iterations, 0.0
         for number, minibatch in enumerate(minibatches):
             learning, whole = minibatch.flops
-            flops += passes * (whole + 2 * learning) + whole * (bool(self.reference) + bool(number))
+            others = bool(self._config.loss.beta) + bool(number)  # A frozen weight's gradient is not computed.
+            flops += passes * (whole + (1 if self._lora else 2) * learning) + whole * others
         return {"train_tokens": passes * sum(each.update.tokens for each in minibatches), "train_flops": flops}
 
     def _total(self, parts: Iterable[Metrics]) -> dict[str, float]:

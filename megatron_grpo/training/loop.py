@@ -7,7 +7,7 @@ from typing import TextIO
 import numpy as np
 import torch
 
-from megatron_grpo.checkpoint.stored_weights import open_weights
+from megatron_grpo.checkpoint.adapters import initial_weights
 from megatron_grpo.errors import GRPOError
 from megatron_grpo.launch.job import Job
 from megatron_grpo.launch.watchdog import Watchdog
@@ -20,6 +20,7 @@ from megatron_grpo.objective.guards import Guards
 from megatron_grpo.parallel.bridge import Bridge
 from megatron_grpo.parallel.world import World
 from megatron_grpo.rollout.delivery import gather_in_rounds
+from megatron_grpo.rollout.engine.options import takes_adapter
 from megatron_grpo.rollout.sources.base import BatchSource
 from megatron_grpo.rollout.sources.colocated import ColocatedSource
 from megatron_grpo.rollout.sources.offline import OfflineSource
@@ -27,6 +28,7 @@ from megatron_grpo.rollout.sources.remote import RemoteSource
 from megatron_grpo.rollout.sources.replay import ReplaySource
 from megatron_grpo.sampling.exhaustion import ExhaustionCheck
 from megatron_grpo.training.checkpoints import Checkpoints
+from megatron_grpo.training.frozen import check_vocabularies
 from megatron_grpo.training.learner import Learner
 from megatron_grpo.training.residency import Residency
 
@@ -40,11 +42,12 @@ class Trainer:
         self._recurrent = job.architecture.part(DeltaNet)
         kernels, offload = choose_kernels(config.model, config.parallel), config.offloads(world.device.type == "cuda")
         check_fp8_rollouts(config.model, config.rollout.fp8)
-        initial = open_weights(job.model_folder, job.architecture, world.rank, world.size)
+        initial = initial_weights(job, world.rank, world.size)
+        check_vocabularies(job)
         self._checkpoints = Checkpoints(job, world, initial, self._report)
         self._report.start(world.device.type, self._checkpoints.step, job.config_file)
         source, stored = _source(job, world, bridge, watchdog, self._report), self._checkpoints.weights
-        self._device = Residency(source, lambda: Learner(job, world, initial, stored), offload)
+        self._device = Residency(source, lambda: Learner(job, world, initial, stored), offload, takes_adapter(job))
         self._guards = Guards(config.guards, config.loss.beta)
         batch_size, rejected = config.rollout.prompts_per_step, config.data.max_rejected_rate
         self._exhaustion = ExhaustionCheck(config.sampling, batch_size, rejected)
@@ -109,7 +112,10 @@ class Trainer:
         if not self._config.eval.datasets:
             return {}
         with self._device.engine() as source:
-            return source.evaluate(steps_done)
+            if not self._config.loss.objective.supervised:
+                return source.evaluate(steps_done)
+        with self._device.trainer() as learner:
+            return learner.held_out_loss(source.held_out())
 
     def _move_reference(self, step: int, metrics: Mapping[str, float]) -> dict[str, float]:
         """Mix the policy into the reference where its schedule or a guard says so. Returns the guards' metrics."""

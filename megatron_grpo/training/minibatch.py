@@ -47,7 +47,7 @@ def build_minibatches(
         lengths = {item: [summaries[item.group].completions[m].length for m in units[item]] for item in units}
         table = np.array(list(lengths.values()), np.int64).reshape(-1, config.loss.objective.compares)
         update = Update(sum(len(summaries[index].completions) for index in indices), table, max_length, beta)
-        always = config.loss.router_aux_loss_coef or config.advantage.continuations
+        always = config.loss.router_aux_loss_coef or config.advantage.continuations or config.teacher.path
         idle = set() if always else _forward_only(units, objective)
         learning = [item for item in units if item not in idle]
         first, rest = _plan(learning, job), _plan(sorted(idle), job) if idle else [[]] * ranks

@@ -14,7 +14,9 @@ from megatron_grpo.training.learner import Learner
 
 
 class Residency:
-    def __init__(self, source: BatchSource, build_learner: Callable[[], Learner], offload: bool) -> None:
+    def __init__(self, source: BatchSource, build_learner: Callable[[], Learner], offload: bool, adapter: bool) -> None:
+        """With `adapter`, the engine takes one apart from the base, which it keeps unless it sleeps."""
+        self._keeps_base, self._has_base = adapter and not offload, False
         self._source, self._offloaded, self._synced = source, OffloadedState() if offload else None, False
         if offload:
             source.sleep()
@@ -26,13 +28,13 @@ class Residency:
         with around_sync or nullcontext():
             if not self._synced:
                 self._make_room()
-                self._source.load_weights(self.weights())
-                self._synced = True
+                self._source.load_weights(self._learner.stream_weights(base=not self._has_base))
+                self._synced, self._has_base = True, self._keeps_base
         yield self._source
 
     @contextmanager
     def trainer(self) -> Iterator[Learner]:
-        """The optimizer and the reference are on the device. With offload, the engine sleeps."""
+        """The optimizer and the frozen models are on the device. With offload, the engine sleeps."""
         if self._offloaded:
             self._source.sleep()
             self._offloaded.restore()

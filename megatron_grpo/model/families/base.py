@@ -19,6 +19,18 @@ Fields = dict[str, Any]
 _Part = TypeVar("_Part", bound=Part)
 
 
+class Lora(NamedTuple):
+    rank: int
+    alpha: float
+    rslora: bool
+    targets: tuple[str, ...] | str
+    """Endings of modules' names, or a regular expression for whole names."""
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / (self.rank**0.5 if self.rslora else self.rank)
+
+
 class Layer(NamedTuple):
     attention: Mixer
     mlp: MLP | Experts
@@ -58,6 +70,8 @@ class Architecture(abc.ABC):
     """How the names of the tensors begin that are not the language model's, and go to the export as they are."""
     multimodal: bool = field(compare=False)
     quantization: Fields | None = field(compare=False)
+    lora: Lora | None = field(default=None, compare=False)
+    """The adapter that a run trains on it."""
 
     def __init_subclass__(cls, model_type: str | tuple[str, ...]) -> None:
         FAMILIES.update(dict.fromkeys([model_type] if isinstance(model_type, str) else model_type, cls))

@@ -76,9 +76,14 @@ class _GroupedLinear(torch.nn.Module):
 
     def forward(self, tokens: Tensor, ends: Tensor, idle: list[int], shares: Tensor | None) -> Tensor:
         """`shares` [n, experts] are those of each expert's bias. As a product, its gradient is summed in float32."""
-        # With no tokens the weight still needs a gradient, which DDP waits for.
-        output = _GroupedProduct.apply(tokens, self.weight, ends, idle) if len(tokens) else tokens @ self.weight[0].T
+        output = grouped_product(tokens, self.weight, ends, idle)
         return output if shares is None or self.bias is None else output.addmm(shares, self.bias)
+
+
+def grouped_product(tokens: Tensor, weight: Tensor, ends: Tensor, idle: list[int]) -> Tensor:
+    """Each expert's tokens times its slice of weight [experts, out, in]. `idle` are the experts that have none."""
+    # With no tokens the weight still needs a gradient, which DDP waits for.
+    return _GroupedProduct.apply(tokens, weight, ends, idle) if len(tokens) else tokens @ weight[0].T
 
 
 class _GroupedProduct(torch.autograd.Function):

@@ -26,14 +26,14 @@ def split_fusion(fusion: Fusion, tensor: Tensor) -> dict[str, Tensor]:
 
 def engine_tensors(tensors: Named, model: Architecture) -> Iterator[tuple[str, Tensor]]:
     """For vLLM. It gets every expert by itself, so that no rank has to hold a whole layer of them."""
-    for name, expert, tensor in _fuse(tensors, model.fusions(stacked_experts=False)):
+    for name, expert, tensor in fuse(tensors, model.fusions(stacked_experts=False)):
         yield name if expert is None else name.replace(".experts.", f".experts.{expert}."), tensor
 
 
 def file_tensors(tensors: Named, model: Architecture, stacked_experts: bool) -> Iterator[tuple[str, Tensor]]:
     """For a Hugging Face folder. Stacks of experts are put together in host memory."""
     stacks: dict[str, Tensor] = {}
-    for name, expert, tensor in _fuse(tensors, model.fusions(stacked_experts)):
+    for name, expert, tensor in fuse(tensors, model.fusions(stacked_experts)):
         if expert is None:
             yield name, tensor
             continue
@@ -44,7 +44,7 @@ def file_tensors(tensors: Named, model: Architecture, stacked_experts: bool) -> 
             yield name, stacks.pop(name)
 
 
-def _fuse(tensors: Named, fusions: Iterable[Fusion]) -> Iterator[tuple[str, int | None, Tensor]]:
+def fuse(tensors: Named, fusions: Iterable[Fusion]) -> Iterator[tuple[str, int | None, Tensor]]:
     """A part waits for the rest of its fusion, which the table has next to it."""
     by_part, waiting = {part: fusion for fusion in fusions for part in fusion.parts}, dict[str, Tensor]()
     for name, tensor in tensors:

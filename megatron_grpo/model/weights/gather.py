@@ -16,9 +16,12 @@ _Mappings = list[ParamMapping]
 
 
 def stream_weights(
-    shards: Sequence[Shard], model: Architecture, layer_stages: Sequence[int], bucket_bytes: float
+    shards: Sequence[Shard], model: Architecture, layer_stages: Sequence[int], bucket_bytes: float, base: bool
 ) -> Iterator[tuple[str, Tensor]]:
-    """The table's whole tensors on every rank, a bucket at a time. All ranks must read to the end."""
+    """The table's whole tensors on every rank, a bucket at a time. All ranks must read to the end.
+
+    Without `base`, they are only the adapter's.
+    """
     tensor_group = parallel_state.get_tensor_model_parallel_group()
     pipeline_group = parallel_state.get_pipeline_model_parallel_group()
     expert_group = parallel_state.get_expert_model_parallel_group()
@@ -31,7 +34,8 @@ def stream_weights(
         holder = None if mapping.expert is None else mapping.expert * expert_group.size() // model.experts
         return stage_of[mapping.layer], holder, torch.float32 if mapping.buffer else like.dtype
 
-    for bucket in _buckets(param_mappings(model, ranks), owner, bucket_bytes / like.element_size()):
+    table = [mapping for mapping in param_mappings(model, ranks) if base or mapping.in_adapter]
+    for bucket in _buckets(table, owner, bucket_bytes / like.element_size()):
         stage, holder, dtype = owner(bucket[0])
         if ranks == stages == 1 and (holder is None or expert_group.size() == 1):  # Nothing travels, so none is copied.
             yield from (named for mapping in bucket for named in mapping.to_hf([own[mapping.place]]))

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from megatron_grpo.model.families import Architecture
+from megatron_grpo.model.families.adapters import is_target, linear_modules
 from megatron_grpo.model.families.parts.base import Shapes
 
 EMBEDDING, OUTPUT = "embedding.word_embeddings.weight", "output_layer.weight"
@@ -55,6 +56,12 @@ class ParamMapping:
     expert: int | None = None
     buffer: bool = False
     """It is never trained, and stays in float32."""
+    owners: tuple[int, ...] | None = None
+    """Only in an adapter's mappings. For each part of the adapted weight: which of A's tensors it reads, or -1."""
+
+    @property
+    def in_adapter(self) -> bool:
+        return self.owners is not None
 
     @property
     def place(self) -> tuple[str, tuple[int, ...]]:
@@ -145,11 +152,13 @@ def stacks_layers(model: Architecture) -> bool:
 
 
 def param_mappings(model: Architecture, tensor_ranks: int) -> list[ParamMapping]:
-    """All parameters in model order. A tied output layer has none."""
+    """All parameters in model order. A tied output layer has none. An adapter's A and B precede their weight."""
     h, rows, stacked, experts = model.hidden, padded_vocab(model, tensor_ranks), stacks_layers(model), model.experts
     table = [ParamMapping(EMBEDDING, {"model.embed_tokens.weight": (model.vocab, h)}, -1, 0, padded_rows=rows)]
     for layer in range(model.layers):
+        adapters = dict(_adapter_mappings(model, layer))
         for key, tensors, axis, interleave, expert, buffer in model.layer_tensors(layer):
+            table += adapters.get((key, expert), ())
             key = LAYERS + key if stacked else f"{LAYERS}{layer}.{key}"
             shapes = {f"model.layers.{layer}.{name}": shape for name, shape in tensors.items()}
             index, stack = (layer,) * stacked, (model.layers,) * stacked
@@ -162,4 +171,29 @@ def param_mappings(model: Architecture, tensor_ranks: int) -> list[ParamMapping]
     if not model.tied:
         table.append(ParamMapping(OUTPUT, {"lm_head.weight": (model.vocab, h)}, model.layers, 0, padded_rows=rows))
     frozen = {key for pattern in model.frozen for key in fnmatch.filter({each.key for each in table}, pattern)}
+    frozen |= {each.key for each in table if model.lora and not each.in_adapter}
     return [replace(each, trained=False) if each.key in frozen else each for each in table]
+
+
+def _adapter_mappings(model: Architecture, layer: int) -> Iterator[tuple[tuple[str, int | None], list[ParamMapping]]]:
+    """A stacks the matrices of the adapted modules. B has a row for each of the weight's, which is 0 in the others."""
+    if not (lora := model.lora):
+        return
+    for row, modules in linear_modules(model, layer):
+        if not (adapted := list(dict.fromkeys(name for name in modules if is_target(lora, name)))):
+            continue
+        key, columns = f"{LAYERS}{layer}.{row.key.removesuffix('weight')}adapter", next(iter(row.hf_shapes.values()))[1]
+        first: Shapes = {f"{name}.lora_A.weight": (lora.rank, columns) for name in adapted}
+        second = {
+            f"model.layers.{layer}.{lora_b(name)}": (shape[0], lora.rank) for name, shape in row.hf_shapes.items()
+        }
+        common: dict[str, Any] = {"owners": tuple(adapted.index(name) if name in adapted else -1 for name in modules)}
+        if row.expert is not None:
+            common |= {"expert": row.expert, "index": (row.expert,), "stack": (model.experts,)}
+        a = ParamMapping(f"{key}.lora_A", first, layer, 1 if row.axis == 1 else None, **common)
+        b = ParamMapping(f"{key}.lora_B", dict(second), layer, 0 if row.axis == 0 else None, row.interleave, **common)
+        yield (row.key, row.expert), [a, b]
+
+
+def lora_b(weight: str) -> str:
+    return f"{weight.removesuffix('.weight')}.lora_B.weight"

@@ -17,7 +17,7 @@ from megatron_grpo.model.weights.mapping import EMBEDDING, OUTPUT, ParamMapping,
 
 _IN_LAYER = re.compile(r"decoder\.layers\.(?:(\d+)\.)?(.+)")
 # An expert's parameter, as megatron-core's layers and Transformer Engine's name it. With no number, it stacks them all.
-_EXPERT = re.compile(r"mlp\.experts\.(?:local_experts\.(\d+)\.)?(linear_fc\d\.(?:weight|bias))(\d*)")
+_EXPERT = re.compile(r"mlp\.experts\.(?:local_experts\.(\d+)\.)?(linear_fc\d\.(?:weight|bias|adapter\.lora_[AB]))(\d*)")
 # megatron-core's own layers have these norms apart.
 _FUSED_NORMS = {"input_layernorm.weight": ATTENTION_NORM, "pre_mlp_layernorm.weight": MLP_NORM}
 

@@ -1,8 +1,11 @@
 """vLLM inside the trainer's process, driven request by request."""
 
 import contextlib
+import itertools
+import tempfile
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,8 +23,9 @@ from megatron_grpo.compat.vllm import (
 from megatron_grpo.errors import GRPOError, InputError
 from megatron_grpo.launch.job import Job
 from megatron_grpo.launch.watchdog import Watchdog
+from megatron_grpo.model.weights.adapter import merged, peft_files, without_adapter
 from megatron_grpo.model.weights.fusion import engine_tensors
-from megatron_grpo.rollout.engine.options import engine_options
+from megatron_grpo.rollout.engine.options import engine_options, takes_adapter
 from megatron_grpo.rollout.records import FinishReason, TokenData
 from megatron_grpo.serialization import Ints
 
@@ -58,6 +62,9 @@ class Engine:
         self._asleep, self._on_cpu = False, not torch.cuda.is_available()
         self._requests: dict[str, tuple[int, list[int], list[float]]] = {}
         """Each running request's policy version, and its tokens and log-probs so far."""
+        self._takes_adapter = takes_adapter(job)
+        self._adapter: Any = None
+        """vLLM's `LoRARequest` for the latest adapter."""
         _check_build("cpu" if self._on_cpu else "cuda")
         inspect_in_process()
         do_without_torchvision()
@@ -72,7 +79,9 @@ class Engine:
 
         outputs: dict[str, Any] = {"logprobs": 0, "detokenize": False, "output_kind": RequestOutputKind.DELTA}
         parameters = SamplingParams(**vars(decoding), **outputs, seed=seed, stop_token_ids=self._stop_ids)
-        self._engine.add_request(request, {"prompt_token_ids": context.tolist()}, parameters)
+        self._engine.add_request(
+            request, {"prompt_token_ids": context.tolist()}, parameters, lora_request=self._adapter
+        )
         self._requests[request] = version, [], []
 
     def step(self) -> list[Generated]:
@@ -104,12 +113,12 @@ class Engine:
         """The weight sync: each rank keeps its shard of the table's whole tensors. No request may be running."""
         if self._asleep:
             self._engine.wake_up(tags=["weights"])
-        if self._on_cpu:
-            self._engine.apply_model(forget_expert_kernels)
-        (named,) = self._engine.apply_model(lambda model: loading_sinks(model, engine_tensors(tensors, self._model)))
-        self._engine.collective_rpc("reload_weights", kwargs={"weights_iterator": named})
-        if self._on_cpu:
-            self._engine.apply_model(repack_output_layer)
+        adapter: dict[str, Tensor] = {}
+        base = without_adapter(tensors, adapter) if self._takes_adapter else merged(tensors, self._model, adapter)
+        if first := next(base, None):  # A later sync may have only the adapter.
+            self._reload(itertools.chain([first], base))
+        if self._takes_adapter:
+            self._load_adapter(adapter)
         if self._asleep:  # Only now, when the weight sync's buckets no longer need the room.
             torch.cuda.empty_cache()
             self._engine.wake_up(tags=["kv_cache"])
@@ -125,6 +134,27 @@ class Engine:
         if self._asleep:  # Freeing its tensors would unmap their memory a second time.
             self._engine.wake_up()
         self._engine.engine_core.shutdown()
+
+    def _reload(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
+        if self._on_cpu:
+            self._engine.apply_model(forget_expert_kernels)
+        (named,) = self._engine.apply_model(lambda model: loading_sinks(model, engine_tensors(tensors, self._model)))
+        self._engine.collective_rpc("reload_weights", kwargs={"weights_iterator": named})
+        if self._on_cpu:
+            self._engine.apply_model(repack_output_layer)
+
+    def _load_adapter(self, adapter: dict[str, Tensor]) -> None:
+        """vLLM reads an adapter only from a PEFT folder, and again only under a new number."""
+        from vllm.lora.request import LoRARequest
+
+        number = self._adapter.lora_int_id + 1 if self._adapter else 1
+        if self._adapter:
+            self._engine.remove_lora(self._adapter.lora_int_id)
+        with tempfile.TemporaryDirectory() as folder:
+            for name, content in peft_files(adapter, replace(self._model, multimodal=False)).items():
+                Path(folder, name).write_bytes(content)
+            self._adapter = LoRARequest(f"policy-{number}", number, folder)
+            self._engine.add_lora(self._adapter)
 
     def _take(self, request: str, finish_reason: FinishReason | None) -> Generated:
         version, ids, logprobs = self._requests.pop(request)

@@ -19,6 +19,10 @@ class BatchSource(Stateful, abc.ABC):
     def evaluate(self, steps_done: int) -> dict[str, float]:
         return {}
 
+    def held_out(self) -> Iterable[Batch]:
+        """For a supervised objective, the batches whose loss is the evaluation."""
+        return ()
+
     def load_weights(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         """The weight sync. Either all ranks read the stream to its end, or none starts it."""
 

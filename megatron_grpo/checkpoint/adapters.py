@@ -1,0 +1,100 @@
+"""A run's adapter: the one that it starts from, and PEFT's folders."""
+
+import hashlib
+import json
+import shutil
+import zlib
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from megatron_grpo.checkpoint.disk import partial_name, replace_folder, write_whole
+from megatron_grpo.checkpoint.stored_weights import Weights, open_weights
+from megatron_grpo.checkpoint.tensor_files import check_shape
+from megatron_grpo.errors import GRPOError, InputError
+from megatron_grpo.launch.job import Job
+from megatron_grpo.model.families import Architecture
+from megatron_grpo.model.families.adapters import ADAPTER_CONFIG, peft_config
+from megatron_grpo.model.weights.adapter import ADAPTER_WEIGHTS, PEFT_PREFIX, adapter_fusions, peft_files, peft_tensors
+from megatron_grpo.model.weights.fusion import Named, split_fusion
+from megatron_grpo.model.weights.mapping import ParamMapping
+
+
+def initial_weights(job: Job, rank: int, ranks: int) -> Weights:
+    """What a job starts from: `model.path`, with LoRA also its adapter."""
+    base = open_weights(job.model_folder, replace(job.architecture, lora=None), rank, ranks)
+    return AdaptedWeights(base, job) if job.architecture.lora else base
+
+
+class AdaptedWeights(Weights):
+    """As in PEFT, a new adapter has a uniform A and a B of zeros. Each A has a seed of its own, whatever the layout."""
+
+    def __init__(self, base: Weights, job: Job) -> None:
+        super().__init__(base.folder, job.architecture)
+        self._base, self._config, self._given = base, job.config, dict[str, Tensor]()
+        if folder := job.config.lora.adapter:
+            self._given = self._load(folder)
+
+    def read(self, mapping: ParamMapping, rank: int = 0, ranks: int = 1) -> Tensor:
+        if not mapping.in_adapter:
+            return self._base.read(mapping, rank, ranks)
+        return mapping.to_shard([self._tensor(*item) for item in mapping.hf_shapes.items()], rank, ranks)
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256(self._base.fingerprint().encode())
+        for name in sorted(self._given):
+            digest.update(self._given[name].float().contiguous().numpy().data)
+        return digest.hexdigest()
+
+    def for_export(self, tensors: Named) -> Iterator[tuple[str, Tensor]]:
+        return self._base.for_export(tensors)
+
+    @property
+    def checkpoint_format(self) -> int:
+        return 2
+
+    def write_carried(self, checkpoint: Path) -> list[Path]:
+        (checkpoint / ADAPTER_CONFIG).write_text(json.dumps(peft_config(self._model, self._config.model.path)))
+        return [checkpoint / ADAPTER_CONFIG]
+
+    def _tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        if name in self._given or "lora_B" in name:
+            return self._given.get(name, torch.zeros(shape)).float()
+        generator = torch.Generator().manual_seed(zlib.crc32(f"{self._config.seed}/{name}".encode()))
+        return (2 * torch.rand(shape, generator=generator) - 1) / shape[1] ** 0.5
+
+    def _load(self, folder: Path) -> dict[str, Tensor]:
+        """The table's tensors, from PEFT's."""
+        try:
+            stored = load_file(folder / ADAPTER_WEIGHTS)
+        except (OSError, SafetensorError) as error:
+            raise InputError(f"lora.adapter: cannot read {folder / ADAPTER_WEIGHTS}: {error}") from None
+        found = {name.removeprefix(PEFT_PREFIX).replace("language_model.", ""): each for name, each in stored.items()}
+        shapes = (item for mapping in self.table if mapping.in_adapter for item in mapping.hf_shapes.items())
+        expected = peft_tensors({name: torch.empty(shape, device="meta") for name, shape in shapes}, self._model)
+        for name, like in expected.items():
+            check_shape(folder, name, found[name].shape if name in found else None, tuple(like.shape))
+        if surplus := sorted(found.keys() - expected.keys()):
+            raise InputError(f"lora.adapter: {folder} has {surplus[0]}, which is no linear layer's that can be adapted")
+        for fusion in adapter_fusions(self._model):
+            found |= split_fusion(fusion, found.pop(fusion.name)) if fusion.name in found else {}
+        return found
+
+
+def write_adapter(adapter: dict[str, Tensor], model: Architecture, base: str | None, target: Path) -> None:
+    """Write a PEFT folder for the model `base`, from the table's tensors. `target` appears only when it is whole."""
+    partial = partial_name(target)
+    try:
+        partial.mkdir(parents=True, exist_ok=True)
+        for name, content in peft_files(adapter, model, base).items():
+            write_whole(partial / name, content)
+        replace_folder(partial, target)
+    except OSError as error:
+        raise GRPOError(f"cannot write {target}: {error}") from None
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
