@@ -75,16 +75,6 @@ def untied(tmp_path_factory):
     return make_model(tmp_path_factory.mktemp("untied"), "200KB", tie_word_embeddings=False, rope_parameters=rope)
 
 
-@pytest.fixture(scope="session", params=["mistral", "qwen2", "qwen3"])
-def family(request, tmp_path_factory):
-    """A model of each further family."""
-    from support import make_model
-
-    # vLLM's Qwen2 takes the heads' width to be the hidden size over their number.
-    shape = {"num_attention_heads": 4, "num_key_value_heads": 2, "hidden_size": 128, "initializer_range": 0.07}
-    return make_model(tmp_path_factory.mktemp(request.param), family=request.param, **shape)
-
-
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
     """Makes a model of `zoo`, by its name there."""

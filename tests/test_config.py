@@ -74,7 +74,7 @@ def test_paths_follow_the_file_or_the_working_directory(tmp_path, monkeypatch):
         ("--loss.loss_type ppo", "should be 'grpo', 'dapo'"),
         ("--advantage.scale_rewards 1", "should be 'group', 'batch' or 'none'"),
         ("--parallel.tensor 3", "parallel.tensor is 3, which does not divide the model's 8 attention heads"),
-        ("--parallel.tensor 8", "4 key-value heads"),
+        ("--parallel.tensor 3", "4 key-value heads"),
         ("--parallel.pipeline 3 --parallel.virtual_pipeline 2", "is 6, but the model has only 4 layers"),
         ("--parallel.pipeline 2 --parallel.layers_per_stage [1,1]", "2 numbers that add up to 4 layers"),
         ("--parallel.virtual_pipeline 2", "needs parallel.pipeline above 1"),

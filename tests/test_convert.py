@@ -45,7 +45,8 @@ def test_there_and_back_changes_no_bit(model, convert, tmp_path, request):
     assert json.loads((back / "config.json").read_text()) == json.loads((source / "config.json").read_text())
 
 
-def test_each_tensor_keeps_its_type(family, convert, tmp_path):
+def test_each_tensor_keeps_its_type(models, convert, tmp_path):
+    family = models("qwen2")
     source = shutil.copytree(family, tmp_path / "source")
     tensors = {name: tensor if "norm" in name else tensor.half() for name, tensor in weights_of(source).items()}
     save_file(tensors, source / "model.safetensors")

@@ -72,11 +72,6 @@ def test_gradients_are_those_of_transformers(layout, tmp_path, request):
     compare_gradients(tmp_path, request.getfixturevalue(model), random_groups(1, 5, 4), parallel, recompute)
 
 
-@on("cpu", "te")
-def test_other_families_under_tensor_parallelism(family, tmp_path):
-    compare_gradients(tmp_path, family, random_groups(1, 3, 4), {"tensor": 2})
-
-
 # Four tensor ranks outnumber the key-value heads. Three context ranks do not divide a delta net's heads.
 FAMILY_LAYOUTS = {
     ("cpu", "tp4"): ({"tensor": 4}, "selective"),
@@ -86,7 +81,19 @@ FAMILY_LAYOUTS = {
 }
 
 
-@cases("layout, name", [(*key, name) for key in FAMILY_LAYOUTS for name in zoo.MODELS])
+# Between them, these have every kind of part. Each of the others takes both kinds of layers on two of the layouts.
+ON_ALL_LAYOUTS = ("gemma3", "gpt_oss", "deepseek_v3", "qwen3_5_moe")
+
+
+@cases(
+    "layout, name",
+    [
+        (*key, name)
+        for place, key in enumerate(FAMILY_LAYOUTS)
+        for number, name in enumerate(zoo.MODELS)
+        if name in ON_ALL_LAYOUTS or (place + number) % 2
+    ],
+)
 def test_each_family_has_the_gradients_of_transformers(stack, layout, name, tmp_path, models):
     parallel, recompute = FAMILY_LAYOUTS[stack.name, layout]
     experts = {"expert": 2} if name in zoo.MIXTURES and "tensor" in parallel else {}

@@ -38,17 +38,15 @@ def test_the_engine_follows_the_trainer_across_layouts(model, parallel, engine_r
     assert_engine_follows(megatron_grpo.train(settings))
 
 
-def test_the_engine_follows_other_families(family, tmp_path, tiny):
-    """Beside a Qwen2's config, transformers would take the tests' tokenizer of words for a byte-level one."""
-    assert_engine_follows(megatron_grpo.train(live_settings(tmp_path, family, model={"tokenizer": str(tiny)})))
-
-
 @pytest.mark.parametrize(
     ("name", "ranks"),
     [(name, 1) for name in zoo.MODELS] + [(name, 2) for name in ("gpt_oss", "qwen3_5_moe", "moonlight")],
 )
 def test_the_engine_follows_each_family(name, ranks, tmp_path, tiny, models):
-    """The fourth step follows three updates. vLLM runs a delta net in bfloat16 alone."""
+    """The fourth step follows three updates. vLLM runs a delta net in bfloat16 alone.
+
+    Beside some families' configs, transformers would take the tests' tokenizer of words for a byte-level one.
+    """
     folder = models(name, **zoo.FOR_VLLM.get(name, {}))
     if name == "gpt_oss":
         folder, _ = in_mxfp4(models(name, intermediate_size=64), tmp_path / "mxfp4")

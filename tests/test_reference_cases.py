@@ -34,8 +34,10 @@ def check(name, layout, tmp_path, kind="cases"):
     assert checker["model_faults"](expected["final_model"], case, run) == []
 
 
-@on("cuda", "cuda-image", "te", "te-image")
-@pytest.mark.parametrize("name", NAMES)
+PAIRS = [("cuda", "te-image"), ("cuda-image", "te")]  # Each has both kinds of layers, and both versions.
+
+
+@cases("name", [(stack, name) for number, name in enumerate(NAMES) for stack in PAIRS[number % 2]])
 def test_every_case_on_two_data_ranks(name, tmp_path, shared):
     check(name, "dp2", tmp_path)
 

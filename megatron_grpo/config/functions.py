@@ -14,7 +14,9 @@ from typing import Any
 from megatron_grpo.config.schema import Config
 from megatron_grpo.errors import InputError
 
-BUILT_IN_REWARDS = {name: f"{name}_reward" for name in ("math", "environment", "regex", "format", "none")}
+BUILT_IN_REWARDS = {
+    name: f"{name}_reward" for name in ("math", "environment", "regex", "format", "none", "judge", "code")
+}
 BUILT_IN_REWARDS |= {name: name for name in ("exact_match", "math_reward", "regex_reward", "format_reward")}
 
 
@@ -36,7 +38,9 @@ def function_errors(config: Config) -> Iterator[str]:
     for key, spec in named_functions(config).items():
         where, _, name = spec.rpartition(":")
         if not where or not name:
-            built_in = ", or one of math, exact_match, regex, format and environment" * key.startswith("rewards")
+            built_in = ", or one of math, exact_match, regex, format, judge, code and environment" * key.startswith(
+                "rewards"
+            )
             yield f"{key} is {spec!r}: write file.py:name or module:name{built_in}"
         elif where.endswith(".py") and not Path(where).is_file():
             yield f"{key}: {where} does not exist"

@@ -92,6 +92,8 @@ def _anchor(value: Any, base: Path, key: str = "") -> Any:
     if not isinstance(value, str | os.PathLike):
         return value
     text, name = str(value), key.rpartition(".")[2]
+    if name == "model" and key.lstrip(".").startswith("rewards"):
+        return anchored_path(text, base)
     if name in ("output_dir", "replay", "adapter", "path", "tokenizer"):
         return anchored_path(text, base, may_be_hub_name=name in ("path", "tokenizer"))
     if (name.endswith("function") or name in ("rewards", "factory", "tools")) and ".py:" in text:

@@ -13,7 +13,7 @@ CONFIG_FILES = ("config.json", "generation_config.json")
 # What a vision tower needs, and a model's own code. Exports keep them, and nothing here runs them.
 CARRIED_FILES = ("*processor_config.json", "configuration_*.py", "modeling_*.py")
 _TEMPLATE_FILES = ("chat_template*", "additional_chat_templates/*")
-_VOCABULARY_FILES = ("vocab.json", "merges.txt", "tiktoken.model", "*_tokens*.json")
+_VOCABULARY_FILES = ("vocab.json", "vocab.txt", "merges.txt", "spm.model", "tiktoken.model", "*_tokens*.json")
 TOKENIZER_FILES = ("tokenizer*", "tokenization_*.py", *_VOCABULARY_FILES, *_TEMPLATE_FILES)
 
 

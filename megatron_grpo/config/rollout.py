@@ -12,11 +12,13 @@ class RewardConfig(Section):
     """One reward. A completion's reward is the weighted sum of those that apply."""
 
     name: str
-    """Its name in metrics and rollout files. Default: the function's name."""
+    """Its name in metrics and rollout files. Default: the function's or the model's name."""
     weight: Number = 1.0
     """Its factor in the sum."""
     function: str | None = None
     """A built-in's name, `file.py:name` or `module:name`. Not needed with `rollout.replay`."""
+    model: str | None = None
+    """In place of `function`, a sequence classifier with one label: a Hugging Face folder or hub name."""
     kwargs: dict[str, Any] = {}
     """Fixed keyword arguments for the function."""
 
@@ -24,6 +26,8 @@ class RewardConfig(Section):
     @classmethod
     def _name_after_function(cls, entry: Any) -> Any:
         entry = {"function": entry} if isinstance(entry, str) else entry
+        if isinstance(entry, dict) and entry.get("model"):
+            return {"name": Path(str(entry["model"])).name, **entry}
         named = isinstance(entry, dict) and entry.get("function")
         return {"name": str(entry["function"]).rpartition(":")[2], **entry} if named else entry
 

@@ -53,7 +53,9 @@ def _reward_errors(config: Config, supplied: Collection[str]) -> Iterator[str]:
     for name in sorted({name for name in names if names.count(name) > 1}):
         yield f"rewards: the name {name!r} is used twice"
     for reward in config.rewards:
-        if not (reward.function or config.rollout.replay or reward.name in supplied):
+        if reward.model and (reward.function or reward.kwargs):
+            yield f"rewards: {reward.name!r} has a model, so it takes no function and no kwargs"
+        if not (reward.function or reward.model or config.rollout.replay or reward.name in supplied):
             yield f"rewards: {reward.name!r} needs a function, unless rollout.replay is set"
     for key, chosen in (("sampling.filter_reward", config.sampling.filter_reward), ("eval.reward", config.eval.reward)):
         # The keys of a function's dict are known only once it has run.

@@ -46,6 +46,7 @@ def write_rows(path: Path, rows: Iterable[tuple[str, Row]]) -> Contents:
                 writer.write(pyarrow.table([batch], schema=_SCHEMA))
                 batch, size = [], 0
         writer.write(pyarrow.table([batch], schema=_SCHEMA))
+    pyarrow.default_memory_pool().release_unused()
     return contents
 
 

@@ -13,7 +13,7 @@ from megatron_grpo.config import Config
 from megatron_grpo.config.data import DatasetConfig
 from megatron_grpo.config.files import overwrite_errors
 from megatron_grpo.config.functions import function_errors
-from megatron_grpo.config.locate import model_folder, tokenizer_path
+from megatron_grpo.config.locate import model_folder, read_json, tokenizer_path
 from megatron_grpo.config.model import ParallelConfig
 from megatron_grpo.config.rollout import RewardConfig
 from megatron_grpo.config.rules import setting_errors
@@ -48,6 +48,8 @@ class Job:
     config_file: Path | None = None
     frozen: dict[str, FrozenModel] = field(default_factory=dict)
     """The models of `Config.frozen_paths`."""
+    reward_models: dict[str, Path] = field(default_factory=dict)
+    """Their folders, by the reward's name."""
 
     @property
     def checkpoints(self) -> Path:
@@ -83,7 +85,21 @@ def prepare_job(
     frozen = {
         key: FrozenModel(model_folder(config.frozen_paths[key], key=f"{key}.path"), others[key]) for key in others
     }
-    return Job(config, architecture, folder, tokenizer, functions, training, deadline, config_file, frozen)
+    named = {each.name: each.model for each in config.rewards if config.generates and each.name not in functions}
+    classifiers = {name: _classifier_folder(name, path) for name, path in named.items() if path}
+    return Job(config, architecture, folder, tokenizer, functions, training, deadline, config_file, frozen, classifiers)
+
+
+def _classifier_folder(name: str, path: str) -> Path:
+    """transformers would give any other model a random head."""
+    fields = read_json((folder := model_folder(path, key=f"the reward {name}")) / "config.json")
+    kind, *_ = fields.get("architectures") or [None]
+    labels = fields.get("num_labels") or len(fields.get("id2label") or ()) or 2  # transformers' default
+    if not str(kind).endswith("ForSequenceClassification"):
+        raise InputError(f"the reward {name}: {path} is a {kind}, and a reward model is a sequence classifier")
+    if labels != 1:
+        raise InputError(f"the reward {name}: {path} has {labels} labels, and a reward model has one")
+    return folder
 
 
 def read_models(config: Config, training: bool = True) -> tuple[Architecture, dict[str, Architecture]]:
@@ -125,7 +141,7 @@ def _with_data_ranks(config: Config) -> Config:
 def _with_rewards(config: Config, rewards: Sequence[Callable[..., Any]]) -> tuple[Config, dict[str, bytes]]:
     entries = {entry.name: entry for entry in config.rewards}
     names = [getattr(function, "__name__", type(function).__name__).strip("<>") for function in rewards]
-    vacant = [entry.name for entry in config.rewards if not entry.function and entry.name not in names]
+    vacant = [entry.name for entry in config.rewards if not (entry.function or entry.model) and entry.name not in names]
     functions: dict[str, bytes] = {}
     for name, function in zip(names, rewards, strict=True):
         if not callable(function):

@@ -1,13 +1,16 @@
-"""The built-in rewards. Each has TRL's signature, and takes its arguments by keyword."""
+"""The built-in rewards. Each has TRL's signature, and takes its arguments by keyword. `python` is a tool."""
 
 from typing import TYPE_CHECKING, Any
 
+from megatron_grpo.rewards.judge import judge_reward
+from megatron_grpo.rewards.programs.running import code_reward, python
 from megatron_grpo.rewards.text import environment_reward, exact_match, format_reward, none_reward, regex_reward
 
 if TYPE_CHECKING:
     from megatron_grpo.rewards.maths import math_reward
 
-__all__ = ["environment_reward", "exact_match", "format_reward", "math_reward", "none_reward", "regex_reward"]
+__all__ = ["code_reward", "environment_reward", "exact_match", "format_reward", "judge_reward", "math_reward"]
+__all__ += ["none_reward", "python", "regex_reward"]
 
 
 def __getattr__(name: str) -> Any:

@@ -15,6 +15,8 @@ from typing import Any
 from megatron_grpo.config.functions import import_function
 from megatron_grpo.data.rows import spelt_for
 from megatron_grpo.errors import InputError
+from megatron_grpo.rewards.programs.running import code_reward
+from megatron_grpo.rewards.programs.sandbox import BUBBLEWRAP, require
 
 # A reward, or None where it does not apply, and further metrics.
 Score = tuple[float | None, dict[str, float]]
@@ -55,6 +57,8 @@ class RewardService:
 class RewardFunction:
     def __init__(self, name: str, source: str | bytes, fixed: dict[str, Any]) -> None:
         function = import_function(source) if isinstance(source, str) else pickle.loads(source)
+        if function is code_reward:  # Refused at the start, and not after the first rollouts.
+            require(fixed.get("sandbox", BUBBLEWRAP))
         self._name, self._function, self._fixed = name, function, fixed
         self._signature = inspect.signature(function)
         self._takes_any = any(each.kind is each.VAR_KEYWORD for each in self._signature.parameters.values())
@@ -120,14 +124,19 @@ def _awaited(results: list[Any], runner: asyncio.Runner) -> list[Any]:
     return runner.run(together()) if inspect.isawaitable(results[0]) else results
 
 
+def trl_completions(request: Request) -> list[Any]:
+    """Each completion as text after a text prompt, and else as messages."""
+    chat = not isinstance(request.row["prompt"], str)
+    single = [[{"role": "assistant", "content": text}] if chat else text for text in request.texts]
+    return request.conversations or single
+
+
 def _trl_arguments(request: Request, logged: dict[str, list[float]]) -> dict[str, Any]:
     count, prompt = len(request.texts), request.row["prompt"]
-    chat = not isinstance(prompt, str)
-    single = [[{"role": "assistant", "content": text}] if chat else text for text in request.texts]
     return {
         **{column: [value] * count for column, value in request.row.items() if column != "prompt"},
         "prompts": [prompt] * count,
-        "completions": request.conversations or single,
+        "completions": trl_completions(request),
         "completion_ids": request.token_ids,
         **({"environment_rewards": request.environment_rewards} if request.conversations else {}),
         **({"completion_prefixes": request.openings} if any(request.openings) else {}),

@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
@@ -13,6 +13,7 @@ from megatron_grpo.workers.process import CallError, CallTimeoutError, Worker
 
 # The failure rate is judged on this many latest completions, once there are at least the fewer.
 _RECENT, _ENOUGH = 256, 32
+Scorer = Callable[[Request], list[Score]]
 
 
 @dataclass
@@ -23,10 +24,16 @@ class Scored:
 
 
 class RewardPool:
-    def __init__(self, settings: WorkerSettings, supplied: Mapping[str, bytes]) -> None:
-        """`supplied` has the pickled functions of rewards that name none. A function that does not load fails here."""
-        self._settings = settings
-        self._functions = [(each.name, each.function or supplied[each.name], each.kwargs) for each in settings.rewards]
+    def __init__(
+        self, settings: WorkerSettings, supplied: Mapping[str, bytes], models: Mapping[str, Scorer] = {}
+    ) -> None:
+        """`supplied` has the pickled functions of rewards that name none. A function that does not load fails here.
+
+        `models` score in this process, by their reward's name.
+        """
+        self._settings, self._models = settings, models
+        functions = [each for each in settings.rewards if each.name not in models]
+        self._functions = [(each.name, each.function or supplied[each.name], each.kwargs) for each in functions]
         self._threads = ThreadPoolExecutor(settings.scoring.workers)
         self._workers: dict[int, Worker] = {}
         self._recent: deque[bool] = deque(maxlen=_RECENT)
@@ -56,7 +63,7 @@ class RewardPool:
 
     def _score(self, request: Request) -> list[Scored]:
         results = [Scored() for _ in request.texts]
-        for name, *_ in self._functions:
+        for name in (each.name for each in self._settings.rewards):
             scores = self._call_around_failures(name, request)
             for index, result in enumerate(results):
                 result.failed |= index not in scores
@@ -88,11 +95,21 @@ class RewardPool:
     def _call(self, name: str, request: Request, indices: list[int]) -> tuple[dict[int, Score], CallError | None]:
         timeout, part = self._settings.scoring.timeout, request.only(indices)
         try:
-            scores = self._worker().call("score", name, part, timeout=timeout, setting="scoring.timeout")
+            if name in self._models:
+                scores = _model_scores(self._models[name], part)
+            else:
+                scores = self._worker().call("score", name, part, timeout=timeout, setting="scoring.timeout")
             return dict(zip(indices, scores, strict=True)), None
         except CallError as error:
             self.first_failure = self.first_failure or f"the reward function {name} failed: {error}"
             return {}, error
+
+
+def _model_scores(model: Scorer, request: Request) -> list[Score]:
+    try:
+        return model(request)
+    except Exception as error:  # such as a text that is too long for it
+        raise CallError(f"{type(error).__name__}: {error}") from None
 
 
 def check_failure_rate(failed: int, total: int, settings: ScoringConfig, first_failure: str | None) -> None:

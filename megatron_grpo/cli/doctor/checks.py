@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 from megatron_grpo.cli.doctor.collective import installed, pinned, try_collective
 from megatron_grpo.errors import GRPOError
 from megatron_grpo.launch.placement import Placement
+from megatron_grpo.rewards.programs.sandbox import bubblewrap_obstacle
 
 _IMAGE = "use the image of docker/Dockerfile"
 _NETWORK = (
@@ -46,6 +47,12 @@ def findings(placement: Placement | None, timeout: float) -> Iterator[Finding]:
         yield from _engine_kernels()
     yield from _leftovers()
     yield from _kernels(torch.cuda.is_available())
+    if obstacle := bubblewrap_obstacle():
+        yield Finding(
+            "note", f"no sandbox for the reward code: {obstacle}", "install bubblewrap, and allow user namespaces"
+        )
+    else:
+        yield Finding("ok", "bubblewrap, the sandbox for the reward code")
     if (free := shutil.disk_usage("/dev/shm").free) < 2**30:
         level: Literal["note", "FAULT"] = "FAULT" if torch.cuda.device_count() > 1 else "note"
         yield Finding(level, f"/dev/shm has {free / 2**20:.0f} MiB free", "give Docker --ipc=host or --shm-size=8g")

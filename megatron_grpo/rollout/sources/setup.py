@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from megatron_grpo.compat.processor import lacks_bfloat16
 from megatron_grpo.data.checking import checked_rows, without_images
 from megatron_grpo.data.prompts import Prompts
 from megatron_grpo.data.row_store import Contents, RowStore, write_rows
@@ -17,6 +18,7 @@ from megatron_grpo.errors import InputError
 from megatron_grpo.launch.job import Job
 from megatron_grpo.launch.watchdog import Watchdog
 from megatron_grpo.parallel.world import World
+from megatron_grpo.rewards.classifier import RewardModel
 from megatron_grpo.rewards.pool import RewardPool
 from megatron_grpo.rollout.engine.coordinator import Coordinator
 from megatron_grpo.rollout.engine.replica import RolloutResources
@@ -34,7 +36,9 @@ def set_up(
 ) -> tuple[RolloutResources, Prompts, Prompts]:
     """This rank's resources, and the training and held-out prompts. The engine starts last, after all checks."""
     config, multi_turn = job.config, job.config.environment.active
-    rewards = RewardPool(config.workers, job.reward_functions) if coordinator.leads else None
+    rewards = (
+        RewardPool(config.workers, job.reward_functions, _reward_models(job, world)) if coordinator.leads else None
+    )
     environments = EnvironmentPool(config.environment, config.workers) if coordinator.leads and multi_turn else None
     tools = world.all_gather_object(environments.schemas if environments else [], list[dict[str, Any]])[0]
     tokenizer = _tokenizer(job, tools)
@@ -53,6 +57,17 @@ def set_up(
     turns = config.environment.max_turns
     conversations = Conversations(environments, tokenizer, stop_ids, max_length, turns) if environments else None
     return RolloutResources(engine, tokenizer, max_length, multi_turn, rewards, conversations), prompts, held_out
+
+
+def _reward_models(job: Job, world: World) -> dict[str, RewardModel]:
+    settings, models = job.config.model, {}
+    dtype = "float32" if lacks_bfloat16() else settings.dtype
+    for name, folder in job.reward_models.items():
+        try:
+            models[name] = RewardModel(folder, world.device, dtype, settings.trust_remote_code)
+        except (OSError, ValueError) as error:
+            raise InputError(f"cannot load the reward model {name} from {folder}: {error}") from None
+    return models
 
 
 def _tokenizer(job: Job, tools: list[dict[str, Any]]) -> Tokenizer:
