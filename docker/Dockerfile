@@ -4,6 +4,10 @@ FROM nvcr.io/nvidia/pytorch:26.07-py3
 SHELL ["/bin/bash", "-o", "pipefail", "-c"]
 WORKDIR /opt/megatron-grpo
 
+# The sandbox of the reward `code`.
+# hadolint ignore=DL3008
+RUN apt-get update && apt-get install -y --no-install-recommends bubblewrap && rm -rf /var/lib/apt/lists/*
+
 # The base's own pins cover hundreds of packages and clash with vLLM's. These cover what must not change.
 ENV PIP_CONSTRAINT=/opt/base/constraints.txt PIP_NO_CACHE_DIR=1
 COPY docker/keep_base.py /opt/base/

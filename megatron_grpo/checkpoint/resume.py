@@ -34,6 +34,7 @@ def saved_state(job: Job, step: int) -> SavedState:
     """The job's checkpoint of that step, whose files must have been checked."""
     checkpoint = job.checkpoints / iteration_name(step)
     before = dict(_flatten(SavedState(checkpoint).get("origin", Origin).settings))
+    before["rewards"] = [{"model": None} | entry for entry in before["rewards"]]  # Earlier releases had no such key.
     now = dict(_flatten(public_settings(job.config)))
     changed = [key for key in now if key in before and not may_be_same(before[key], now[key])]
     return SavedState(checkpoint, step, {key: (before[key], now[key]) for key in changed})
