@@ -171,5 +171,6 @@ def in_mxfp4(source, target):
 
 def test_mxfp4_is_dequantised(tmp_path, models):
     folder, meant = in_mxfp4(models("gpt_oss"), tmp_path / "mxfp4")
+    assert cli.main(["convert", str(folder), str(tmp_path / "unverifiable"), "--to", "megatron", "--verify"]) == 2
     back = weights_of(there_and_back(folder, tmp_path))
     torch.testing.assert_close(back, meant, atol=0, rtol=0, check_dtype=False)

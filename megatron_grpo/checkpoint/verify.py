@@ -36,10 +36,9 @@ def verify(megatron: Path, hugging_face: Path, model: Architecture) -> float:
 
 
 def _hugging_face_model(folder: Path, model: Architecture) -> torch.nn.Module:
-    """transformers' own classes, also where a checkpoint names its own code. A conversion dequantises to bfloat16."""
-    named = model.causal_lm if not model.multimodal else None
-    loaded = getattr(transformers, named or "AutoModelForCausalLM").from_pretrained(folder, dtype=torch.float32)
-    return loaded
+    """In transformers' own classes, also where a checkpoint names code of its own."""
+    named = None if model.multimodal else model.causal_lm
+    return getattr(transformers, named or "AutoModelForCausalLM").from_pretrained(folder, dtype=torch.float32)
 
 
 def _megatron_logits(folder: Path, model: Architecture, ids: Tensor) -> Tensor:

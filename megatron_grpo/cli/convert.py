@@ -42,6 +42,8 @@ def run(arguments: argparse.Namespace) -> None:
     else:
         raise InputError("--config-from goes with --to hf")
     model = read_architecture(files)
+    if arguments.verify and model.quantization and arguments.to == "megatron":
+        raise InputError(f"{source} is quantised, and its conversion is rounded to bfloat16: leave out --verify")
     if (source / ADAPTER_CONFIG).exists() and (source / "metadata.json").exists():
         if arguments.verify:
             raise InputError(f"{source} holds only an adapter, and --verify needs a whole model")
