@@ -168,7 +168,9 @@ def test_long_prompts_are_left_out_and_reported_and_sources_share_columns(tmp_pa
 
 def load(folder, model, sources, limit, notices, calls=None):
     config = make_config().changed("data", sources=sources)
-    job = SimpleNamespace(config=config, architecture=SimpleNamespace(vocab=VOCAB), logs=folder, training=True)
+    job = SimpleNamespace(
+        config=config, architecture=SimpleNamespace(vocab=VOCAB, multimodal=False), logs=folder, training=True
+    )
     real, calls = load_tokenizer(model, {}), [] if calls is None else calls
     tokenizer = copy.copy(real)
     tokenizer.encode = lambda prompt: calls.append(prompt) or real.encode(prompt)

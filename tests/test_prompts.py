@@ -70,7 +70,8 @@ def test_a_last_message_of_the_assistants_is_continued(pair):
     rest = [{"role": "assistant", "content": " 4"}]
     row = with_completions({"prompt": prompt, "chosen": rest, "rejected": " 5"}, sides := ("chosen", "rejected"))
     shared, (chosen, _) = encode_completions(row, sides, ours)
-    assert shared == ids and theirs.decode(chosen).startswith(f" 4{theirs.eos_token}")
+    ending = {"<|observation|>": "", "<|call|>": "<|return|>"}.get(theirs.eos_token, theirs.eos_token)  # GLM, gpt-oss
+    assert shared == ids and theirs.decode(chosen).startswith(f" 4{ending}")
 
 
 def test_a_prompt_that_was_rendered_beforehand_gets_no_second_start_token(pair):

@@ -39,7 +39,9 @@ def completion_advantages(
     elif settings.function:
         advantages = [_custom(settings.function, *pair) for pair in zip(rewards, summaries, strict=True)]
     elif settings.multi_objective_aggregation == "normalize_then_sum":
-        whitened = _standardised(batch, AdvantageConfig())
+        # As in TRL, a group of equal rewards is left with this mean's rounding error, whose sign `clip_ratio` counts.
+        deviation = _deviation(batch)
+        whitened = (batch - batch[~np.isnan(batch)].mean()) / (deviation + _EPSILON) if deviation else batch * 0
         advantages = np.split(whitened, list(itertools.accumulate(map(len, rewards)))[:-1])
     elif settings.scale_rewards == "group":
         advantages = [_standardised(group, settings) for group in rewards]
