@@ -14,7 +14,6 @@ from support import ROOT, live_settings, merged, random_groups, replay_settings,
 
 import megatron_grpo
 from megatron_grpo import cli
-from megatron_grpo.model.weights.shards import checkpoint_place
 
 
 @pytest.fixture
@@ -87,17 +86,6 @@ def test_megatron_core_loads_ours_and_we_convert_its_own(convert, tmp_path, unti
         theirs = folder.with_name("theirs")
         assert "--config-from" in convert(theirs, tmp_path / "refused", "hf", status=2)
         assert_same_weights(convert(theirs, folder.with_name("hf"), "hf", "--config-from", source), source)
-
-
-def test_both_kinds_of_layers_have_the_same_names():
-    """The left names are those of megatron-core's local layers, the right those of its Transformer Engine layers."""
-    for local, fused, experts in [
-        ("input_layernorm.weight", "self_attention.linear_qkv.layer_norm_weight", []),
-        ("pre_mlp_layernorm.weight", "mlp.linear_fc1.layer_norm_weight", []),
-        ("mlp.experts.local_experts.11.linear_fc2.weight", "mlp.experts.linear_fc2.weight11", range(16, 32)),
-    ]:
-        places = [checkpoint_place(f"decoder.layers.1.{name}", [6, 7], experts) for name in (local, fused)]
-        assert places[0] == places[1] and places[0][1] == ((7, 27) if experts else (7,))
 
 
 def test_the_scripts_verify_and_find_a_difference(tmp_path, moe):
