@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import shutil
 import zlib
 from collections.abc import Iterator
 from dataclasses import replace
@@ -13,10 +12,10 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from megatron_grpo.checkpoint.disk import partial_name, replace_folder, write_whole
+from megatron_grpo.checkpoint.disk import partial_name, replace_folder, staging_folder, write_whole
 from megatron_grpo.checkpoint.stored_weights import Weights, open_weights
 from megatron_grpo.checkpoint.tensor_files import check_shape
-from megatron_grpo.errors import GRPOError, InputError
+from megatron_grpo.errors import InputError
 from megatron_grpo.launch.job import Job
 from megatron_grpo.model.families import Architecture
 from megatron_grpo.model.families.adapters import ADAPTER_CONFIG, peft_config
@@ -88,13 +87,7 @@ class AdaptedWeights(Weights):
 
 def write_adapter(adapter: dict[str, Tensor], model: Architecture, base: str | None, target: Path) -> None:
     """Write a PEFT folder for the model `base`, from the table's tensors. `target` appears only when it is whole."""
-    partial = partial_name(target)
-    try:
-        partial.mkdir(parents=True, exist_ok=True)
+    with staging_folder(partial_name(target), target) as partial:
         for name, content in peft_files(adapter, model, base).items():
             write_whole(partial / name, content)
         replace_folder(partial, target)
-    except OSError as error:
-        raise GRPOError(f"cannot write {target}: {error}") from None
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)

@@ -1,6 +1,5 @@
 """Between Hugging Face's format and megatron-core's, in one process, a tensor at a time."""
 
-import shutil
 from pathlib import Path
 
 import torch
@@ -13,7 +12,7 @@ from megatron_grpo.checkpoint.model_files import ModelFiles
 from megatron_grpo.checkpoint.stored_weights import HuggingFaceWeights, MegatronWeights, open_weights
 from megatron_grpo.checkpoint.tensors import write_tensors
 from megatron_grpo.config.locate import RELEASE, read_json
-from megatron_grpo.errors import GRPOError, InputError
+from megatron_grpo.errors import InputError
 from megatron_grpo.model.families import Architecture
 from megatron_grpo.model.families.adapters import ADAPTER_CONFIG
 from megatron_grpo.model.weights.mapping import CheckpointChunk
@@ -45,15 +44,8 @@ def to_megatron(source: Path, model: Architecture, target: Path) -> None:
         mapping, like = weights.table[number], chunks[number].tensor
         return weights.read(mapping)[: mapping.shape[0]].to(like.dtype).view(like.shape)
 
-    partial = disk.partial_name(target / RELEASE)
-    shutil.rmtree(partial, ignore_errors=True)
-    try:
-        partial.mkdir(parents=True)
+    with disk.staging_folder(disk.partial_name(target / RELEASE), target) as partial:
         files = [*ModelFiles(source, source).write(partial), *weights.write_carried(partial)]
         files += write_tensors(partial, 0, chunks, fetch=fetch)
         manifest = folder.Manifest(weights.checkpoint_format, 0, None, folder.seal_files(partial, files))
         folder.commit(partial, target / RELEASE, manifest, RELEASE)
-    except OSError as error:
-        raise GRPOError(f"cannot write {target}: {error}") from None
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)

@@ -1,14 +1,31 @@
 """Write, replace and remove files and folders so that a kill leaves each whole or absent."""
 
+import contextlib
 import os
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
+
+from megatron_grpo.errors import GRPOError
 
 PARTIAL = ".partial"
 
 
 def partial_name(target: Path) -> Path:
     return target.with_name(target.name + PARTIAL)
+
+
+@contextlib.contextmanager
+def staging_folder(partial: Path, target: Path) -> Iterator[Path]:
+    """`partial` as an empty folder, removed afterwards unless it was renamed. An error of the disk names `target`."""
+    shutil.rmtree(partial, ignore_errors=True)
+    try:
+        partial.mkdir(parents=True)
+        yield partial
+    except OSError as error:
+        raise GRPOError(f"cannot write {target}: {error}") from None
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
 
 
 def remove_folder(folder: Path) -> None:

@@ -1,27 +1,22 @@
 """Write a Hugging Face folder from a stream of tensors."""
 
 import json
-import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
 from torch import Tensor
 
-from megatron_grpo.checkpoint.disk import flush, partial_name, replace_folder
+from megatron_grpo.checkpoint.disk import flush, partial_name, replace_folder, staging_folder
 from megatron_grpo.checkpoint.model_files import ModelFiles
 from megatron_grpo.checkpoint.tensor_files import SHARD_BYTES, write_shards
 from megatron_grpo.config.locate import read_json
-from megatron_grpo.errors import GRPOError
 
 
 def export(
     tensors: Iterable[tuple[str, Tensor]], files: ModelFiles, target: Path, shard_bytes: int = SHARD_BYTES
 ) -> None:
     """Hold one shard at a time. `target` appears only when it is whole."""
-    partial = partial_name(target)
-    shutil.rmtree(partial, ignore_errors=True)
-    try:
-        partial.mkdir(parents=True)
+    with staging_folder(partial_name(target), target) as partial:
         dtype = write_shards(tensors, partial, shard_bytes)
         files.write(partial)
         config = read_json(files.model / "config.json")
@@ -32,7 +27,3 @@ def export(
         for path in partial.rglob("*"):
             flush(path)
         replace_folder(partial, target)
-    except OSError as error:
-        raise GRPOError(f"cannot write {target}: {error}") from None
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)

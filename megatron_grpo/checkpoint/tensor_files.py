@@ -33,8 +33,9 @@ class TensorFiles:
         for path in _paths(folder):
             with _open(path) as file:
                 for name in file.keys():  # noqa: SIM118
-                    self._files[name], self._dtypes[name] = path, file.get_slice(name).get_dtype()
-                    self.shapes[name] = tuple(file.get_slice(name).get_shape())
+                    header = file.get_slice(name)
+                    self._files[name], self._dtypes[name] = path, header.get_dtype()
+                    self.shapes[name] = tuple(header.get_shape())
         self.quantised = {name for name in self._files if self._block and name + _FP8_SCALES in self._files}
         for name in self.quantised:
             *stack, rows, columns = self.shapes[name]

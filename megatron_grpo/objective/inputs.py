@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from megatron_grpo.config.objective import AdvantageConfig
+from megatron_grpo.model.packing.row import to_device
 from megatron_grpo.objective.advantages import step_advantages, token_advantages
 from megatron_grpo.rollout.records import NO_IDS, Completion, Group
 
@@ -32,7 +33,7 @@ class LossInputs:
     def joined(self, arrays: Sequence[np.ndarray], dtype: type = np.float32) -> Tensor:
         """One tensor on the device from each row's array."""
         whole = np.concatenate(arrays or [NO_IDS], dtype=np.dtype(dtype), casting="unsafe")
-        return torch.from_numpy(whole).to(self._device, non_blocking=True)
+        return to_device(self._device, whole)
 
     @functools.cached_property
     def sequence(self) -> Tensor:

@@ -68,14 +68,11 @@ class _MergedAttention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
         query, key, value, sinks, output, log_sums = ctx.saved_tensors
+        gradient = grads[0].contiguous()
         totals: list[Tensor | None] = [None] * 3
         for call in ctx.calls:
             queries, keys = call.queries, call.keys
-            inputs = (
-                *queries.take(grads[0].contiguous(), query),
-                *keys.take(key, value),
-                *queries.take(output, log_sums),
-            )
+            inputs = (*queries.take(gradient, query), *keys.take(key, value), *queries.take(output, log_sums))
             parts = list(ctx.kernel.backward(call, *inputs))
             if call.window:  # A prompt's last keys get a gradient from each completion, which is summed in float32.
                 parts[1:] = (part.float() for part in parts[1:])
