@@ -5,11 +5,12 @@ from typing import Any
 
 from megatron_grpo.config.base import Count, Natural, Section
 from megatron_grpo.config.data import CompletionColumns, DataConfig, EvalConfig
+from megatron_grpo.config.logs import CompletionsConfig, MlflowConfig, SwanlabConfig, WandbConfig
 from megatron_grpo.config.model import LoraConfig, ModelConfig, ParallelConfig
 from megatron_grpo.config.objective import AdvantageConfig, GuardsConfig, LossConfig, ReferenceConfig, TeacherConfig
 from megatron_grpo.config.rollout import EnvironmentConfig, RewardConfig, RolloutConfig, ScoringConfig, WorkerSettings
 from megatron_grpo.config.sampling import SamplingConfig
-from megatron_grpo.config.training import CheckpointConfig, OptimizerConfig, ProfileConfig, WandbConfig
+from megatron_grpo.config.training import CheckpointConfig, OptimizerConfig, ProfileConfig
 
 
 class Config(Section):
@@ -38,7 +39,10 @@ class Config(Section):
     parallel: ParallelConfig = ParallelConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     profile: ProfileConfig = ProfileConfig()
+    completions: CompletionsConfig = CompletionsConfig()
     wandb: WandbConfig = WandbConfig()
+    mlflow: MlflowConfig = MlflowConfig()
+    swanlab: SwanlabConfig = SwanlabConfig()
     eval: EvalConfig = EvalConfig()
 
     def changed(self, section: str, **values: Any) -> "Config":
@@ -71,7 +75,7 @@ class Config(Section):
         return () if self.rewards else self.loss.objective.completion_columns
 
     @property
-    def completions(self) -> CompletionColumns:
+    def given_completions(self) -> CompletionColumns:
         return CompletionColumns(self.completion_columns, self.loss.objective.supervised)
 
     @property

@@ -1,4 +1,4 @@
-"""Settings: the optimizer, checkpoints, profiling and logging."""
+"""Settings: the optimizer, checkpoints and profiling."""
 
 from typing import Literal
 
@@ -60,14 +60,3 @@ class ProfileConfig(Section):
     """The ranks that record it."""
     peak_tflops: Positive | None = None
     """One device's rate, of which `speed/mfu` is a share. Default: that of a matrix product, measured at the start."""
-
-
-class WandbConfig(Section):
-    """Weights & Biases, as a further logger. It needs the extra `wandb`, and reads its key from the environment."""
-
-    project: str | None = None
-    """The project to log to. Without one, nothing is sent."""
-    entity: str | None = None
-    """The team. Default: your own."""
-    name: str | None = None
-    """The run's name. Default: that of `output_dir`."""

@@ -79,7 +79,7 @@ def prepare_job(
     if not (config.rollout.replay or external_placement()):  # Else hundreds of ranks might read the same file.
         wanted: list[tuple[DatasetConfig, int | None]] = [(each, None) for each in config.data.datasets if training]
         for dataset, rows in wanted + [(each, config.eval.max_prompts) for each in config.eval.datasets]:
-            check_first_rows(dataset, config.data, config.completions, rows)
+            check_first_rows(dataset, config.data, config.given_completions, rows)
     folder = model_folder(config.model.path, revision=config.model.revision)
     tokenizer = tokenizer_path(config.model.tokenizer, folder)
     frozen = {

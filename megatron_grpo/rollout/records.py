@@ -153,6 +153,32 @@ class Sample(msgspec.Struct):
     completions: list[tuple[str, Rewards]]
 
 
+class LoggedCompletion(msgspec.Struct):
+    """One completion as text, with what it scored: a row in the run's `completions/`."""
+
+    group: int
+    prompt: str
+    completion: str
+    answer: str | None
+    finish_reason: FinishReason | None
+    length: int
+    reward: float | None
+    """The weighted sum of `rewards`."""
+    rewards: Rewards
+    advantage: float | None = None
+    """None in evaluation."""
+    extras: dict[str, Any] = {}
+    """What reward functions gave to `log_extra`, by column. Each is a value that JSON can hold."""
+
+
+class CompletionLog(msgspec.Struct):
+    """The completions to keep of one step's training, or of the evaluation after it."""
+
+    step: int
+    split: Literal["train", "eval"]
+    rows: list[LoggedCompletion]
+
+
 def is_scored(rewards: Rewards) -> bool:
     """Whether any of a completion's rewards applies."""
     return any(value is not None for value in rewards.values())

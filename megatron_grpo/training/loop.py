@@ -20,7 +20,7 @@ from megatron_grpo.objective.guards import Guards
 from megatron_grpo.parallel.bridge import Bridge
 from megatron_grpo.parallel.world import World
 from megatron_grpo.rollout.delivery import gather_in_rounds
-from megatron_grpo.rollout.engine.options import takes_adapter
+from megatron_grpo.rollout.engine.weights import takes_adapter
 from megatron_grpo.rollout.sources.base import BatchSource
 from megatron_grpo.rollout.sources.colocated import ColocatedSource
 from megatron_grpo.rollout.sources.offline import OfflineSource

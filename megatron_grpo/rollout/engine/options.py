@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from megatron_grpo.compat.processor import lacks_bfloat16
 from megatron_grpo.launch.job import Job
 from megatron_grpo.model.families import Architecture
-from megatron_grpo.model.families.parts.attention import Attention, DeltaNet, LatentAttention
-from megatron_grpo.model.families.parts.mlp import MLP, Experts
+from megatron_grpo.model.families.parts.attention import DeltaNet, LatentAttention
+from megatron_grpo.model.families.parts.mlp import Experts
+from megatron_grpo.rollout.engine.weights import engine_dtype, lora_options
 
 _CPU_BLOCK_TOKENS = 32  # Smaller than vLLM's default, so that a group shares short prompts too.
 _CPU_STEP_TOKENS = 4096
@@ -19,7 +19,6 @@ _CPU_CACHE_LIMIT = 2 * 2**30
 _QUANTIZATION: dict[str | None, str] = {"blockwise": "fp8_per_block", "mxfp8": "mxfp8"}
 _PER_TENSOR = "fp8_per_tensor"
 _EXPERT_ALIGNMENT = 128
-_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 # What the trainer leaves out of FP8. A rounded router would choose other experts.
 _UNQUANTISED = ["*.mlp.gate", "*.block_sparse_moe.gate", "*.mlp.router", "*.shared_expert_gate", "*.conv1d"]
 _UNQUANTISED += ["*.in_proj_ba", "*.in_proj_[ba]", "*.fused_qkv_a_proj", "*.q_a_proj", "*.kv_a_proj_with_mqa"]
@@ -29,7 +28,7 @@ def engine_options(job: Job, max_length: int, on_gpu: bool) -> dict[str, Any]:
     rollout = job.config.rollout
     options = {
         "model": str(job.model_folder),
-        "dtype": _dtype(job),
+        "dtype": engine_dtype(job),
         # The engine starts on random weights, so a broken weight sync shows in the first step's mismatch.
         "load_format": "dummy",
         "distributed_executor_backend": "external_launcher",
@@ -47,19 +46,11 @@ def engine_options(job: Job, max_length: int, on_gpu: bool) -> dict[str, Any]:
     }
     if job.architecture.multimodal or job.architecture.quantization:
         options["hf_overrides"] = functools.partial(_language_model, job.architecture)
-    if (lora := job.architecture.lora) and takes_adapter(job):
-        options.update(enable_lora=True, max_lora_rank=min(rank for rank in _LORA_RANKS if rank >= lora.rank))
+    options.update(lora_options(job))
     options.update(_gpu_options(job) if on_gpu else _cpu_options(job, max_length))
     if rollout.vllm_kv_cache_gib:
         options["kv_cache_memory_bytes"] = int(rollout.vllm_kv_cache_gib * 2**30)
     return options
-
-
-def takes_adapter(job: Job) -> bool:
-    """Whether the engine gets the adapter apart. Merged, which generates faster, it would be rounded in bfloat16."""
-    model = job.architecture
-    plain = all(isinstance(part, Attention | MLP) for part in model.parts)
-    return bool(model.lora and model.lora.rank <= _LORA_RANKS[-1] and plain and _dtype(job) == "bfloat16")
 
 
 def _language_model(model: Architecture, config: Any) -> Any:
@@ -105,17 +96,11 @@ def _cpu_options(job: Job, max_length: int) -> Iterator[tuple[str, Any]]:
         yield "compilation_config", {"custom_ops": ["all", "-rotary_embedding"]}
 
 
-def _dtype(job: Job) -> Any:
-    if job.architecture.part(DeltaNet):  # vLLM's kernels for it take no float32.
-        return "bfloat16"
-    return "float32" if lacks_bfloat16() else job.config.model.dtype
-
-
 def _cpu_cache_bytes(job: Job, max_length: int) -> int:
     """Room for all running sequences, within a limit. vLLM's default would take most of the machine's memory."""
     model, rollout = job.architecture, job.config.rollout
     tokens = _CPU_BLOCK_TOKENS * (math.ceil(max_length / _CPU_BLOCK_TOKENS) + 1)
-    width = getattr(torch, _dtype(job)).itemsize
+    width = getattr(torch, engine_dtype(job)).itemsize
     sequence = model.cache_bytes(tokens, rollout.vllm_tensor_parallel_size, width, windows=False)
     least = sequence * (4 if len(model.pair_flops) > 1 or model.part(DeltaNet) else 1)  # Unlike layers are padded.
     return max(least, min(sequence * rollout.vllm_max_num_seqs, _CPU_CACHE_LIMIT))

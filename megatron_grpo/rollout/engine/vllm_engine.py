@@ -25,7 +25,8 @@ from megatron_grpo.launch.job import Job
 from megatron_grpo.launch.watchdog import Watchdog
 from megatron_grpo.model.weights.adapter import merged, peft_files, without_adapter
 from megatron_grpo.model.weights.fusion import engine_tensors
-from megatron_grpo.rollout.engine.options import engine_options, takes_adapter
+from megatron_grpo.rollout.engine.options import engine_options
+from megatron_grpo.rollout.engine.weights import takes_adapter
 from megatron_grpo.rollout.records import FinishReason, TokenData
 from megatron_grpo.serialization import Ints
 

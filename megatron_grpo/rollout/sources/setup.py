@@ -87,7 +87,7 @@ def load_prompts(
     split: str, job: Job, limit: int, tokenizer: Tokenizer, world: World, notify: Callable[[str], None]
 ) -> Prompts:
     """The `train` or `test` prompts of at most `limit` tokens. The first rank reads and checks the datasets."""
-    data, held_out, columns = job.config.data, job.config.eval, job.config.completions
+    data, held_out, columns = job.config.data, job.config.eval, job.config.given_completions
     datasets, max_rows = (held_out.datasets, held_out.max_prompts) if split == "test" else (data.datasets, None)
     prompts = Prompts(tokenizer, job.architecture.vocab, data, columns.names, notify)
     # Evaluations may share a folder. Training has it alone, and so replaces what a killed job left.
