@@ -20,8 +20,9 @@ def overwrite_errors(config: Config, config_file: Path | None, training: bool) -
     inputs += [("lora.adapter", config.lora.adapter), *((f"{k}.path", path) for k, path in config.frozen_paths.items())]
     inputs += [(f"{name}.path", each.path) for name in ("data", "eval") for each in getattr(config, name).datasets]
     inputs += [(key, spec.rpartition(":")[0]) for key, spec in named_functions(config).items()]
-    replaced = *_REPLACED, *["adapter"] * config.lora.active
-    outputs = [config.output_dir / name for name in ((*LOG_FILES, *replaced) if training else ("eval.jsonl",))]
+    inputs += [(f"the reward model {each.name}", each.model) for each in config.rewards]
+    written = (*LOG_FILES, *_REPLACED, *["adapter"] * config.lora.active) if training else ("eval.jsonl",)
+    outputs = [config.output_dir / name for name in (*written, "completions")]
     for (key, name), output in itertools.product(inputs, filter(Path.exists, outputs)):
         path = Path(str(name))
         if path.is_absolute() and path.exists() and any(map(output.samefile, (path, *path.resolve().parents))):

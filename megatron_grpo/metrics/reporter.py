@@ -15,9 +15,10 @@ from megatron_grpo.config.secrets import public_settings, scrubbed
 from megatron_grpo.config.unused import unused_settings
 from megatron_grpo.config.yaml_text import dump_yaml
 from megatron_grpo.metrics.alerts import alerts
+from megatron_grpo.metrics.completions.folder import CompletionFolder
 from megatron_grpo.metrics.progress import ProgressBar
 from megatron_grpo.metrics.weights_and_biases import start_wandb
-from megatron_grpo.rollout.records import Group, Sample
+from megatron_grpo.rollout.records import CompletionLog, Group, Sample
 from megatron_grpo.serialization import encode_json
 from megatron_grpo.text import printable
 
@@ -32,6 +33,8 @@ class Listener(Protocol):
 
     def sample(self, sample: Sample) -> None: ...
 
+    def completions(self, log: CompletionLog) -> None: ...
+
 
 class Reporter:
     """Every rank makes the same calls, and only the active one writes."""
@@ -42,6 +45,8 @@ class Reporter:
         self._loggers: dict[str, Any] = {}
         self.logs = [config.output_dir / name for name in LOG_FILES]
         self._alerted: set[str] = set()
+        self._folder: CompletionFolder | None = None
+        self._keeps_completions = active
 
     def start(self, device: str, steps_done: int, config_file: Path | None = None) -> None:
         """Save the settings and open the loggers. What an earlier job logged after `steps_done` is dropped."""
@@ -55,6 +60,7 @@ class Reporter:
             self.notice(f"config.yaml is left as it is. This job's settings are in {saved}")
         for path in self.logs:
             rewind(path, steps_done or -1)
+        self._keep(None, steps_done)
         first_new = steps_done + 1 if steps_done else 0
         self._loggers[_BOARD] = SummaryWriter(config.output_dir / "tensorboard", purge_step=first_new)
         if config.wandb.project:
@@ -66,6 +72,10 @@ class Reporter:
         self.notice(f"Training {model} on {device} ({layout}). Output and logs are in {config.output_dir}")
         for text in unused_settings(config):
             self.notice(f"warning: {text}")
+
+    def set_steps(self, steps: int) -> None:
+        """Set the progress bar's total, before the first step."""
+        self._progress.steps = steps
 
     def notice(self, text: str) -> None:
         self._show(lambda: self._progress.say(text))
@@ -105,6 +115,10 @@ class Reporter:
         self._log(_BOARD, lambda board: board.add_text("completions", text, sample.step))
         self._append("samples.jsonl", [encode_json(sample)])
 
+    def completions(self, log: CompletionLog) -> None:
+        """Add to `completions/`. Without `start`, they count as those of a job that only evaluates."""
+        self._keep(log, None)
+
     def rollouts(self, groups: list[Group]) -> None:
         self._append("rollouts.jsonl", map(encode_json, groups))
 
@@ -125,6 +139,19 @@ class Reporter:
 
         self._log(_BOARD, add_scalars)
         self._log(_WANDB, lambda run: run.log({"step": step, **metrics}))
+
+    def _keep(self, log: CompletionLog | None, steps_done: int | None) -> None:
+        """Open `completions/` if this is its first use, and add any `log`. A failure does not end the run."""
+        if not self._keeps_completions:
+            return
+        folder, size = self._config.output_dir / "completions", self._config.completions.max_gib
+        try:
+            self._folder = self._folder or CompletionFolder(folder, size, steps_done, self.notice)
+            if log:
+                self._folder.add(log)
+        except Exception as error:
+            self._keeps_completions = False
+            self.notice(f"warning: {folder} gets no more of this job's completions ({type(error).__name__}: {error})")
 
     def _log(self, name: str, write: Callable[[Any], object]) -> None:
         """Write to a logger, and drop it if it fails: the signal that asks for a save also ends W&B's process."""

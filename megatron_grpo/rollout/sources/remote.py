@@ -17,7 +17,7 @@ from megatron_grpo.launch.watchdog import Watchdog
 from megatron_grpo.metrics.reporter import Listener
 from megatron_grpo.parallel.bridge import Bridge
 from megatron_grpo.parallel.world import World
-from megatron_grpo.rollout.records import Batch, Group, GroupSummary, Sample
+from megatron_grpo.rollout.records import Batch, CompletionLog, Group, GroupSummary, Sample
 from megatron_grpo.rollout.sources.base import BatchSource
 from megatron_grpo.rollout.sources.colocated import ColocatedSource
 from megatron_grpo.serialization import encode_state
@@ -97,6 +97,9 @@ class EngineServer:
 
     def sample(self, sample: Sample) -> None:
         self._news.append(sample)
+
+    def completions(self, log: CompletionLog) -> None:
+        self._news.append(log)  # type: ignore[arg-type]
 
     def serve(self) -> None:
         source, config, may_work = self._source, self._job.config, False

@@ -1,0 +1,1 @@
+"""Training and evaluation completions as Parquet files, for people to read."""
