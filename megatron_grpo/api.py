@@ -1,49 +1,77 @@
-"""Start a job: check it, then be one of its ranks or launch them all."""
+"""Start a job: check it, then launch its ranks, or be one of them."""
 
 import contextlib
-import os
-import pickle
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from megatron_grpo.config import Config, load_config
+import cloudpickle
+
+from megatron_grpo.config import Config
+from megatron_grpo.config.python_inputs import Datasets, Reward, Settings, load_with_objects
 from megatron_grpo.errors import InputError
+from megatron_grpo.launch.events import Callback
 from megatron_grpo.launch.job import Job, prepare_job
 from megatron_grpo.launch.lock import folder_lock
-from megatron_grpo.launch.placement import external_placement
+from megatron_grpo.launch.placement import die_with_torchrun, external_placement
 from megatron_grpo.launch.ranks import launch
 from megatron_grpo.launch.signals import noting_signals
 from megatron_grpo.launch.watchdog import error_file
 
-_Path = str | os.PathLike[str]
-_Rewards = Sequence[Callable[..., Any]]
+_job_numbers = itertools.count(1)
 
 
-def train(config: _Path | Mapping[str, Any], rewards: _Rewards | None = None) -> Path:
+def train(
+    config: Settings,
+    rewards: Sequence[Reward] | None = None,
+    train_dataset: Datasets | None = None,
+    eval_dataset: Datasets | None = None,
+    callbacks: Sequence[Callback] = (),
+) -> Path:
     """Train, and return the run's folder. A folder that has checkpoints is resumed.
 
-    `config` is a YAML file or a mapping of the same shape. Each of `rewards` takes the place of
-    the config's reward of the same name, or else of the next one that has no function, or else is
-    added with weight 1. They are pickled, and run in worker processes.
+    `config` is a YAML file or a mapping of the same shape. Each of `rewards`, a function or a (function, weight) pair,
+    takes the place of the config's reward of the same name, or else of the next one that has no function, or else is
+    added. They are pickled, and run in worker processes. A data set is a `datasets.Dataset`, a list of dicts, or a dict
+    of those by name, and takes the place of the config's files. Each callback gets a `StepEvent`, in this process.
 
-    Started alone, this starts the ranks as child processes, and raises `GRPOError` if they fail.
-    Under torchrun or srun this process is one rank, and it exits if any rank fails.
-    A run that saves and stops early, for a signal or its time limit, raises `StoppedError`.
+    The ranks are child processes: all of them, or under torchrun or srun this process's one. If they fail, this raises
+    `GRPOError`. A run that saves and stops early, for a signal or its time limit, raises `StoppedError`.
     """
-    settings = load_config(config)
-    start(settings, rewards or (), config_file=None if isinstance(config, Mapping) else config)
+    if unusable := [each for each in callbacks if not callable(each)]:
+        raise InputError(f"callbacks should be functions that take a StepEvent, but one is {unusable[0]!r}")
+    settings = load_with_objects(config, train_dataset, eval_dataset)
+    start(settings, rewards or (), True, config, callbacks)
     return settings.output_dir
 
 
-def start(config: Config, rewards: _Rewards = (), training: bool = True, config_file: _Path | None = None) -> None:
-    file = Path(config_file).expanduser().absolute() if config_file else None
+def evaluate(
+    config: Settings, rewards: Sequence[Reward] | None = None, eval_dataset: Datasets | None = None
+) -> dict[str, float]:
+    """Score `model.path` on held-out prompts, and return the `eval/` metrics. The arguments are as for `train`."""
+    metrics: dict[str, float] = {}
+    settings = load_with_objects(config, None, eval_dataset)
+    start(settings, rewards or (), False, config, [lambda event: metrics.update(event.metrics)])
+    return metrics
+
+
+def start(
+    config: Config,
+    rewards: Sequence[Reward] = (),
+    training: bool = True,
+    source: Settings | None = None,
+    callbacks: Sequence[Callback] | None = None,
+) -> None:
+    """`source` is where the settings came from. The command line gives no `callbacks`, not even an empty list."""
+    file = Path(source).expanduser().absolute() if source and not isinstance(source, Mapping) else None
     with noting_signals(training and config.checkpoint.save):
-        _run(prepare_job(config, rewards, training, file))
+        _run(prepare_job(config, rewards, training, file), callbacks)
 
 
-def _run(job: Job) -> None:
-    placement = external_placement()
+def _run(job: Job, callbacks: Sequence[Callback] | None) -> None:
+    if placement := external_placement():
+        die_with_torchrun()
     with contextlib.ExitStack() as stack:
         try:
             job.logs.mkdir(parents=True, exist_ok=True)
@@ -52,9 +80,15 @@ def _run(job: Job) -> None:
             error_file(job.logs).unlink(missing_ok=True)
         except OSError as error:
             raise InputError(f"cannot write to output_dir {job.config.output_dir}: {error.strerror}") from None
-        if placement:
+        if placement and callbacks is None:
             from megatron_grpo.training.rank import run_rank
 
-            run_rank(job, placement, show_errors=True)
-        else:
-            launch("megatron_grpo.training.rank", pickle.dumps(job), job.config.ranks, job.logs)
+            return run_rank(job, placement, show_errors=True)
+        # A script may go on to another job, and vLLM and megatron-core start only once in a process.
+        placement = placement and replace(placement, job_number=next(_job_numbers))
+        try:
+            payload = cloudpickle.dumps(replace(job, placement=placement, has_callbacks=bool(callbacks)))
+        except Exception as error:
+            raise InputError(f"the data sets cannot be sent to the ranks: {error}") from error
+        ranks = [placement.rank] if placement else range(job.config.ranks)
+        launch("megatron_grpo.training.rank", payload, ranks, job.logs, callbacks or ())

@@ -94,7 +94,7 @@ def _check_checkpoint(job: Job, saved: SavedState, fingerprint: str) -> None:
     differing += ["lora settings"] * (theirs != (peft_config(job.architecture) if job.architecture.lora else None))
     if differing or origin.fingerprint != fingerprint:
         raise _another_model(job, origin.settings["model"]["path"], ", ".join(differing) or "weights")
-    if saved.step > job.config.max_steps:
+    if saved.step > job.config.max_steps and not job.config.num_train_epochs:
         raise InputError(f"max_steps is {job.config.max_steps}, but {saved.folder} is already past that")
 
 

@@ -8,4 +8,4 @@ from megatron_grpo.config import load_config
 
 
 def run(arguments: argparse.Namespace) -> None:
-    api.start(load_config(arguments.config, arguments.settings), training=False, config_file=arguments.config)
+    api.start(load_config(arguments.config, arguments.settings), training=False, source=arguments.config)

@@ -11,4 +11,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    api.start(load_config(arguments.config, arguments.settings), config_file=arguments.config)
+    api.start(load_config(arguments.config, arguments.settings), source=arguments.config)

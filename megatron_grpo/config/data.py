@@ -1,6 +1,7 @@
 """Settings: prompts for training and for evaluation."""
 
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple, Self
 
 from pydantic import Field
 
@@ -28,6 +29,18 @@ class DatasetConfig(Section):
     """A data set's configuration, such as `main`."""
     split: str | None = None
     """A data set's split. Default: `train`, and `test` for evaluation."""
+    _rows: Iterable[Any] | None = None
+
+    @classmethod
+    def from_python(cls, name: str, rows: Iterable[Any]) -> Self:
+        """Rows that the caller holds. They travel with the settings, and are not saved with them."""
+        dataset = cls(path=f"<{name}>", name=name)
+        dataset._rows = rows
+        return dataset
+
+    @property
+    def rows(self) -> Iterable[Any] | None:
+        return self._rows
 
 
 class PromptFiles(Section):
@@ -52,6 +65,8 @@ class DataConfig(PromptFiles):
 
     shuffle: bool = True
     """Draw each pass over a source in a new seeded order."""
+    drop_last: bool | None = None
+    """With one source, end each pass after its last full batch, as TRL does. Default: with `num_train_epochs`."""
     max_prompt_length: Count | None = None
     """Longer prompts are left out and counted. Default: what the model's context leaves beside a completion."""
     max_rejected_rate: Share = 0.01

@@ -5,8 +5,9 @@ import importlib
 import importlib.util
 import operator
 import os
+import pickle
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -14,6 +15,7 @@ from typing import Any
 from megatron_grpo.config.schema import Config
 from megatron_grpo.errors import InputError
 
+FROM_PYTHON = "<python>"
 BUILT_IN_REWARDS = {
     name: f"{name}_reward" for name in ("math", "environment", "regex", "format", "none", "judge", "code")
 }
@@ -42,12 +44,16 @@ def function_errors(config: Config) -> Iterator[str]:
                 "rewards"
             )
             yield f"{key} is {spec!r}: write file.py:name or module:name{built_in}"
+        elif where == FROM_PYTHON and spec not in config.environment.pickled:
+            yield f"{key} was given from Python when these settings were saved: give it again, or write file.py:name"
         elif where.endswith(".py") and not Path(where).is_file():
             yield f"{key}: {where} does not exist"
 
 
-def import_function(spec: str) -> Callable[..., Any]:
-    """Import a built-in reward, `file.py:name` or `module:name`."""
+def import_function(spec: str, pickled: Mapping[str, bytes] = {}) -> Callable[..., Any]:
+    """Import a built-in reward, `file.py:name` or `module:name`, or load one of `pickled`."""
+    if spec in pickled:
+        return pickle.loads(pickled[spec])
     if spec in BUILT_IN_REWARDS:
         spec = f"megatron_grpo.rewards:{BUILT_IN_REWARDS[spec]}"
     where, _, name = spec.rpartition(":")

@@ -17,6 +17,7 @@ from megatron_grpo.config.yaml_text import parse_yaml, read_yaml
 from megatron_grpo.errors import InputError
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_LENGTHS = {"max_steps", "num_train_epochs"}  # One on the command line replaces the other in the file.
 _FILE_ENDINGS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet", ".gz", ".model")
 
 
@@ -31,8 +32,14 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: S
     settings = {key: value for key, value in settings.items() if value is not None or key not in Config.model_fields}
     settings.setdefault("output_dir", str(Config.model_fields["output_dir"].default.absolute()))
     settings.setdefault("model", {})
-    for key, text in _pairs(overrides):
+    given = list(_pairs(overrides))
+    if any(key in _LENGTHS and text != "null" for key, text in given):
+        settings = {key: value for key, value in settings.items() if key not in _LENGTHS}
+    for key, text in given:
         _assign(settings, key, _anchor(_parse_value(key, text), Path.cwd(), key))
+    settings = {key: value for key, value in settings.items() if value is not None or key not in _LENGTHS}
+    if settings.keys() >= _LENGTHS:
+        raise InputError("max_steps and num_train_epochs are both set: keep one")
     try:
         return Config.model_validate(settings)
     except ValidationError as error:

@@ -97,7 +97,17 @@ class LossConfig(Section):
     mask_truncated_completions: bool = False
     """Leave completions that were cut off out of the loss."""
     entropy_coef: Number = 0.0
-    """Weight of the entropy bonus."""
+    """Weight of the entropy bonus. With `use_adaptive_entropy`, its first value."""
+    use_adaptive_entropy: bool = False
+    """Give the bonus only while the entropy is at most `entropy_target`, and move its weight after each update."""
+    entropy_target: NonNegative = 0.2
+    """In nats for each token. At or below it the weight rises, and above it the weight falls."""
+    entropy_coef_delta: NonNegative = 0.005
+    """The size of that move."""
+    entropy_coef_min: Number = 0.0
+    """The weight's lower limit."""
+    entropy_coef_max: Number = 1.0
+    """The weight's upper limit."""
     router_aux_loss_coef: NonNegative = 0.0
     """Weight of the router's auxiliary loss, which balances the experts. It costs each update a forward pass."""
     top_entropy_quantile: Share = 1.0

@@ -1,7 +1,7 @@
 """Settings: generating and scoring rollouts."""
 
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
@@ -72,6 +72,17 @@ class EnvironmentConfig(Section):
     """Seconds that one call of a tool or of the environment may take."""
     workers: Count = 2
     """Worker processes for each engine replica. Each makes one call at a time."""
+    _pickled: dict[str, bytes] = {}
+
+    def with_pickled(self, functions: dict[str, bytes]) -> Self:
+        """A copy that holds what was given from Python, by the name that stands for each in the settings."""
+        copy = self.model_copy()
+        copy._pickled = functions
+        return copy
+
+    @property
+    def pickled(self) -> dict[str, bytes]:
+        return self._pickled
 
     @property
     def active(self) -> bool:

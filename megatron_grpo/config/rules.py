@@ -19,6 +19,7 @@ def setting_errors(config: Config, supplied: Collection[str] = (), training: boo
     if training:
         if config.wandb.project and not importlib.util.find_spec("wandb"):
             yield "wandb.project is set, but Weights & Biases is not installed: pip install wandb"
+        yield from _schedule_errors(config)
         yield from _objective_errors(config)
         yield from _guard_errors(config)
         yield from _loss_errors(config)
@@ -38,8 +39,8 @@ def _input_errors(config: Config, training: bool) -> Iterator[str]:
                 yield f"{name}.path: {dataset.path} does not exist"
     if training and not replay and not config.data.datasets:
         yield "data.path is required, unless rollout.replay is set"
-    if not training and not (config.generates and config.eval.datasets):
-        yield "evaluation needs rewards, eval.path or eval.sources, and no rollout.replay"
+    if not training and not ((config.generates or config.loss.objective.supervised) and config.eval.datasets):
+        yield "evaluation needs rewards or loss_type sft, eval.path or eval.sources, and no rollout.replay"
     if replay and not replay.is_file():
         yield f"rollout.replay: {replay} is not a file"
     if config.data.system_prompt and config.data.chat is False:
@@ -126,6 +127,16 @@ def _precision_errors(config: Config) -> Iterator[str]:
     if config.rollout.fp8 and not by_token:
         needed = "loss.vllm_importance_sampling_correction with the mode token_truncate or token_mask"
         yield f"rollout.fp8 samples from another distribution than the trainer's, so it needs {needed}"
+
+
+def _schedule_errors(config: Config) -> Iterator[str]:
+    optimizer, loss = config.optimizer, config.loss
+    if optimizer.warmup_steps and optimizer.warmup_ratio:
+        yield "optimizer.warmup_steps and optimizer.warmup_ratio are both set: keep one"
+    if optimizer.min_lr > optimizer.learning_rate:
+        yield f"optimizer.min_lr is {optimizer.min_lr:g}, above optimizer.learning_rate, {optimizer.learning_rate:g}"
+    if loss.use_adaptive_entropy and loss.entropy_coef_min > loss.entropy_coef_max:
+        yield "loss.entropy_coef_min is above loss.entropy_coef_max"
 
 
 def _objective_errors(config: Config) -> Iterator[str]:

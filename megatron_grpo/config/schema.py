@@ -1,9 +1,10 @@
 """A run's settings, section by section. Rules that span sections are in `rules`."""
 
+import math
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from megatron_grpo.config.base import Count, Natural, Section
+from megatron_grpo.config.base import Count, Natural, Positive, Section
 from megatron_grpo.config.data import CompletionColumns, DataConfig, EvalConfig
 from megatron_grpo.config.logs import CompletionsConfig, MlflowConfig, SwanlabConfig, WandbConfig
 from megatron_grpo.config.model import LoraConfig, ModelConfig, ParallelConfig
@@ -13,11 +14,19 @@ from megatron_grpo.config.sampling import SamplingConfig
 from megatron_grpo.config.training import CheckpointConfig, OptimizerConfig, ProfileConfig
 
 
+class RunLength(NamedTuple):
+    steps: int
+    steps_per_epoch: float | None = None
+    """None where no prompts are read."""
+
+
 class Config(Section):
     """A run."""
 
     max_steps: Count = 100
     """Rollout steps."""
+    num_train_epochs: Positive | None = None
+    """In place of `max_steps`: as many steps as train on this many times the number of usable prompts."""
     output_dir: Path = Path("output")
     """The run's folder."""
     seed: Natural = 42
@@ -48,6 +57,19 @@ class Config(Section):
     def changed(self, section: str, **values: Any) -> "Config":
         """A copy with other values in one section, unchecked."""
         return self.model_copy(update={section: getattr(self, section).model_copy(update=values)})
+
+    def epoch_sizes(self, sizes: list[int]) -> list[int]:
+        """The prompts that one pass draws from each source, of these many usable ones."""
+        drops = bool(self.num_train_epochs) if self.data.drop_last is None else self.data.drop_last
+        if drops and len(sizes) == 1:
+            return [sizes[0] - sizes[0] % self.rollout.prompts_per_step or sizes[0]]
+        return sizes
+
+    def run_length(self, sizes: list[int]) -> RunLength:
+        """From the number of usable prompts in each source."""
+        per_epoch = sum(self.epoch_sizes(sizes)) / self.rollout.prompts_per_step
+        steps = math.ceil(round(self.num_train_epochs * per_epoch, 9)) if self.num_train_epochs else self.max_steps
+        return RunLength(max(1, steps), per_epoch)
 
     @property
     def uses_fp8(self) -> bool:

@@ -46,7 +46,7 @@ def redacted(value: Any, name: str = "") -> Any:
 
 
 def public_settings(config: Config) -> dict[str, Any]:
-    return redacted(config.model_dump(mode="json"))
+    return redacted(config.model_dump(mode="json", exclude={"max_steps"} if config.num_train_epochs else None))
 
 
 def scrubbed(text: str, rewards: Sequence[RewardConfig]) -> str:

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from megatron_grpo.config.base import BelowOne, Count, Natural, NonNegative, Positive, Section
+from megatron_grpo.config.base import BelowOne, Count, Natural, NonNegative, Positive, Section, Share
 
 
 class OptimizerConfig(Section):
@@ -11,9 +11,13 @@ class OptimizerConfig(Section):
     learning_rate: NonNegative = 1e-6
     """The peak learning rate."""
     lr_scheduler_type: Literal["linear", "cosine", "constant", "constant_with_warmup"] = "linear"
-    """The course after warm-up. `linear` and `cosine` end at 0."""
+    """The course after warm-up. `linear` and `cosine` end at `min_lr`."""
+    min_lr: NonNegative = 0.0
+    """The least learning rate, toward which the schedule falls."""
     warmup_steps: Natural = 0
     """Optimizer updates over which the rate rises from 0, with every schedule."""
+    warmup_ratio: Share = 0.0
+    """In place of `warmup_steps`: this share of all updates, rounded up."""
     adam_beta1: BelowOne = 0.9
     """Decay of the first moment."""
     adam_beta2: BelowOne = 0.999

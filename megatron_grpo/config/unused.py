@@ -49,6 +49,9 @@ def _needs(config: Config) -> Iterator[tuple[str, str, object]]:
         yield f"loss.{name}_*", f"loss.loss_type: {name}", loss.loss_type == name and not loss.function
     yield "loss.epsilon*", "a loss that clips", loss.loss_type not in ("sapo", "vespo") and not loss.function
     yield "loss.vllm_*_clip_*", "loss.vllm_importance_sampling_correction", loss.vllm_importance_sampling_correction
+    yield "loss.entropy_coef_* loss.entropy_target", "loss.use_adaptive_entropy: true", loss.use_adaptive_entropy
+    decays = config.optimizer.lr_scheduler_type in ("linear", "cosine")
+    yield "optimizer.min_lr", "optimizer.lr_scheduler_type: linear or cosine", decays
     yield "lora.*", "lora.r or lora.adapter", config.lora.active
     yield "teacher.*", "teacher.path", config.teacher.path
     yield "reference.path", "loss.beta above 0", loss.beta

@@ -58,8 +58,9 @@ class Prompts(Sequence[Row]):
         dataset = self._find(index)[0].dataset
         return str(self[index].get("data_source") or dataset.name or Path(dataset.path).stem)
 
-    def stream(self, shuffle: bool, seed: int) -> PromptStream:
-        return PromptStream(self.sizes, [part.dataset.weight for part in self._parts], shuffle, seed)
+    def stream(self, shuffle: bool, seed: int, passes: Sequence[int] = ()) -> PromptStream:
+        weights = [part.dataset.weight for part in self._parts]
+        return PromptStream(self.sizes, weights, shuffle, seed, passes)
 
     def next_usable(self, draw: Callable[[], int]) -> int:
         """Draw until a row fits. Those that the template rejects are counted."""

@@ -42,6 +42,8 @@ def fold(name: str) -> str:
 def read_records(dataset: DatasetConfig, split: str, prompt_columns: Collection[str]) -> Records:
     """A dataset's records. A CSV file's header is the first line with one of the folded `prompt_columns`."""
     path = Path(dataset.path)
+    if dataset.rows is not None:
+        return _numbered(dataset.name, dataset.rows)
     if _is_dataset(path):
         return _read_dataset(dataset, dataset.split or split)
     if (suffix := _suffix(path)) == ".parquet":
@@ -56,7 +58,7 @@ def read_records(dataset: DatasetConfig, split: str, prompt_columns: Collection[
 def is_arrow(dataset: DatasetConfig) -> bool:
     """Whether its rows come out of Arrow tables, in which objects have null for each key that only others have."""
     path = Path(dataset.path)
-    return _is_dataset(path) or _suffix(path) == ".parquet"
+    return not isinstance(dataset.rows, list) and (_is_dataset(path) or _suffix(path) == ".parquet")
 
 
 def _is_dataset(path: Path) -> bool:

@@ -11,14 +11,18 @@ class PromptStream:
     `drawn` is the whole state: a stream given the same counts goes on the same way.
     """
 
-    def __init__(self, sizes: Sequence[int], weights: Sequence[float], shuffle: bool, seed: int) -> None:
+    def __init__(
+        self, sizes: Sequence[int], weights: Sequence[float], shuffle: bool, seed: int, passes: Sequence[int] = ()
+    ) -> None:
+        """`passes` are the rows that each dataset's pass takes, if not all."""
         self._sizes, self._weights, self._shuffle, self._seed = sizes, weights, shuffle, seed
+        self._passes = passes or sizes
         self._orders: dict[int, tuple[int, np.ndarray]] = {}
         self.drawn = [0] * len(sizes)
 
     def draw(self) -> int:
         dataset = min(range(len(self._sizes)), key=lambda i: (self.drawn[i] + 0.5) / self._weights[i])
-        epoch, index = divmod(self.drawn[dataset], self._sizes[dataset])
+        epoch, index = divmod(self.drawn[dataset], self._passes[dataset])
         self.drawn[dataset] += 1
         if self._shuffle:
             if dataset not in self._orders or self._orders[dataset][0] != epoch:

@@ -1,12 +1,11 @@
 """A checked job. All of this happens before torch is imported, so that mistakes cost a second."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import cloudpickle
 import msgspec
 
 from megatron_grpo.config import Config
@@ -15,13 +14,13 @@ from megatron_grpo.config.files import overwrite_errors
 from megatron_grpo.config.functions import function_errors
 from megatron_grpo.config.locate import model_folder, read_json, tokenizer_path
 from megatron_grpo.config.model import ParallelConfig
-from megatron_grpo.config.rollout import RewardConfig
+from megatron_grpo.config.python_inputs import Reward, with_rewards
 from megatron_grpo.config.rules import setting_errors
 from megatron_grpo.config.secrets import secret_errors
 from megatron_grpo.data.checking import check_first_rows
 from megatron_grpo.errors import InputError
 from megatron_grpo.launch.layout import layout_errors, with_sequence_for_experts
-from megatron_grpo.launch.placement import disable_telemetry, external_placement
+from megatron_grpo.launch.placement import Placement, disable_telemetry, external_placement
 from megatron_grpo.launch.signals import find_deadline
 from megatron_grpo.model.families import Architecture, read_architecture
 from megatron_grpo.model.families.adapters import with_lora
@@ -50,6 +49,9 @@ class Job:
     """The models of `Config.frozen_paths`."""
     reward_models: dict[str, Path] = field(default_factory=dict)
     """Their folders, by the reward's name."""
+    placement: Placement | None = None
+    """Of the one rank that a script's process starts, under torchrun or srun."""
+    has_callbacks: bool = False
 
     @property
     def checkpoints(self) -> Path:
@@ -62,14 +64,14 @@ class Job:
 
 
 def prepare_job(
-    config: Config, rewards: Sequence[Callable[..., Any]] = (), training: bool = True, config_file: Path | None = None
+    config: Config, rewards: Sequence[Reward] = (), training: bool = True, config_file: Path | None = None
 ) -> Job:
     disable_telemetry()
     deadline = find_deadline(config.checkpoint.time_limit_minutes)
     if not training and (engines := config.rollout.engine_devices):  # Every rank is an engine's.
         parallel = ParallelConfig(data=None if external_placement() else engines, timeout=config.parallel.timeout)
         config = config.changed("rollout", engine_devices=0).model_copy(update={"parallel": parallel})
-    config, functions = _with_rewards(_with_data_ranks(config), rewards)
+    config, functions = with_rewards(_with_data_ranks(config), rewards)
     config = _with_saved_correction(config)
     _refuse([*setting_errors(config, functions, training), *function_errors(config), *secret_errors(config)])
     _refuse(overwrite_errors(config, config_file, training))
@@ -136,26 +138,3 @@ def _with_data_ranks(config: Config) -> Config:
         started = f"the launcher started {size} ranks"
         raise InputError(f"{started}, but parallel.tensor x pipeline x context x data is {sizes}")
     return config.changed("parallel", data=data)
-
-
-def _with_rewards(config: Config, rewards: Sequence[Callable[..., Any]]) -> tuple[Config, dict[str, bytes]]:
-    entries = {entry.name: entry for entry in config.rewards}
-    names = [getattr(function, "__name__", type(function).__name__).strip("<>") for function in rewards]
-    vacant = [entry.name for entry in config.rewards if not (entry.function or entry.model) and entry.name not in names]
-    functions: dict[str, bytes] = {}
-    for name, function in zip(names, rewards, strict=True):
-        if not callable(function):
-            raise InputError(f"rewards should be functions, but one is {function!r}")
-        if vacant and name not in entries:
-            name = vacant.pop(0)
-        elif name in functions:
-            name = f"{name}_{len(functions) + 1}"
-        try:
-            functions[name] = cloudpickle.dumps(function)
-        except Exception as error:
-            raise InputError(f"the reward {name} cannot be sent to a worker process: {error}") from error
-    kept = [each.model_copy(update={"function": None}) if each.name in functions else each for each in config.rewards]
-    added = [RewardConfig(name=name) for name in functions if name not in entries]
-    if config.teacher.path and not (kept or added or config.rollout.replay or config.loss.objective.loss_keys):
-        added = [RewardConfig(name="none", function="none", weight=0)]
-    return config.model_copy(update={"rewards": kept + added}), functions

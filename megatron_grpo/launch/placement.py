@@ -31,6 +31,8 @@ class Placement:
     local_rank: int
     local_size: int
     rendezvous: str = "env://"
+    job_number: int = 0
+    """Counts the jobs of a script under torchrun or srun, which all meet at one address."""
 
 
 def external_placement() -> Placement | None:
@@ -73,8 +75,6 @@ def prepare_rank(placement: Placement) -> None:
     _use_node_local_caches()
     # vLLM runs inside this process, and reads its device from there.
     os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", LOCAL_RANK=str(placement.local_rank))
-    if "TORCHELASTIC_RUN_ID" in os.environ:
-        die_with_parent(os.getppid())  # torchrun leaves its ranks running when it is killed.
     one_node = placement.local_size == placement.size
     if one_node:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
@@ -106,6 +106,12 @@ def _address_toward(host: str) -> str:
     with socket.socket(family, kind) as route:
         route.connect(address)
         return str(route.getsockname()[0])
+
+
+def die_with_torchrun() -> None:
+    """torchrun leaves its processes running when it is killed."""
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        die_with_parent(os.getppid())
 
 
 def die_with_parent(parent: int) -> None:

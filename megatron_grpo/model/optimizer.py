@@ -137,8 +137,11 @@ class Optimizer:
 
 def learning_rate(settings: training.OptimizerConfig, update: int, updates: int) -> float:
     """The rate for `update`, counted from 0, of `updates` in all. As in transformers, warm-up starts at 0."""
-    if update < settings.warmup_steps:
-        return settings.learning_rate * update / settings.warmup_steps
-    progress = (update - settings.warmup_steps) / (updates - settings.warmup_steps)
+    warmup = settings.warmup_steps or math.ceil(updates * settings.warmup_ratio)
+    if update < warmup:
+        return settings.learning_rate * update / warmup
+    progress = (update - warmup) / (updates - warmup)
     factors = {"linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
-    return settings.learning_rate * factors.get(settings.lr_scheduler_type, 1.0)
+    if (factor := factors.get(settings.lr_scheduler_type)) is None:
+        return settings.learning_rate
+    return settings.min_lr + (settings.learning_rate - settings.min_lr) * factor

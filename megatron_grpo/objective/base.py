@@ -6,6 +6,7 @@ Every denominator is counted once over the whole update, so micro-batches and ra
 import abc
 import functools
 import math
+import pkgutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -17,6 +18,7 @@ from megatron_grpo.config.objective import LossConfig
 from megatron_grpo.model.layers.logprobs import Scores
 from megatron_grpo.objective.inputs import LossInputs
 from megatron_grpo.rollout.records import CompletionSummary
+from megatron_grpo.state import Stateful
 
 # Log-ratios are cut here before exp(), far beyond any clip, so that one rare token cannot overflow.
 MAX_LOG_RATIO = 20.0
@@ -44,7 +46,7 @@ class Update:
         return int(self.lengths.sum())
 
 
-class Objective(abc.ABC):
+class Objective(Stateful, abc.ABC):
     def __init__(self, settings: LossConfig) -> None:
         self.settings = settings
 
@@ -64,6 +66,13 @@ class Objective(abc.ABC):
         """Called before each update. `entropies()` costs a forward pass, and gives those of all the update's tokens."""
         return update
 
+    def finish(self, metrics: dict[str, float]) -> dict[str, float]:
+        """Called after each update that changed the weights, with its metrics over all ranks. Returns those to log."""
+        return metrics
+
+    def state_dict(self) -> dict[str, object]:
+        return {}
+
     def old_policy_sums(self, inputs: LossInputs) -> Metrics:
         """Tensors whose sums over a step give `old_policy_metrics`. `x/count` is the denominator of `x`."""
         old = inputs.old_logprobs
@@ -81,6 +90,10 @@ class Objective(abc.ABC):
         metrics = {"logit_margin": means["above"] - means["below"] if {"above", "below"} <= means.keys() else 0.0}
         named = {"mismatch": "rollout/logprob_mismatch", "teacher": "teacher/kl"}
         return metrics | {name: means[key] for key, name in named.items() if key in means}
+
+
+def load_objective(settings: LossConfig) -> Objective:
+    return pkgutil.resolve_name(settings.objective.implementation)(settings)
 
 
 def mismatch_sums(inputs: LossInputs, logprobs: Tensor) -> Metrics:

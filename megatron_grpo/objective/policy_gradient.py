@@ -9,20 +9,30 @@ import torch
 from torch import Tensor
 
 from megatron_grpo.config.functions import import_function
+from megatron_grpo.config.objective import LossConfig
 from megatron_grpo.model.layers.logprobs import Scores
 from megatron_grpo.objective.advantages import checked_numbers
 from megatron_grpo.objective.base import MAX_LOG_RATIO, Metrics, Objective, Unit, Update, kl_estimate
+from megatron_grpo.objective.entropy import EntropyBonus
 from megatron_grpo.objective.inputs import LossInputs
 from megatron_grpo.objective.terms import TermInputs, policy_term
 from megatron_grpo.rollout.records import CompletionSummary
+from megatron_grpo.state import SavedState
+
+_BONUS = "entropy_bonus"
 
 
 class PolicyGradient(Objective):
+    def __init__(self, settings: LossConfig) -> None:
+        super().__init__(settings)
+        self._bonus = EntropyBonus(settings, settings.entropy_coef)
+        self._has_bonus = bool(settings.entropy_coef or settings.use_adaptive_entropy)
+
     def select(self, completions: Mapping[int, CompletionSummary], advantages: np.ndarray) -> list[Unit]:
         return [{member: advantages[member]} for member in completions]
 
     def has_gradient(self, unit: Unit) -> bool:
-        return bool(any(unit.values()) or self.settings.beta or self.settings.entropy_coef or self.settings.function)
+        return bool(any(unit.values()) or self.settings.beta or self._has_bonus or self.settings.function)
 
     def prepare(self, update: Update, entropies: Callable[[], np.ndarray]) -> Update:
         """Set the top-entropy mask's threshold, which is a quantile over the whole update."""
@@ -61,10 +71,23 @@ class PolicyGradient(Objective):
         weights: dict[str, Tensor | float] = {"grpo": per_sequence, "sapo": per_sequence, "luspo": 1 / update.sequences}
         weights["dr_grpo"] = 1 / (update.sequences * update.max_completion_length)
         loss = (term * weights.get(settings.loss_type, per_token)).sum()
-        if settings.entropy_coef:
-            metrics["policy_loss"], count = loss, update.entropy_tokens or update.tokens or 1
-            loss = loss - settings.entropy_coef * (entropy * uncertain).sum() / count
+        if self._has_bonus:
+            bonus = (entropy * uncertain).sum() / (update.entropy_tokens or update.tokens or 1)
+            metrics |= {"policy_loss": loss, _BONUS: bonus}
+            loss = loss - self._bonus.weight * bonus
         return loss, metrics
+
+    def finish(self, metrics: dict[str, float]) -> dict[str, float]:
+        if _BONUS in metrics:
+            self._bonus.observe(metrics.pop(_BONUS))
+            metrics["entropy_coef"] = self._bonus.coefficient
+        return metrics
+
+    def state_dict(self) -> dict[str, object]:
+        return self._bonus.state_dict()
+
+    def load_state_dict(self, saved: SavedState) -> None:
+        self._bonus.load_state_dict(saved)
 
     def engine_correction(self, inputs: LossInputs, old_logprobs: Tensor) -> Tensor:
         """[tokens] Importance-sampling weights that make tokens sampled by the engine count as the old policy's.

@@ -20,7 +20,7 @@ from megatron_grpo.parallel.world import World
 def init_distributed(config: Config, placement: Placement) -> tuple[World, Bridge | None]:
     """In an asynchronous run, the world is this rank's side alone, and the bridge leads to the other."""
     parallel, timeout = config.parallel, timedelta(seconds=config.parallel.timeout)
-    device, store = _device(placement), _store(placement, timeout)
+    device, store = _device(placement), dist.PrefixStore(str(placement.job_number), _store(placement, timeout))
     trainers = placement.size - config.rollout.engine_devices
     trains = placement.rank < trainers
     rank, size = (placement.rank, trainers) if trains else (placement.rank - trainers, placement.size - trainers)

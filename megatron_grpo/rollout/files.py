@@ -34,10 +34,12 @@ class RolloutFile:
                     if problem:
                         raise InputError(f"{path}, line {number}: {problem}")
                     self.offsets[group.step].append(file.tell() - len(line))
-        if (last := max(self.offsets, default=0)) < config.max_steps:
-            raise InputError(f"max_steps is {config.max_steps}, but {path} ends at step {last}")
+        last = max(self.offsets, default=0)
+        self.steps = max(1, last) if config.num_train_epochs else config.max_steps
+        if last < self.steps:
+            raise InputError(f"max_steps is {self.steps}, but {path} ends at step {last}")
         wanted = config.rollout.prompts_per_step
-        counts = {step: len(self.offsets[step]) for step in range(1, config.max_steps + 1)}
+        counts = {step: len(self.offsets[step]) for step in range(1, self.steps + 1)}
         for step, found in counts.items():
             if found > wanted and not config.sampling.dynamic:  # Only dynamic sampling picks among groups.
                 raise InputError(f"rollout.prompts_per_step is {wanted}, but {path} has {found} groups for step {step}")

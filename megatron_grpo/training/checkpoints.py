@@ -14,6 +14,7 @@ from megatron_grpo.checkpoint.resume import Origin, open_run
 from megatron_grpo.checkpoint.saver import Saver
 from megatron_grpo.checkpoint.stored_weights import MegatronWeights, Weights
 from megatron_grpo.config.secrets import public_settings
+from megatron_grpo.errors import InputError
 from megatron_grpo.launch.job import Job
 from megatron_grpo.launch.signals import stop_cause
 from megatron_grpo.metrics.reporter import Reporter
@@ -42,9 +43,11 @@ class Checkpoints:
             for part in parts:
                 part.load_state_dict(self._saved)
 
-    def steps(self) -> Iterator[int]:
+    def steps(self, last: int) -> Iterator[int]:
         """The steps still to do. Each is timed, for the time limit."""
-        while self.step < self._job.config.max_steps:
+        if self.step > last:
+            raise InputError(f"num_train_epochs gives {last} steps, but the run is already at step {self.step}")
+        while self.step < last:
             self.step, self._step_start = self.step + 1, time.monotonic()
             yield self.step
 

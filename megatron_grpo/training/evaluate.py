@@ -1,26 +1,38 @@
-"""Evaluation as a job of its own, with no trainer."""
+"""Evaluation as a job of its own, which trains nothing."""
 
 import json
 from typing import TextIO
 
 from megatron_grpo.checkpoint.adapters import initial_weights
+from megatron_grpo.launch.events import StepEvent
 from megatron_grpo.launch.job import Job
 from megatron_grpo.launch.watchdog import Watchdog
 from megatron_grpo.metrics.reporter import Reporter
 from megatron_grpo.model.kernels import check_fp8_rollouts
+from megatron_grpo.model.sharded import ShardedModel
 from megatron_grpo.parallel.world import World
 from megatron_grpo.rollout.sources.colocated import ColocatedSource
+from megatron_grpo.rollout.sources.offline import OfflineSource
+from megatron_grpo.training.callbacks import Callbacks
+from megatron_grpo.training.held_out import held_out_loss
 
 
-def evaluate(job: Job, world: World, watchdog: Watchdog, console: TextIO) -> None:
-    """Score `model.path` with the engine alone."""
-    check_fp8_rollouts(job.config.model, job.config.rollout.fp8)
-    report = Reporter(job.config, console, active=world.rank == 0)
-    source = ColocatedSource(job, world, watchdog, report)
-    source.load_weights(initial_weights(job, world.rank, world.size).stream())
-    line = json.dumps({"model": job.config.model.path, **source.evaluate(0)})
+def evaluate(job: Job, world: World, watchdog: Watchdog, console: TextIO, callbacks: Callbacks) -> None:
+    """Score `model.path` with the engine alone, or for a supervised objective by its loss."""
+    config, weights = job.config, initial_weights(job, world.rank, world.size)
+    check_fp8_rollouts(config.model, config.rollout.fp8)
+    report = Reporter(config, console, active=world.rank == 0)
+    source = ColocatedSource(job, world, watchdog, report) if config.generates else OfflineSource(job, world, report)
+    if config.generates:
+        source.load_weights(weights.stream())
+        metrics = source.evaluate(0)
+    else:
+        settings = config.model, config.parallel, job.architecture, world.device, config.rollout.temperature
+        metrics = held_out_loss(source.held_out(), ShardedModel(weights.read, *settings), job, world)
     if world.rank == 0:
-        with (job.config.output_dir / "eval.jsonl").open("a") as file:
+        line = json.dumps({"model": config.model.path, **metrics})
+        with (config.output_dir / "eval.jsonl").open("a") as file:
             print(line, file=file)
         print(line, file=console)
+    callbacks.ask(StepEvent(0, 0, metrics))
     source.close()

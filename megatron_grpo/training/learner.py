@@ -3,10 +3,8 @@
 import functools
 import itertools
 import math
-import pkgutil
 import statistics
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import msgspec
 import numpy as np
@@ -25,13 +23,13 @@ from megatron_grpo.model.optimizer import Optimizer, learning_rate
 from megatron_grpo.model.sharded import ShardedModel
 from megatron_grpo.model.weights.mapping import CheckpointChunk
 from megatron_grpo.model.weights.shards import load_shards
-from megatron_grpo.objective.base import Metrics, Objective, mismatch_sums
+from megatron_grpo.objective.base import Metrics, load_objective, mismatch_sums
 from megatron_grpo.parallel.world import World
 from megatron_grpo.rollout.records import Batch, Group
 from megatron_grpo.serialization import Floats
 from megatron_grpo.state import SavedState
 from megatron_grpo.training.frozen import load_frozen
-from megatron_grpo.training.minibatch import Minibatch, build_minibatches, pack_probes
+from megatron_grpo.training.minibatch import Minibatch, build_minibatches, pack_probes, total_metrics
 
 
 class _State(msgspec.Struct):
@@ -45,7 +43,7 @@ class Learner:
         """`stored` are the tensors of the checkpoint that the run resumes from."""
         config = job.config
         self._job, self._config, self._world, self._stored, self._skipped_in_a_row = job, config, world, stored, 0
-        self._objective: Objective = pkgutil.resolve_name(config.loss.objective.implementation)(config.loss)
+        self._objective = load_objective(config.loss)
         self._lora = config.lora.active
         settings = config.model, config.parallel, job.architecture, world.device, config.rollout.temperature
         self.policy = ShardedModel(policy_reader(stored) if stored and not self._lora else initial.read, *settings)
@@ -53,6 +51,7 @@ class Learner:
             self.policy.keep_initial_adapter()
         if stored and self._lora:
             load_shards([shard for shard in self.policy.shards if shard.mapping.in_adapter], policy_reader(stored))
+        self._total = functools.partial(total_metrics, model=self.policy, world=world)
         self.optimizer = Optimizer(self.policy, config.optimizer)
         moved = functools.partial(stored.read, prefix=REFERENCE) if stored and stored.has(REFERENCE) else None
         self._reference_moved, self._aux_loss, self._scales = bool(moved), None, None
@@ -72,8 +71,10 @@ class Learner:
     def _frozen(self) -> list[ShardedModel]:
         return [model for model in (self.reference, self.teacher) if model]
 
-    def learn(self, step: int, batch: Batch, beta: float) -> dict[str, float]:
-        """Run a step's updates. Each metric is the mean over them, the same on every rank."""
+    def learn(
+        self, step: int, steps: int, batch: Batch, beta: float
+    ) -> tuple[dict[str, float], list[dict[str, float]]]:
+        """Run the updates of one of `steps`. Returns the means of their metrics, and each one's own, on every rank."""
         minibatches = build_minibatches(batch, beta, self._objective, self._job, self._world, self.policy)
         if self._scales and not self._scales.started:
             self._scales.start(functools.partial(self._trial_pass, minibatches[0]))
@@ -83,33 +84,21 @@ class Learner:
         per_step = settings.steps_per_generation * settings.num_iterations
         results = []
         for number, minibatch in enumerate(minibatches * settings.num_iterations, start=(step - 1) * per_step):
-            results.append(self._update(minibatch, learning_rate(settings, number, per_step * self._config.max_steps)))
+            results.append(self._update(minibatch, learning_rate(settings, number, per_step * steps)))
         self.optimizer.gather_weights()
         if self._scales:
             self._scales.end_step()
         done = [result for result in results if result]
         names = dict.fromkeys(name for result in done for name in result)
         trained = (self._objective.old_policy_sums(inputs) for each in minibatches for inputs in each.inputs)
-        return {
+        means = {
             "loss": 0.0,
             **{name: statistics.fmean(result.get(name, 0.0) for result in done) for name in names},
             **self._objective.old_policy_metrics(self._total(itertools.chain(trained, probed))),
             **self._work(minibatches),
             "skipped_updates": len(results) - len(done),
         }
-
-    def held_out_loss(self, batches: Iterable[Batch]) -> dict[str, float]:
-        """The objective's metrics on batches that are not trained on, in which each token counts the same."""
-        sums, tokens, prompts = Counter[str](), 0, 0
-        for batch in batches:
-            prompts += len(batch.summaries)
-            for each in build_minibatches(batch, 0, self._objective, self._job, self._world, self.policy):
-                scores, count = self.policy.score(each.microbatches), each.update.tokens
-                results = [self._objective.loss(each.update, each.inputs[i], part) for i, part in enumerate(scores)]
-                means = self._total({"loss": value, **terms} for value, terms in results)
-                sums.update({name: mean * count for name, mean in means.items()})
-                tokens += count
-        return {"eval/prompts": prompts} | {f"eval/{name}": total / max(1, tokens) for name, total in sums.items()}
+        return means, [result or {} for result in results]
 
     def _update(self, minibatch: Minibatch, rate: float) -> dict[str, float] | None:
         """One optimizer update and its metrics, or None if its gradient was not finite."""
@@ -137,7 +126,11 @@ class Learner:
             count = f"{self._skipped_in_a_row} updates in a row (guards.max_nonfinite_updates)"
             fix = "Check the rewards' scale, the learning rate and any loss.function"
             raise GRPOError(f"the gradient was not finite in {count}. {fix}")
-        return {**metrics, "grad_norm": norm, "learning_rate": rate} if math.isfinite(norm) else None
+        return (
+            self._objective.finish(metrics | {"grad_norm": norm, "learning_rate": rate})
+            if math.isfinite(norm)
+            else None
+        )
 
     def move_reference(self, share: float) -> None:
         if self.reference:
@@ -158,12 +151,15 @@ class Learner:
 
     def state_dict(self) -> dict[str, object]:
         history = self._scales.history if self._scales else {}
-        return {"learner": _State(self.optimizer.updates, self._skipped_in_a_row, history)}
+        return {
+            "learner": _State(self.optimizer.updates, self._skipped_in_a_row, history)
+        } | self._objective.state_dict()
 
     def load_state_dict(self, saved: SavedState) -> None:
         assert self._stored
         state: _State = saved.get("learner", _State)
         self._skipped_in_a_row = state.skipped_in_a_row
+        self._objective.load_state_dict(saved)
         restore_optimizer(self.optimizer, self._stored, state.updates)
         if self._scales:
             self._scales.history = state.fp8_history
@@ -206,10 +202,3 @@ class Learner:
             others = bool(self._config.loss.beta) + bool(number)  # A frozen weight's gradient is not computed.
             flops += passes * (whole + (1 if self._lora else 2) * learning) + whole * others
         return {"train_tokens": passes * sum(each.update.tokens for each in minibatches), "train_flops": flops}
-
-    def _total(self, parts: Iterable[Metrics]) -> dict[str, float]:
-        """Add up over tokens, micro-batches and data ranks. `parts` is read only on the ranks that report."""
-        sums: Counter[str] = Counter()
-        for part in parts if self.policy.reports else ():
-            sums.update({name: float(values.sum()) for name, values in part.items()})
-        return self._world.all_reduce(dict(sums))

@@ -9,6 +9,7 @@ import torch
 
 from megatron_grpo.checkpoint.adapters import initial_weights
 from megatron_grpo.errors import GRPOError
+from megatron_grpo.launch.events import StepEvent
 from megatron_grpo.launch.job import Job
 from megatron_grpo.launch.watchdog import Watchdog
 from megatron_grpo.metrics.reporter import Reporter
@@ -27,8 +28,10 @@ from megatron_grpo.rollout.sources.offline import OfflineSource
 from megatron_grpo.rollout.sources.remote import RemoteSource
 from megatron_grpo.rollout.sources.replay import ReplaySource
 from megatron_grpo.sampling.exhaustion import ExhaustionCheck
+from megatron_grpo.training.callbacks import Callbacks
 from megatron_grpo.training.checkpoints import Checkpoints
 from megatron_grpo.training.frozen import check_vocabularies
+from megatron_grpo.training.held_out import held_out_loss
 from megatron_grpo.training.learner import Learner
 from megatron_grpo.training.residency import Residency
 
@@ -37,7 +40,7 @@ _DEFAULT_MAX_MISMATCH = {"float32": 0.01, "bfloat16": 0.15, "fp8": 0.5}
 
 class Trainer:
     def __init__(self, job: Job, world: World, bridge: Bridge | None, watchdog: Watchdog, console: TextIO) -> None:
-        config, self._world = job.config, world
+        config, self._job, self._world = job.config, job, world
         self._config, self._report = config, Reporter(config, console, active=world.rank == 0)
         self._recurrent = job.architecture.part(DeltaNet)
         kernels, offload = choose_kernels(config.model, config.parallel), config.offloads(world.device.type == "cuda")
@@ -47,6 +50,8 @@ class Trainer:
         self._checkpoints = Checkpoints(job, world, initial, self._report)
         self._report.start(world.device.type, self._checkpoints.step, job.config_file)
         source, stored = _source(job, world, bridge, watchdog, self._report), self._checkpoints.weights
+        self._length = source.length
+        self._report.set_steps(source.length.steps)
         self._device = Residency(source, lambda: Learner(job, world, initial, stored), offload, takes_adapter(job))
         self._guards = Guards(config.guards, config.loss.beta)
         batch_size, rejected = config.rollout.prompts_per_step, config.data.max_rejected_rate
@@ -57,28 +62,38 @@ class Trainer:
             self._checkpoints.track(source, learner, self._guards, self._exhaustion)
         self._peak_flops = sum(world.all_gather_object(peak_flops(config.profile, config.model, world.device), float))
 
-    def train(self) -> str | None:
+    def train(self, callbacks: Callbacks) -> str | None:
         """Returns a message if the run saved and stopped early, and is to be resumed."""
-        config, checkpoints, report, failure = self._config, self._checkpoints, self._report, None
-        if config.eval.on_start and not checkpoints.step:
-            self._guards.note_evaluation(scores := self._evaluate(0))
+        config, checkpoints, report, steps = self._config, self._checkpoints, self._report, self._length.steps
+        failure, asked = None, set[str]()
+        if config.eval.on_start and not checkpoints.step and (scores := self._evaluate(0)):
+            self._guards.note_evaluation(scores)
             report.evaluation(0, scores)
+            asked = callbacks.ask(StepEvent(0, steps, scores))
+            if "error" in asked:
+                return self._close("Stopped before the first step, because a callback failed.")
 
-        for step in checkpoints.steps():
+        for step in checkpoints.steps(steps) if "stop" not in asked else ():
             with tracing(config.profile, config.output_dir, self._world, step):
-                metrics = self._step(step)
-            last = step == config.max_steps
-            scores = self._evaluate(step) if last or (config.eval.steps and step % config.eval.steps == 0) else {}
+                metrics, updates = self._step(step)
+            scores = self._evaluate(step) if step == steps or step % (config.eval.steps or steps) == 0 else {}
             metrics |= self._move_reference(step, metrics | scores)
             report.step(step, metrics)
             report.evaluation(step, scores)
             failure, interruption = self._exhaustion.observe(step, metrics), checkpoints.interruption()
-            if checkpoints.due(scores, last=bool(last or failure or interruption)):
+            due = checkpoints.due(scores, last=bool(step == steps or failure or interruption))
+            asked = callbacks.ask(StepEvent(step, steps, metrics | scores, updates, due))
+            if "evaluate" in asked and not scores and (scores := self._evaluate(step)):
+                report.evaluation(step, scores)
+                asked |= callbacks.ask(StepEvent(step, steps, scores, saving=due))
+            if "save" in asked and not config.checkpoint.save:
+                report.notice("warning: a callback asked for a checkpoint, but checkpoint.save is false")
+            if due or checkpoints.due(scores, last=bool(asked - {"evaluate"})):
                 with self._device.trainer() as learner:
                     checkpoints.save(scores, learner.chunks())
-            if failure:
+            if failure or "stop" in asked:
                 break
-            if interruption and not last:
+            if step < steps and (interruption := "a callback failed" if "error" in asked else interruption):
                 checkpoints.saver.wait()
                 return self._close(
                     f"Saved and stopped after step {step}, because {interruption}. The same command resumes the run."
@@ -90,9 +105,9 @@ class Trainer:
             raise GRPOError(f"{failure} The model so far is in {model}")
         return None
 
-    def _step(self, step: int) -> dict[str, float]:
-        """Sync the weights, collect a batch, and train on it."""
-        timer, metrics = PhaseTimer(), {"loss": 0.0, "grad_norm": 0.0}
+    def _step(self, step: int) -> tuple[dict[str, float], list[dict[str, float]]]:
+        """Sync the weights, collect a batch, and train on it. Returns the step's metrics, and each update's."""
+        timer, metrics, updates = PhaseTimer(), {"loss": 0.0, "grad_norm": 0.0}, list[dict[str, float]]()
         # A user's functions may draw random numbers. Seeded by the step, they draw the same after a resume.
         for set_seed in (random.seed, np.random.seed, torch.manual_seed):
             set_seed(random.Random(f"{self._config.seed}/{step}").getrandbits(32))
@@ -103,10 +118,11 @@ class Trainer:
         with timer("train"):
             if batch.summaries:
                 with self._device.trainer() as learner:
-                    metrics = learner.learn(step, batch, self._guards.beta)
+                    metrics, updates = learner.learn(step, self._length.steps, batch, self._guards.beta)
         self._check_mismatch(metrics.get("rollout/logprob_mismatch", 0.0))
         metrics = sampled | metrics | self._world.all_reduce(timer.metrics(), max)
-        return metrics | speed_metrics(metrics, self._peak_flops)
+        metrics |= {"epoch": step / per_epoch} if (per_epoch := self._length.steps_per_epoch) else {}
+        return metrics | speed_metrics(metrics, self._peak_flops), updates
 
     def _evaluate(self, steps_done: int) -> dict[str, float]:
         if not self._config.eval.datasets:
@@ -115,7 +131,7 @@ class Trainer:
             if not self._config.loss.objective.supervised:
                 return source.evaluate(steps_done)
         with self._device.trainer() as learner:
-            return learner.held_out_loss(source.held_out())
+            return held_out_loss(source.held_out(), learner.policy, self._job, self._world)
 
     def _move_reference(self, step: int, metrics: Mapping[str, float]) -> dict[str, float]:
         """Mix the policy into the reference where its schedule or a guard says so. Returns the guards' metrics."""
@@ -148,6 +164,7 @@ class Trainer:
         """The run's work is on disk by now, so a failure here must not change its exit status."""
         self._report.finish(message)
         try:
+            self._world.barrier()  # A script's next job must not start while this one's first rank has the port.
             self._device.close()
         except Exception as error:
             self._report.notice(f"warning: the engine did not shut down cleanly: {type(error).__name__}: {error}")

@@ -1,6 +1,7 @@
 """From a step's batch to each update's micro-batches on this rank."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -11,7 +12,7 @@ from megatron_grpo.metrics.speed import forward_flops
 from megatron_grpo.model.packing.planner import Item, by_group, pack_alignment, plan_microbatches
 from megatron_grpo.model.sharded import Microbatch, ShardedModel
 from megatron_grpo.objective.advantages import completion_advantages
-from megatron_grpo.objective.base import Objective, Unit, Update
+from megatron_grpo.objective.base import Metrics, Objective, Unit, Update
 from megatron_grpo.objective.inputs import LossInputs
 from megatron_grpo.parallel.world import World
 from megatron_grpo.rollout.delivery import deliver
@@ -73,6 +74,14 @@ def pack_probes(groups: Sequence[Group], job: Job, model: ShardedModel) -> list[
         units |= _items(index, group.summary(), ({member: 0.0} for member in range(len(group.completions))))
     parts = _plan(list(units), job)[model.data_rank]
     return [_assemble(part, units, dict(enumerate(groups)), job, model) for part in parts]
+
+
+def total_metrics(parts: Iterable[Metrics], model: ShardedModel, world: World) -> dict[str, float]:
+    """Add up over tokens, micro-batches and data ranks. `parts` is read only on the ranks that report."""
+    sums: Counter[str] = Counter()
+    for part in parts if model.reports else ():
+        sums.update({name: float(values.sum()) for name, values in part.items()})
+    return world.all_reduce(dict(sums))
 
 
 def _items(group: int, summary: GroupSummary, units: Iterable[Unit]) -> dict[Item, Unit]:

@@ -17,7 +17,8 @@ from megatron_grpo.launch.signals import noting_signals
 from megatron_grpo.launch.watchdog import Watchdog, rank_log
 
 
-def run_rank(job: Job, placement: Placement, show_errors: bool) -> None:
+def run_rank(job: Job, placement: Placement, show_errors: bool, launcher: Path | None = None) -> None:
+    """`launcher` is the folder through which this rank reaches its launcher's callbacks."""
     with _output_to(rank_log(job.logs, placement.rank)) as (console, errors):
         watchdog = Watchdog(
             job.logs, placement.rank, job.config.parallel.timeout, job.config.rewards, errors if show_errors else None
@@ -32,6 +33,7 @@ def run_rank(job: Job, placement: Placement, show_errors: bool) -> None:
             hide_gpu_libraries()
             from megatron_grpo.parallel.groups import destroy_distributed, init_distributed
             from megatron_grpo.rollout.sources.remote import EngineServer
+            from megatron_grpo.training.callbacks import Callbacks
             from megatron_grpo.training.evaluate import evaluate
             from megatron_grpo.training.loop import Trainer
 
@@ -41,11 +43,11 @@ def run_rank(job: Job, placement: Placement, show_errors: bool) -> None:
             watchdog.start()
             stopped = None
             if not job.training:
-                evaluate(job, world, watchdog, console)
+                evaluate(job, world, watchdog, console, Callbacks(world, launcher))
             elif bridge and placement.rank >= bridge.trainers:
                 EngineServer(job, world, bridge, watchdog).serve()
             else:
-                stopped = Trainer(job, world, bridge, watchdog, console).train()
+                stopped = Trainer(job, world, bridge, watchdog, console).train(Callbacks(world, launcher))
             destroy_distributed()
         except BaseException as error:
             watchdog.fail(error)
@@ -78,9 +80,11 @@ def main(folder: str, rank: str, launcher: str) -> None:
     die_with_parent(int(launcher))
     job: Job = pickle.loads(Path(folder, "job").read_bytes())
     size = job.config.ranks
+    placement = job.placement or Placement(int(rank), size, int(rank), size, f"file://{folder}/rendezvous")
+    talks = job.has_callbacks and (job.placement or placement.rank == 0)
     try:
         with noting_signals(job.training and job.config.checkpoint.save):
-            run_rank(job, Placement(int(rank), size, int(rank), size, f"file://{folder}/rendezvous"), show_errors=False)
+            run_rank(job, placement, show_errors=False, launcher=Path(folder) if talks else None)
     except StoppedError as stop:
         sys.exit(stop.exit_status)
 

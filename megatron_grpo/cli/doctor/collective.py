@@ -21,7 +21,7 @@ def try_collective(placement: Placement | None, timeout: float) -> str:
         return _all_reduce(placement, timeout)
     ranks = torch.cuda.device_count() or 2
     with tempfile.TemporaryDirectory() as folder:
-        launch(__name__, f"{ranks} {timeout} {folder}".encode(), ranks, Path(folder))
+        launch(__name__, f"{ranks} {timeout} {folder}".encode(), range(ranks), Path(folder))
         return Path(folder, "result").read_text()
 
 

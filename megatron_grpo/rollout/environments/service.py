@@ -1,6 +1,7 @@
 """Environments and tools, as a worker process holds them."""
 
 import asyncio
+import functools
 import inspect
 import math
 import numbers
@@ -30,8 +31,9 @@ class EnvironmentService:
 
     def __init__(self, settings: EnvironmentConfig) -> None:
         self._settings, self._runner = settings, asyncio.Runner()
-        self._functions = [import_function(spec) for spec in settings.tools]
-        self._factory: Callable[[], Any] = import_function(settings.factory) if settings.factory else lambda: None
+        load = functools.partial(import_function, pickled=settings.pickled)
+        self._functions = [load(spec) for spec in settings.tools]
+        self._factory: Callable[[], Any] = load(settings.factory) if settings.factory else lambda: None
         self._spare: list[Any] = [self._factory()]
         self._busy: dict[str, Any] = {}
         if settings.factory and not hasattr(self._spare[0], "reset"):

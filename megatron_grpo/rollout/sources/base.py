@@ -5,12 +5,15 @@ from collections.abc import Iterable
 
 from torch import Tensor
 
+from megatron_grpo.config.schema import RunLength
 from megatron_grpo.rollout.records import Batch
 from megatron_grpo.state import Stateful
 
 
 class BatchSource(Stateful, abc.ABC):
     """All of the trainer's ranks make the same calls. The defaults suit a source that has no engine."""
+
+    length: RunLength
 
     @abc.abstractmethod
     def collect(self, step: int) -> tuple[Batch, dict[str, float]]:

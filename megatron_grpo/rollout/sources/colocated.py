@@ -48,9 +48,13 @@ class ColocatedSource(BatchSource):
         self._times: Times | None = None
         """Of the batch under way, if there is one."""
 
+        self.length = config.run_length(prompts.sizes)
         decoding = Decoding(rollout.max_completion_length, rollout.temperature)
-        task = Task(prompts, decoding, str(config.seed), self._metrics.filter.judge, config.max_steps)
-        self._replica, stream = Replica(task, resources), prompts.stream(config.data.shuffle, config.seed)
+        task = Task(prompts, decoding, str(config.seed), self._metrics.filter.judge, self.length.steps)
+        self._replica, stream = (
+            Replica(task, resources),
+            prompts.stream(config.data.shuffle, config.seed, config.epoch_sizes(prompts.sizes)),
+        )
         self.controller = Controller(config.sampling, rollout, config.seed, lambda: prompts.next_usable(stream.draw))
         digest = prompts.digest()
         self._partial = PartialRollouts(self.controller, stream, digest, self._replica, coordinator, report.notice)
@@ -60,7 +64,7 @@ class ColocatedSource(BatchSource):
         """Work on the step's batch until it is ready, or until the first rank is `called`. Returns whether it is."""
         controller = self.controller
         if self._times is None:
-            controller.begin(self._config.max_steps - step)
+            controller.begin(self.length.steps - step)
             self._times = Times()
             self._clear_cache_for_repeatability()
         self._replica.resume(step - 1, controller.state.version - controller.lag)
@@ -97,7 +101,7 @@ class ColocatedSource(BatchSource):
         self._evaluated = True
         controller = plain_controller(config.rollout, len(rows), settings.num_generations)
         decoding = Decoding(length, temperature, settings.top_p, settings.top_k)
-        replica = Replica(Task(rows, decoding, f"{config.seed}/eval", keep_all, config.max_steps), self._resources)
+        replica = Replica(Task(rows, decoding, f"{config.seed}/eval", keep_all, self.length.steps), self._resources)
         replica.resume(steps_done, 0)
         self._replica.pause()
         self._clear_cache_for_repeatability()
@@ -156,7 +160,7 @@ class ColocatedSource(BatchSource):
             self._without_calls = None
             return
         self._without_calls += metrics["rewards/scored"]
-        if self._without_calls >= _ROLLOUTS_WITHOUT_CALLS or step == self._config.max_steps:
+        if self._without_calls >= _ROLLOUTS_WITHOUT_CALLS or step == self.length.steps:
             self._report.notice(
                 f"warning: there are tools, but no tool call was found in {self._without_calls:g} rollouts. See "
                 "samples.jsonl: the model makes none, is cut off first, or writes them in a format that is not read"

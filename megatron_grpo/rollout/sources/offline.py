@@ -29,7 +29,8 @@ class OfflineSource(BatchSource):
         limit = min(data.max_prompt_length or self._context, self._context - 1)
         self._rows = load_prompts("train", job, limit, self._tokenizer, world, report.notice)
         self._held_out = load_prompts("test", job, limit, self._tokenizer, world, report.notice)
-        self._digest, self._stream = self._rows.digest(), self._rows.stream(data.shuffle, job.config.seed)
+        self._stream = self._rows.stream(data.shuffle, job.config.seed, job.config.epoch_sizes(self._rows.sizes))
+        self._digest, self.length = self._rows.digest(), job.config.run_length(self._rows.sizes)
 
     def collect(self, step: int) -> tuple[Batch, dict[str, float]]:
         draw = functools.partial(self._rows.next_usable, self._stream.draw)

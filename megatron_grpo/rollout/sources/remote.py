@@ -12,6 +12,7 @@ import msgspec
 from torch import Tensor
 
 from megatron_grpo.checkpoint.resume import saved_state
+from megatron_grpo.config.schema import RunLength
 from megatron_grpo.launch.job import Job
 from megatron_grpo.launch.watchdog import Watchdog
 from megatron_grpo.metrics.reporter import Listener
@@ -43,6 +44,7 @@ class _Reply(msgspec.Struct):
 class RemoteSource(BatchSource):
     def __init__(self, bridge: Bridge, report: Listener) -> None:
         self._bridge, self._report = bridge, report
+        self.length = bridge.everyone.all_gather_object(None, RunLength | None)[-1]
 
     def load_weights(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         self._call("load_weights")
@@ -91,6 +93,7 @@ class EngineServer:
         """Batches that it took since one gave the mismatch check something to compare."""
         self._finished = 0
         self._source = ColocatedSource(job, world, watchdog, self)
+        bridge.everyone.all_gather_object(self._source.length, RunLength | None)
 
     def notice(self, text: str) -> None:
         self._news.append(text)
@@ -108,7 +111,7 @@ class EngineServer:
             bell = self._bridge.ring()
             # Back-pressure: a batch starts only if its tokens will be within the bound when it is trained on.
             while may_work and bound and source.controller.lag <= bound and len(self._ready) <= bound:
-                if self._finished == config.max_steps or not source.generate(self._finished + 1, bell.is_completed):
+                if self._finished == source.length.steps or not source.generate(self._finished + 1, bell.is_completed):
                     break
                 self._finish_batch()
                 if self._world.all_gather_object(bell.is_completed(), bool)[0]:

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from megatron_grpo.config.schema import RunLength
 from megatron_grpo.launch.job import Job
 from megatron_grpo.metrics.reporter import Listener
 from megatron_grpo.parallel.world import World
@@ -20,6 +21,7 @@ class ReplaySource(BatchSource):
     def __init__(self, path: Path, job: Job, world: World, report: Listener) -> None:
         self._settings, self._size, self._world = job.config.sampling, job.config.rollout.prompts_per_step, world
         self._file, self._metrics = RolloutFile(path, job.config, job.architecture), RolloutMetrics(job.config)
+        self.length = RunLength(self._file.steps)
         if short := self._file.short_steps:
             problem = f"{len(short)} steps in {path} have fewer groups than rollout.prompts_per_step"
             report.notice(f"{problem}. The first is step {short[0]}")
