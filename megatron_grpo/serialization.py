@@ -9,6 +9,8 @@ import numpy as np
 
 Ints = np.ndarray[tuple[int], np.dtype[np.int32]]
 Floats = np.ndarray[tuple[int], np.dtype[np.float32]]
+Routes = np.ndarray[tuple[int, int, int], np.dtype[np.uint16]]
+"""[tokens, layers with experts, experts for each token] In memory, as narrow as the engine gave them."""
 
 
 def _to_array(kind: Any, value: Any) -> np.ndarray:
@@ -19,16 +21,18 @@ def _to_array(kind: Any, value: Any) -> np.ndarray:
     for _ in shape:
         number = list[number]
     try:
-        return np.array(msgspec.convert(value, number), dtype[0])
+        return np.array(msgspec.convert(value, number), dtype[0], ndmin=len(shape))
     except (OverflowError, msgspec.ValidationError) as error:  # msgspec adds the field's place to a plain ValueError.
         raise ValueError(str(error).partition(" - at ")[0]) from None
 
 
-# Between ranks, arrays travel as their bytes. Files have lists, which any tool reads.
-encode_message = functools.partial(
-    msgspec.msgpack.encode, enc_hook=lambda x: {"dtype": x.dtype.str, "shape": x.shape, "data": x.tobytes()}
-)
-encode_state = functools.partial(msgspec.msgpack.encode, enc_hook=np.ndarray.tolist)
+def _raw(array: np.ndarray) -> dict[str, Any]:
+    return {"dtype": array.dtype.str, "shape": array.shape, "data": array.tobytes()}
+
+
+# Between ranks, arrays travel as their bytes. Files have lists, which any tool reads, but for a checkpoint's routes.
+encode_message = functools.partial(msgspec.msgpack.encode, enc_hook=_raw)
+encode_state = functools.partial(msgspec.msgpack.encode, enc_hook=lambda x: x.tolist() if x.ndim == 1 else _raw(x))
 encode_json = functools.partial(msgspec.json.encode, enc_hook=np.ndarray.tolist)
 decode_msgpack = functools.partial(msgspec.msgpack.decode, dec_hook=_to_array)
 decode_json = functools.partial(msgspec.json.decode, dec_hook=_to_array)

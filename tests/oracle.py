@@ -46,6 +46,18 @@ def dapo_loss(model, groups, old, reference, temperature=1.0, beta=0.0, entropy_
     return torch.cat([policy + kl - entropy_coef * entropy for policy, kl, entropy in terms]).mean()
 
 
+def on_policy_loss(groups, scores):
+    """DAPO's loss with an entropy bonus of 0.1, where each ratio is 1.
+
+    `scores(group, completion)` gives the tokens' log-probs and entropies.
+    """
+    pairs, terms = [(group, each) for group in groups for each in group["completions"]], []
+    for pair, (*_, advantage) in zip(pairs, rows(groups), strict=True):
+        now, entropy = scores(*pair)
+        terms.append(-advantage * (now - now.detach()).exp() - 0.1 * entropy)
+    return torch.cat(terms).mean()
+
+
 def balancing_loss(model, groups):
     """transformers' own, over all sequences as one batch. A last token is no input."""
     outputs = [model(torch.tensor([p + c[:-1]]), output_router_logits=True).router_logits for p, c, _ in rows(groups)]

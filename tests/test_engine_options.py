@@ -8,6 +8,7 @@ import torch
 from stacks import ENGINE_DEVICE
 from support import END, ROOT, command, live_settings, make_model, merged, read_lines, run_command, training_steps
 from test_live import assert_engine_follows
+from test_routing_replay import assert_routes_are_the_models
 
 from megatron_grpo.config import load_config
 from megatron_grpo.launch.job import prepare_job
@@ -100,12 +101,12 @@ def test_a_first_run_needs_no_home_folder_no_warm_cache_and_no_torchvision(tmp_p
     assert cache.stat().st_mode & 0o077 == 0 and list(cache.glob("vllm/modelinfos/*"))
 
 
-def test_the_model_runner_that_this_device_would_not_take_works_too(tmp_path, tiny, monkeypatch):
-    """vLLM takes V2 on a GPU and V1 on a CPU. This has reloads, sleep, aborts, seeds, stops and tempered log-probs."""
+def test_the_model_runner_that_this_device_would_not_take_works_too(tmp_path, models, monkeypatch):
+    """vLLM takes V2 on a GPU and V1 on a CPU. This has reloads, sleep, aborts, seeds, stops, kept sets and routes."""
     rollout = {"prompts_per_step": 2, "num_generations": 3, "max_completion_length": 8, "vllm_max_num_seqs": 9}
-    rollout |= {"offload": True, "deterministic": True}
+    rollout |= {"offload": True, "deterministic": True, "routing_replay": True, "top_p": 0.95}
     settings = live_settings(
-        tmp_path, tiny, rollout=rollout, sampling={"dynamic": True}, data={"max_prompt_length": 16}
+        tmp_path, models("qwen3_moe"), rollout=rollout, sampling={"dynamic": True}, data={"max_prompt_length": 16}
     )
     program, on_cpu = ("-m", "megatron_grpo"), ENGINE_DEVICE == "cpu"
     monkeypatch.setenv("VLLM_USE_V2_MODEL_RUNNER", str(int(on_cpu)))
@@ -118,6 +119,7 @@ def test_the_model_runner_that_this_device_would_not_take_works_too(tmp_path, ti
     assert ("Using V2 Model Runner" in (tmp_path / "run" / "logs" / "rank0.log").read_text()) == on_cpu
     steps = assert_engine_follows(tmp_path / "run")
     assert any(step["sampling/groups_carried"] for step in steps)
+    assert_routes_are_the_models(tmp_path / "run", models("qwen3_moe"), "qwen3_moe")
     groups = read_lines(tmp_path / "run" / "rollouts.jsonl")
     assert all(len({tuple(each["token_ids"]) for each in group["completions"]}) > 1 for group in groups)
     for each in (completion for group in groups for completion in group["completions"]):

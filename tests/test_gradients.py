@@ -32,23 +32,28 @@ LAYOUTS = {
 }
 
 
-def compare_gradients(tmp_path, folder, groups, parallel, recompute="none"):
+def compare_gradients(tmp_path, folder, groups, parallel, recompute="none", expected_loss=None, **rollout):
+    """`expected_loss(model)` takes the place of the oracle's DAPO loss. Returns the step's metrics."""
     model = oracle.load(folder)
-    balancing = 0.5 if model.config.model_type in ("qwen3_moe", "gpt_oss", "qwen3_5_moe_text") else 0
+    softmax_routed = model.config.model_type in ("qwen3_moe", "gpt_oss", "qwen3_5_moe_text")
+    balancing = 0.5 if softmax_routed and not expected_loss else 0
     settings = replay_settings(
         tmp_path,
         folder,
         groups,
         model={"recompute": recompute},
         parallel=parallel,
-        rollout={"temperature": 0.8, "transfer_bucket_mib": 0.1},
+        rollout={"temperature": 0.8, "transfer_bucket_mib": 0.1, **rollout},
         loss={"entropy_coef": 0.1, "router_aux_loss_coef": balancing},
         optimizer={"learning_rate": GAIN * EPSILON, "adam_epsilon": EPSILON, "max_grad_norm": 0},
     )
     run = train_on_stack(settings)
 
-    old = oracle.logprobs(model, groups, 0.8)
-    loss = oracle.dapo_loss(model, groups, old, old, temperature=0.8, entropy_coef=0.1)
+    if expected_loss:
+        loss = expected_loss(model)
+    else:
+        old = oracle.logprobs(model, groups, 0.8)
+        loss = oracle.dapo_loss(model, groups, old, old, temperature=0.8, entropy_coef=0.1)
     if balancing:
         loss = loss + balancing * oracle.balancing_loss(model, groups)
     loss.backward()
@@ -63,6 +68,7 @@ def compare_gradients(tmp_path, folder, groups, parallel, recompute="none"):
     assert step["loss"] == pytest.approx(loss.item(), abs=1e-5)
     norm = torch.nn.utils.get_total_norm([parameter.grad for parameter in expected.values()])
     assert step["grad_norm"] == pytest.approx(norm.item(), rel=1e-4)
+    return step
 
 
 @on("cpu", "cuda", "te-image")

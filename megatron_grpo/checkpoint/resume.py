@@ -11,7 +11,9 @@ from typing import Any
 import msgspec
 
 from megatron_grpo.checkpoint import disk, folder
+from megatron_grpo.config import Config
 from megatron_grpo.config.locate import TRACKER, iteration_name, read_json, tracked_checkpoint
+from megatron_grpo.config.rollout import RewardConfig
 from megatron_grpo.config.secrets import may_be_same, public_settings
 from megatron_grpo.errors import InputError
 from megatron_grpo.launch.job import Job
@@ -33,8 +35,10 @@ class Origin(msgspec.Struct):
 def saved_state(job: Job, step: int) -> SavedState:
     """The job's checkpoint of that step, whose files must have been checked."""
     checkpoint = job.checkpoints / iteration_name(step)
-    before = dict(_flatten(SavedState(checkpoint).get("origin", Origin).settings))
-    before["rewards"] = [{"model": None} | entry for entry in before["rewards"]]  # Earlier releases had no such key.
+    # A setting that the checkpoint's release did not have was at its default.
+    before = dict(_flatten(public_settings(Config(model=job.config.model))))
+    before |= dict(_flatten(SavedState(checkpoint).get("origin", Origin).settings))
+    before["rewards"] = [RewardConfig(name="").model_dump() | entry for entry in before["rewards"]]
     now = dict(_flatten(public_settings(job.config)))
     changed = [key for key in now if key in before and not may_be_same(before[key], now[key])]
     return SavedState(checkpoint, step, {key: (before[key], now[key]) for key in changed})

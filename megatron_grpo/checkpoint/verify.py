@@ -13,7 +13,7 @@ from megatron_grpo.config import load_config
 from megatron_grpo.errors import GRPOError
 from megatron_grpo.launch.placement import Placement, prepare_rank
 from megatron_grpo.model.families import Architecture
-from megatron_grpo.model.packing.pack import build_pack
+from megatron_grpo.model.packing.pack import Packed, build_pack
 from megatron_grpo.model.sharded import ShardedModel
 from megatron_grpo.parallel.groups import destroy_distributed, init_distributed
 
@@ -49,7 +49,7 @@ def _megatron_logits(folder: Path, model: Architecture, ids: Tensor) -> Tensor:
         device = init_distributed(config, placement)[0].device
         read = MegatronWeights(folder, model).read
         (chunk,) = ShardedModel(read, config.model, config.parallel, model, device).chunks
-        hidden = chunk.hidden_states(build_pack([(ids.int().numpy(), [])], 1, device)).squeeze(1)
+        hidden = chunk.hidden_states(build_pack([Packed(ids.int().numpy(), [])], 1, device)).squeeze(1)
         logits = hidden @ chunk.output_weight()[: model.vocab].T
         destroy_distributed()
     return logits

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Self
 
 from pydantic import Field
 
-from megatron_grpo.config.base import Count, Natural, NonNegative, Number, Positive, Section, Share
+from megatron_grpo.config.base import BelowOne, Count, Natural, NonNegative, Number, Positive, Section, Share
 
 
 class CompletionColumns(NamedTuple):
@@ -106,6 +106,8 @@ class EvalConfig(PromptFiles):
     """Sample from the likeliest tokens that make up this probability."""
     top_k: Natural = 0
     """Sample from this many likeliest tokens. 0 means all."""
+    min_p: BelowOne = 0.0
+    """Sample from the tokens that have at least this share of the likeliest one's probability."""
     max_completion_length: Count | None = None
     """Default: `rollout.max_completion_length`."""
     reward: str | None = None

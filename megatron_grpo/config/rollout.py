@@ -1,11 +1,13 @@
 """Settings: generating and scoring rollouts."""
 
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Annotated, Any, NamedTuple, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
-from megatron_grpo.config.base import Count, Natural, Number, Positive, Section, Share
+from megatron_grpo.config.base import BelowOne, Count, Natural, Number, Positive, Section, Share
+
+_DEFAULT_MOST_KEPT = 256
 
 
 class RewardConfig(Section):
@@ -100,6 +102,16 @@ class RolloutConfig(Section):
     """Tokens after which a completion is cut off."""
     temperature: Number = Field(default=1.0, ge=0.01)
     """Divides the logits, in the engine and in the trainer."""
+    top_p: Number = Field(default=1.0, gt=0, le=1)
+    """Sample from the likeliest tokens that make up this probability. The trainer normalises over the same tokens."""
+    top_k: Natural = Field(default=0, le=1024)
+    """Likewise from this many likeliest tokens, up to 1,024. 0 means all, but with `top_p` or `min_p` 256."""
+    min_p: BelowOne = 0.0
+    """Likewise from the tokens that have at least this share of the likeliest one's probability."""
+    stop: list[Annotated[str, Field(min_length=1, max_length=256)]] = []
+    """A completion or turn also ends with the token that completes one of these strings. It keeps that token."""
+    routing_replay: bool = False
+    """In a mixture of experts, train each token on the experts that the engine chose for it."""
     replay: Path | None = None
     """Train on the groups in this file. No engine starts and no prompts are read."""
     save: bool = False
@@ -124,6 +136,18 @@ class RolloutConfig(Section):
     """Share of each GPU's memory for the engine. Default: 0.7, 0.3 without `offload`, 0.85 with `engine_devices`."""
     vllm_kv_cache_gib: Positive | None = None
     """Size of the engine's cache on each rank. Default: from the share above on a GPU, at most 2 GiB on a CPU."""
+    vllm_kwargs: dict[str, Any] = {}
+    """Further arguments of vLLM's `EngineArgs`. Those that training depends on are refused."""
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _listed(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+    @property
+    def most_kept(self) -> int:
+        """The engine's `top_k`, which bounds the kept sets that it records. 0 where it samples from all tokens."""
+        return self.top_k or (_DEFAULT_MOST_KEPT if self.top_p < 1 or self.min_p else 0)
 
     @property
     def engine_memory_share(self) -> float:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from megatron_grpo.config.functions import BUILT_IN_REWARDS
 from megatron_grpo.config.schema import Config
+from megatron_grpo.config.vllm_kwargs import vllm_kwargs_errors
 
 
 def setting_errors(config: Config, supplied: Collection[str] = (), training: bool = True) -> Iterator[str]:
@@ -74,6 +75,11 @@ def _parallel_errors(config: Config) -> Iterator[str]:
 
 def _generation_errors(config: Config) -> Iterator[str]:
     rollout, environment = config.rollout, config.environment
+    yield from vllm_kwargs_errors(rollout.vllm_kwargs)
+    if config.completion_columns and not rollout.replay and (rollout.most_kept or rollout.routing_replay):
+        yield "rollout.top_p, top_k, min_p and routing_replay need rollouts, and this run's completions come from data"
+    if rollout.top_k == 1:
+        yield "rollout.top_k is 1, so each token would have a probability of 1 and no gradient: use at least 2"
     if rollout.engine_devices:
         if not config.generates:
             yield "rollout.engine_devices is set, but no engine runs with rollout.replay or on completions from data"

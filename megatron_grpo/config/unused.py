@@ -52,6 +52,7 @@ def _needs(config: Config) -> Iterator[tuple[str, str, object]]:
     yield "loss.entropy_coef_* loss.entropy_target", "loss.use_adaptive_entropy: true", loss.use_adaptive_entropy
     decays = config.optimizer.lr_scheduler_type in ("linear", "cosine")
     yield "optimizer.min_lr", "optimizer.lr_scheduler_type: linear or cosine", decays
+    yield "rollout.stop rollout.vllm_kwargs", "an engine that generates", config.generates
     yield "lora.*", "lora.r or lora.adapter", config.lora.active
     yield "teacher.*", "teacher.path", config.teacher.path
     yield "reference.path", "loss.beta above 0", loss.beta
@@ -63,4 +64,5 @@ def _needs(config: Config) -> Iterator[tuple[str, str, object]]:
     yield "wandb.*", "wandb.project", config.wandb.project
     # Room for an evaluation's completions is left in the engine, whether or not there is one.
     evaluation = "eval.subset eval.split eval.steps eval.on_start eval.max_prompts eval.num_* eval.t* eval.reward"
+    evaluation += " eval.min_p"
     yield evaluation, "eval.path or eval.sources", config.eval.datasets

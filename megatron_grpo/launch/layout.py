@@ -14,6 +14,8 @@ def layout_errors(config: Config, model: Architecture, frozen: Mapping[str, Arch
     yield from _split_errors(parallel, model)
     if parallel.expert > 1 and not any(each.experts for each in (model, *frozen.values())):
         yield f"parallel.expert is {parallel.expert}, but the model has no experts"
+    if rollout.routing_replay and not model.experts:
+        yield "rollout.routing_replay is set, but the model has no experts"
     yield from _aux_loss_errors(config, model)
     yield from _fp8_errors(config, model)
     for key, other in frozen.items():

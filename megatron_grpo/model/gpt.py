@@ -41,6 +41,8 @@ class PackedGPT(GPTModel):
             vp_stage=vp_stage,
         )
         self.real_vocab = architecture.vocab
+        self.head: Tensor | None = None
+        """[h] A sequence classifier's. Its logit then stands in place of each score."""
         # Gemma rounds this factor to the weights' type.
         scale = torch.tensor(architecture.hidden**0.5).to(config.params_dtype).item()
         self._embedding_scale = scale if architecture.scaled_embedding else None
@@ -59,10 +61,12 @@ class PackedGPT(GPTModel):
 
     def _score(self, hidden: Tensor, pack: Pack, temperature: float) -> Scores:
         hidden = to_tensor_ranks(hidden, gather=self.config.sequence_parallel).squeeze(1).index_select(0, pack.rows)
+        if self.head is not None:
+            return Scores._make([self._join_context((hidden @ self.head).float(), pack)] * len(Scores._fields))
         weight, group = self.output_weight(), self.pg_collection.tp
         # With overlap, DDP must be handed each gradient, to know when a bucket is ready.
         total = None if self.config.no_sync_func else getattr(weight, "main_grad", None)
-        scores = token_logprobs(hidden, weight, pack.targets, temperature, self.real_vocab, group, total)
+        scores = token_logprobs(hidden, weight, pack.targets, temperature, self.real_vocab, group, total, pack.kept)
         return Scores._make(self._join_context(values, pack) for values in scores)
 
     def hidden_states(self, pack: Pack) -> Tensor:
@@ -73,7 +77,8 @@ class PackedGPT(GPTModel):
             embedded.requires_grad_()  # If it is frozen, activation checkpointing would skip the backward pass.
         rotations, dtype = {}, self.config.params_dtype
         for rope, (frequencies, factor) in self._frequencies.items():
-            frequencies = frequencies.to(pack.positions.device, non_blocking=True)
+            frequencies = frequencies.to(pack.positions.device)
+            self._frequencies[rope] = frequencies, factor
             angles = torch.outer(pack.positions.float(), frequencies).unsqueeze(1)
             if self.config.apply_rope_fusion:  # All layers then have this one.
                 whole = angles.repeat(1, 1, 2).unsqueeze(1)

@@ -18,6 +18,7 @@ from megatron_grpo.model.fp8.emulation import emulate
 from megatron_grpo.model.gpt import PackedGPT
 from megatron_grpo.model.kernels import choose_kernels, groups_experts
 from megatron_grpo.model.layers.logprobs import Scores
+from megatron_grpo.model.layers.routing_replay import RoutingReplay
 from megatron_grpo.model.lora import add_adapters, as_initial
 from megatron_grpo.model.packing.pack import Packed, build_pack, pack_length
 from megatron_grpo.model.packing.planner import pack_alignment
@@ -57,6 +58,7 @@ class ShardedModel:
                 emulate(linear, settings.fp8)
         # What the schedules call: the chunks, or the optimizer's DDP wrappers around them.
         self.modules: list[torch.nn.Module] = list(self.chunks)
+        self.routing_replay: RoutingReplay | None = None
         self.in_fp8 = bool(settings.fp8)
         self.data_rank: int = parallel_state.get_data_parallel_rank()
         self._context = parallel_state.get_context_parallel_group()
@@ -96,9 +98,12 @@ class ShardedModel:
         return self._run(microbatches, lambda _, scores: (scores.logprobs.sum(), scores), forward_only=True)
 
     def score_as_initial(self, microbatches: Sequence[Microbatch]) -> list[Scores]:
-        """As `score`, without what the adapter has learnt."""
+        """As a reference model would: without what the adapter has learnt, and by its own routing."""
+        replay, self.routing_replay = self.routing_replay, None
         with as_initial(self.adapters):
-            return self.score(microbatches)
+            scores = self.score(microbatches)
+        self.routing_replay = replay
+        return scores
 
     def keep_initial_adapter(self) -> None:
         for adapter in self.adapters:
@@ -120,6 +125,8 @@ class ShardedModel:
         def forward(indices: Iterator[int], module: torch.nn.Module) -> tuple[Any, Any]:
             index = next(indices)
             pack = build_pack(microbatches[index], alignment, self.device, context.rank(), context.size())
+            if self.routing_replay:
+                self.routing_replay.add_routes(pack.segments, microbatches[index])
             return module(pack, self._temperature), functools.partial(finish, index)
 
         pipeline = {}

@@ -82,13 +82,15 @@ class Objective(Stateful, abc.ABC):
             sums[side], sums[f"{side}/count"] = (old * share)[chosen], share[chosen]
         if inputs.teacher:
             sums |= {"teacher": old - inputs.teacher[0], "teacher/count": inputs.lengths}
+        if kept := [each.kept_counts for _, each, _ in inputs.rows if each.kept_counts is not None]:
+            sums |= {"kept": (counts := inputs.joined(kept, np.int64)), "kept/count": counts > 0}
         return sums
 
     def old_policy_metrics(self, sums: Mapping[str, float]) -> dict[str, float]:
         """A step's metrics on the policy from before its first update."""
         means = {name: sums[name] / sums[f"{name}/count"] for name in sums if sums.get(f"{name}/count")}
         metrics = {"logit_margin": means["above"] - means["below"] if {"above", "below"} <= means.keys() else 0.0}
-        named = {"mismatch": "rollout/logprob_mismatch", "teacher": "teacher/kl"}
+        named = {"mismatch": "rollout/logprob_mismatch", "teacher": "teacher/kl", "kept": "rollout/kept_tokens"}
         return metrics | {name: means[key] for key, name in named.items() if key in means}
 
 

@@ -6,13 +6,16 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
+import numpy as np
 
 from megatron_grpo.config import Config
 from megatron_grpo.errors import InputError
 from megatron_grpo.model.families import Architecture
-from megatron_grpo.rollout.records import Group, total_reward
-from megatron_grpo.serialization import decode_json
+from megatron_grpo.model.families.routes import route_shape
+from megatron_grpo.rollout.records import Completion, Group, total_reward
+from megatron_grpo.serialization import Routes, decode_json
 
+_MOST_KEPT = 2048  # The largest top_k, with its ties
 _FORMAT = " (a rollout file is uncompressed JSON Lines, in UTF-8)"
 
 
@@ -63,10 +66,12 @@ def _errors(group: Group, config: Config, model: Architecture) -> Iterator[str]:
             yield "a prompt or completion has no tokens"
         elif len(outside := ids[(ids < 0) | (ids >= vocab)]):
             yield f"token id {outside[0]} is outside the model's vocabulary of {vocab}"
+    if rollout.routing_replay and group.routes is not None:
+        yield from (f"the prompt {error}" for error in _route_errors(group.routes, len(group.prompt_ids), model))
     for number, completion in enumerate(group.completions, start=1):
         length = len(completion.token_ids)
         for name, array in (completion.arrays() | {"versions": group.staleness(completion)}).items():
-            if len(array) != length:
+            if len(array) != length and name != "kept_ids":
                 yield f"completion {number} has {length} tokens but {len(array)} {name}"
         if (group.staleness(completion) < 0).any():
             yield f"completion {number} needs one version for each token, none above the group's"
@@ -86,5 +91,31 @@ def _errors(group: Group, config: Config, model: Architecture) -> Iterator[str]:
             yield f"completion {number} and its prompt exceed the model's context of {model.context}"
         if completion.finish_reason is None:
             yield f"completion {number} needs a finish_reason of stop or length"
+        yield from (f"completion {number} {error}" for error in _kept_set_errors(completion, rollout.most_kept, vocab))
+        if rollout.routing_replay:
+            inputs = sum(len(ids[:-1]) for _, ids, _ in completion.branches())
+            yield from (f"completion {number} {error}" for error in _route_errors(completion.routes, inputs, model))
         for name in config.reward_weights.keys() - completion.rewards.keys():
             yield f"completion {number} has no reward named {name!r}, only {', '.join(completion.rewards) or 'none'}"
+
+
+def _kept_set_errors(completion: Completion, most_kept: int, vocab: int) -> Iterator[str]:
+    counts, ids = completion.kept_counts, completion.kept_ids
+    if counts is None and ids is None:
+        yield from ["has no kept_ids, which rollout.top_p, top_k and min_p need"] * bool(most_kept)
+    elif counts is None or ids is None or not ((counts > 0) & (counts <= _MOST_KEPT)).all() or counts.sum() != len(ids):
+        yield f"needs kept_counts from 1 to {_MOST_KEPT} that add up to the number of its kept_ids"
+    elif ids.min() < 0 or ids.max() >= vocab or (ids[counts.cumsum() - counts] != completion.token_ids).any():
+        yield "needs kept_ids within the vocabulary, with each token first in its own set"
+    elif len(np.unique(np.arange(len(counts)).repeat(counts) * vocab + ids)) < len(ids):
+        yield "has a token twice in one set of its kept_ids"
+
+
+def _route_errors(routes: Routes | None, tokens: int, model: Architecture) -> Iterator[str]:
+    shape = tokens, *route_shape(model)
+    if routes is None:
+        yield "has no routes, which rollout.routing_replay needs"
+    elif routes.shape != shape and (tokens or routes.size):
+        yield f"has routes of the shape {routes.shape}, and this model needs {shape}"
+    elif routes.max(initial=0) >= model.experts or not np.diff(np.sort(routes)).all():
+        yield f"needs routes that name different experts, below {model.experts}"

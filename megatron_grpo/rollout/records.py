@@ -1,5 +1,6 @@
 """What generation produces. Token ids are the truth: text is decoded for rewards and never encoded again."""
 
+import itertools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
@@ -8,7 +9,7 @@ import msgspec
 import numpy as np
 
 from megatron_grpo.errors import InputError
-from megatron_grpo.serialization import Floats, Ints
+from megatron_grpo.serialization import Floats, Ints, Routes
 
 Rewards = dict[str, float | None]
 FinishReason = Literal["stop", "length"]
@@ -27,6 +28,10 @@ class TokenData(msgspec.Struct, omit_defaults=True):
     """The engine's log-probs, after temperature."""
     versions: Ints | None = None
     """The policy version that sampled each token. None means the group's."""
+    kept_counts: Ints | None = None
+    """With top-p, top-k or min-p, the size of each token's kept set: the tokens that the engine could choose."""
+    kept_ids: Ints | None = None
+    """Those sets end to end, each with the sampled token first. Only this array has several rows for a token."""
 
     def arrays(self) -> dict[str, Any]:
         return {name: array for name in TokenData.__struct_fields__ if (array := getattr(self, name)) is not None}
@@ -68,6 +73,10 @@ class Completion(TokenData, kw_only=True):
     environment_reward: float | None = None
     values: list[tuple[int, float]] = []
     """For each reasoning step, the number of tokens before it and the estimated value there."""
+    routes: Routes | None = None
+    """The engine's experts for the tokens after the prompt, read ones included. A sequence's last token has none."""
+    logged: dict[str, Any] = {}
+    """What reward functions gave to `log_extra`."""
 
     @classmethod
     def started(cls) -> "Completion":
@@ -83,6 +92,20 @@ class Completion(TokenData, kw_only=True):
         for turn in self.turns:
             ids, done = turn.context(np.concatenate([ids, self.token_ids[done : turn.start]]), prompt_ids), turn.start
         return np.concatenate([ids, self.token_ids[done:]])
+
+    def branches(self) -> list[tuple[bool, Ints, Ints]]:
+        """For each of its sequences: whether it follows the prompt, its tokens, and where the model's own stand."""
+        branches, length = [(True, [NO_IDS], [NO_IDS])], 0
+        turns = [Turn(0, NO_IDS), *self.turns, Turn(len(self.token_ids), NO_IDS)]
+        for turn, following in itertools.pairwise(turns):
+            if turn.follows != "history":
+                branches.append((turn.follows == "prompt", [], []))
+                length = 0
+            written = self.token_ids[turn.start : following.start]
+            length += len(turn.token_ids) + len(written)
+            branches[-1][1].extend([turn.token_ids, written])
+            branches[-1][2].append(np.arange(length - len(written), length, dtype=np.int32))
+        return [(after_prompt, np.concatenate(ids), np.concatenate(own)) for after_prompt, ids, own in branches]
 
     def last_text(self, decode: Callable[[list[int]], str]) -> str:
         """All its text, or in a conversation that of the last message."""
@@ -118,6 +141,16 @@ class Group(msgspec.Struct, omit_defaults=True):
     completions: list[Completion]
     version: int = 0
     """The policy's version at that step: the number of earlier steps that had a batch."""
+    routes: Routes | None = None
+    """The engine's experts for the prompt's tokens."""
+
+    def note_routes(self, completion: Completion, routes: Routes) -> None:
+        """Keep the engine's routes for the whole of a completion's latest sequence, in place of any earlier ones."""
+        *earlier, (after_prompt, _, _) = completion.branches()
+        shared, start = len(self.prompt_ids) * after_prompt, sum(len(ids[:-1]) for _, ids, _ in earlier)
+        self.routes = routes[:shared].copy() if shared else self.routes
+        before = [] if completion.routes is None else [completion.routes[:start]]
+        completion.routes = np.concatenate([*before, routes[shared:]])
 
     def staleness(self, completion: Completion) -> Ints:
         """[tokens] The policy versions by which each of a completion's tokens lags."""

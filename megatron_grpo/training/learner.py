@@ -18,6 +18,7 @@ from megatron_grpo.launch.job import Job
 from megatron_grpo.model.fp8.delayed_scaling import DelayedScales, History
 from megatron_grpo.model.layers.aux_loss import RouterAuxLoss
 from megatron_grpo.model.layers.logprobs import Scores
+from megatron_grpo.model.layers.routing_replay import RoutingReplay
 from megatron_grpo.model.offload import OffloadedState
 from megatron_grpo.model.optimizer import Optimizer, learning_rate
 from megatron_grpo.model.sharded import ShardedModel
@@ -62,6 +63,8 @@ class Learner:
             )
         if config.teacher.path:
             self.teacher = load_frozen(job, world, "teacher")
+        if config.rollout.routing_replay:  # First, so that the auxiliary loss counts the experts that are used.
+            self.policy.routing_replay = RoutingReplay(self.policy.layers(), job.architecture)
         if config.loss.router_aux_loss_coef:
             self._aux_loss = RouterAuxLoss(self.policy.layers(), job.architecture.experts, world.device)
         if config.model.fp8 == "delayed":
@@ -79,12 +82,15 @@ class Learner:
         if self._scales and not self._scales.started:
             self._scales.start(functools.partial(self._trial_pass, minibatches[0]))
         probed = self._probe_sums(batch.probes) if batch.probes else []
+        if self.policy.routing_replay:
+            self.policy.routing_replay.counting = True
         self._score_before_updates(minibatches)
         settings = self._config.optimizer
         per_step = settings.steps_per_generation * settings.num_iterations
-        results = []
+        results, routing = [], dict[str, float]()
         for number, minibatch in enumerate(minibatches * settings.num_iterations, start=(step - 1) * per_step):
             results.append(self._update(minibatch, learning_rate(settings, number, per_step * steps)))
+            routing |= self._routing_mismatch()
         self.optimizer.gather_weights()
         if self._scales:
             self._scales.end_step()
@@ -96,6 +102,7 @@ class Learner:
             **{name: statistics.fmean(result.get(name, 0.0) for result in done) for name in names},
             **self._objective.old_policy_metrics(self._total(itertools.chain(trained, probed))),
             **self._work(minibatches),
+            **routing,
             "skipped_updates": len(results) - len(done),
         }
         return means, [result or {} for result in results]
@@ -193,6 +200,13 @@ class Learner:
         """Sum |engine - trainer| log-probs over the probe groups. Only the last pipeline stage has them."""
         microbatches, inputs = zip(*pack_probes(probes, self._job, self.policy), strict=True)
         return [mismatch_sums(inputs[i], scores.logprobs) for i, scores in enumerate(self.policy.score(microbatches))]
+
+    def _routing_mismatch(self) -> dict[str, float]:
+        """Once a step, after the passes from before its first update, which cover each micro-batch."""
+        if not (self.policy.routing_replay and self.policy.routing_replay.counting):
+            return {}
+        counts = self._world.all_reduce(self.policy.routing_replay.take_counts())
+        return {"rollout/routing_mismatch": counts["rerouted"] / max(1, counts["tokens"])}
 
     def _work(self, minibatches: list[Minibatch]) -> dict[str, float]:
         """The completion tokens trained on, and the FLOPs that the step's passes need at the least."""

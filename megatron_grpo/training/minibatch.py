@@ -9,6 +9,7 @@ import numpy as np
 
 from megatron_grpo.launch.job import Job
 from megatron_grpo.metrics.speed import forward_flops
+from megatron_grpo.model.packing.pack import Packed
 from megatron_grpo.model.packing.planner import Item, by_group, pack_alignment, plan_microbatches
 from megatron_grpo.model.sharded import Microbatch, ShardedModel
 from megatron_grpo.objective.advantages import completion_advantages
@@ -96,7 +97,7 @@ def _assemble(
     for run in by_group(part):
         group = groups[run[0].group]
         own = [(group, group.completions[m], advantage) for item in run for m, advantage in units[item].items()]
-        microbatch.append((group.prompt_ids, [completion for _, completion, _ in own]))
+        microbatch.append(Packed(group.prompt_ids, [completion for _, completion, _ in own], group.routes))
         rows += own
     return microbatch, LossInputs(rows, job.config.advantage, model.device)
 

@@ -35,16 +35,25 @@ def token_logprobs(
     vocab: int,
     group: dist.ProcessGroup | None,
     total: Tensor | None = None,
+    kept: Tensor | None = None,
 ) -> Scores:
     """From hidden [n, h], this rank's rows of the output layer [v, h], and targets [n].
 
     Rows past `vocab` are padding and take no part. The gradient of `hidden` is this rank's share. That of
-    `weight` is added to `total`, if given, which spares a tensor of its size.
+    `weight` is added to `total`, if given, which spares a tensor of its size. With `kept` [n, k], as in
+    `Pack`, each log-prob is normalised over its kept set. The entropy is always that of the whole vocabulary.
     """
     first = group.rank() * len(weight) if group else 0
     real_rows = max(0, min(len(weight), vocab - first))
-    *scores, logit_sum = _LogProbs.apply(hidden, weight, targets - first, temperature, real_rows, group, total)
-    return Scores._make([*scores, logit_sum / vocab])
+    options = temperature, real_rows, group, total
+    columns = None if kept is None else kept.long() - first
+    logprobs, entropy, likeliest, logit_sum, logits = _LogProbs.apply(
+        hidden, weight, targets - first, columns, *options
+    )
+    if kept is not None:
+        within = logits.masked_fill(kept < 0, torch.finfo(logits.dtype).min).log_softmax(1)[:, 0]
+        logprobs = torch.where(kept[:, 0] < 0, logprobs, within)
+    return Scores(logprobs, entropy, likeliest, logit_sum / vocab)
 
 
 def _blocks(hidden: Tensor, weight: Tensor, targets: Tensor, real_rows: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
@@ -54,6 +63,12 @@ def _blocks(hidden: Tensor, weight: Tensor, targets: Tensor, real_rows: int) -> 
     for start in range(0, real_rows, width):
         rows = slice(start, min(start + width, real_rows))
         yield rows, hidden @ weight[rows].T, targets - start
+
+
+def _inside(columns: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
+    """Columns of this rank's logits as columns of a block, clamped, and whether each is inside it."""
+    clamped = columns.clamp(rows.start, rows.stop - 1)
+    return clamped - rows.start, clamped == columns
 
 
 def _tempered(logits: Tensor, temperature: float) -> Tensor:
@@ -95,36 +110,45 @@ def _merge(parts: Tensor) -> Tensor:
 class _LogProbs(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, *options: Any) -> tuple[Tensor, ...]:
-        temperature, real_rows, group, total = options
+        kept, temperature, real_rows, group, total = options
         # Float64 keeps the rounding of hundreds of merges out of the entropy.
         merged = hidden.new_zeros(5, len(hidden), dtype=torch.float64)
         merged[0] = merged[3] = torch.finfo(torch.float32).min
-        for _, logits, columns in _blocks(hidden, weight, targets, real_rows):
+        kept_logits = hidden.new_zeros(0 if kept is None else kept.shape, dtype=torch.float32)
+        for rows, logits, columns in _blocks(hidden, weight, targets, real_rows):
+            if kept is not None:
+                places, inside = _inside(kept, rows)
+                kept_logits += logits.gather(1, places) * inside
             merged = _merge(torch.stack([merged, _block_statistics(logits, columns, temperature)]))
         if group and group.size() > 1 and len(hidden):
             shards = [torch.empty_like(merged) for _ in range(group.size())]
             dist.all_gather(shards, merged, group=group)
             merged = _merge(torch.stack(shards))
+            if kept is not None:
+                dist.all_reduce(kept_logits, group=group)
         normalizer, expected, chosen, peak, logit_sum = merged
-        ctx.save_for_backward(hidden, weight, targets, normalizer.float(), expected.float())
+        ctx.save_for_backward(hidden, weight, targets, kept, normalizer.float(), expected.float())
         ctx.temperature, ctx.real_rows, ctx.total = temperature, real_rows, total
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*(notes := ((chosen >= peak).float(), logit_sum.float())))
-        return (chosen - normalizer).float(), (normalizer - expected).float(), *notes
+        return (chosen - normalizer).float(), (normalizer - expected).float(), *notes, kept_logits / temperature
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
-        hidden, weight, targets, normalizer, expected = ctx.saved_tensors
-        by_logprob, by_entropy, *_ = grads
+        hidden, weight, targets, kept, normalizer, expected = ctx.saved_tensors
+        by_logprob, by_entropy, *_, by_kept = grads
         by_logprob = torch.zeros_like(normalizer) if by_logprob is None else by_logprob
         grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         grad_weight = torch.zeros_like(weight) if ctx.total is None and ctx.needs_input_grad[1] else ctx.total
         for rows, logits, columns in _blocks(hidden, weight, targets, ctx.real_rows):
             grad = _block_gradient(logits, columns, ctx.temperature, normalizer, expected, by_logprob, by_entropy)
+            if by_kept is not None:
+                places, inside = _inside(kept, rows)
+                grad.scatter_add_(1, places, (by_kept * inside / ctx.temperature).to(grad.dtype))
             _add_product(grad_hidden, grad, weight[rows])
             if grad_weight is not None:
                 _add_product(grad_weight[rows], grad.T, hidden)
-        return grad_hidden.to(hidden.dtype), grad_weight if ctx.total is None else None, *[None] * 5
+        return grad_hidden.to(hidden.dtype), grad_weight if ctx.total is None else None, *[None] * 6
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:

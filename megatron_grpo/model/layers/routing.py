@@ -21,17 +21,24 @@ def route_by_sigmoid(router: Any, part: Experts) -> None:
 def _route(router: Any, part: Experts, logits: Tensor, **_: Any) -> tuple[Tensor, Tensor]:
     """logits [tokens, 1, E] -> the chosen experts' weights and the choice, [tokens, E] each."""
     assert part.sigmoid
-    groups, chosen_groups, factor = part.sigmoid
+    groups, chosen_groups = part.sigmoid.groups, part.sigmoid.chosen_groups
     scores = logits.view(-1, part.count).sigmoid()
     merit = (scores.detach() + router.expert_bias).view(len(scores), groups, -1)
     if chosen_groups < groups:  # A group counts by its two best experts.
         best = _best(merit.topk(2).values.sum(2), chosen_groups)
         merit = merit.masked_fill(~best.unsqueeze(2), -torch.inf)
     chosen = _best(merit.flatten(1), part.per_token)
-    weights = scores * chosen
+    return expert_weights(part, logits.view(-1, part.count), chosen), chosen
+
+
+def expert_weights(part: Experts, logits: Tensor, chosen: Tensor) -> Tensor:
+    """[tokens, E] The weights of the chosen experts, whether or not they are the best, and 0 for the others."""
+    if not part.sigmoid:
+        return logits.masked_fill(~chosen, -torch.inf).softmax(1) if part.normalize else logits.softmax(1) * chosen
+    weights = logits.sigmoid() * chosen
     if part.normalize:
         weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
-    return weights * factor, chosen
+    return weights * part.sigmoid.factor
 
 
 def _best(values: Tensor, count: int) -> Tensor:

@@ -78,6 +78,7 @@ class Row:
         if ranks > 1:
             shares = [[range(i * size, (i + 1) * size) for i in (r, 2 * ranks - 1 - r)] for r in range(ranks)]
         self.chunks, self._gathered = shares[rank], [chunk for share in shares for chunk in share]
+        self.tokens = tokens
         self._longest = max(len(span.prefix) + len(span.tokens) for span in spans)
         self._calls: dict[int | None, list[Call]] = {None: self._whole_calls()}
         self._recurrences: dict[int, Recurrence] = {}

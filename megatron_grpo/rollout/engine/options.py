@@ -1,16 +1,20 @@
 """From a job's settings to vLLM's `EngineArgs`, on a GPU and on a CPU."""
 
+import dataclasses
 import functools
 import math
+import os
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from megatron_grpo.errors import InputError
 from megatron_grpo.launch.job import Job
 from megatron_grpo.model.families import Architecture
 from megatron_grpo.model.families.parts.attention import DeltaNet, LatentAttention
 from megatron_grpo.model.families.parts.mlp import Experts
+from megatron_grpo.rollout.engine.request import logprobs_needed
 from megatron_grpo.rollout.engine.weights import engine_dtype, lora_options
 
 _CPU_BLOCK_TOKENS = 32  # Smaller than vLLM's default, so that a group shares short prompts too.
@@ -22,6 +26,23 @@ _EXPERT_ALIGNMENT = 128
 # What the trainer leaves out of FP8. A rounded router would choose other experts.
 _UNQUANTISED = ["*.mlp.gate", "*.block_sparse_moe.gate", "*.mlp.router", "*.shared_expert_gate", "*.conv1d"]
 _UNQUANTISED += ["*.in_proj_ba", "*.in_proj_[ba]", "*.fused_qkv_a_proj", "*.q_a_proj", "*.kv_a_proj_with_mqa"]
+
+
+def engine_config(job: Job, max_length: int, on_gpu: bool) -> Any:
+    """vLLM's `VllmConfig`."""
+    from vllm import EngineArgs
+    from vllm.usage.usage_lib import UsageContext
+
+    own = job.config.rollout.vllm_kwargs
+    if unknown := sorted(own.keys() - {each.name for each in dataclasses.fields(EngineArgs)}):
+        raise InputError(f"rollout.vllm_kwargs has {unknown[0]}, which is no argument of vLLM's EngineArgs")
+    try:
+        # `LLM()`'s defaults suit the device. With any other context, an engine step has only 2,048 tokens.
+        return EngineArgs(**engine_options(job, max_length, on_gpu)).create_engine_config(UsageContext.LLM_CLASS)
+    except (ValueError, TypeError) as error:
+        if not own:
+            raise
+        raise InputError(f"vLLM refuses its settings, with rollout.vllm_kwargs {', '.join(own)}: {error}") from None
 
 
 def engine_options(job: Job, max_length: int, on_gpu: bool) -> dict[str, Any]:
@@ -50,6 +71,13 @@ def engine_options(job: Job, max_length: int, on_gpu: bool) -> dict[str, Any]:
     options.update(_gpu_options(job) if on_gpu else _cpu_options(job, max_length))
     if rollout.vllm_kv_cache_gib:
         options["kv_cache_memory_bytes"] = int(rollout.vllm_kv_cache_gib * 2**30)
+    if rollout.most_kept:
+        options["max_logprobs"] = logprobs_needed(rollout.most_kept, job.architecture.vocab)
+    if rollout.routing_replay and job.training and (on_gpu or os.environ.get("VLLM_USE_V2_MODEL_RUNNER") == "1"):
+        options["enable_return_routed_experts"] = True
+    for name, value in rollout.vllm_kwargs.items():
+        ours = options.get(name)
+        options[name] = ours | value if isinstance(ours, dict) and isinstance(value, dict) else value
     return options
 
 

@@ -12,7 +12,8 @@ from megatron_grpo.data.rows import Row
 from megatron_grpo.data.tokenizer import Tokenizer
 from megatron_grpo.rewards.calling import Request
 from megatron_grpo.rewards.pool import RewardPool, Scored
-from megatron_grpo.rollout.engine.vllm_engine import Decoding, Engine, Generated
+from megatron_grpo.rollout.engine.request import Decoding, Generated
+from megatron_grpo.rollout.engine.vllm_engine import Engine
 from megatron_grpo.rollout.environments.conversation import Conversations, forked
 from megatron_grpo.rollout.environments.scheduler import ConversationScheduler, NextTurn, Place
 from megatron_grpo.rollout.records import NO_IDS, Completion, Group, TokenData
@@ -176,6 +177,8 @@ class Replica:
         position, member = place = self._running.pop(generated.request)
         completion = self.groups[position].completions[member]
         completion.extend(generated.tokens)
+        if generated.routes is not None:
+            self.groups[position].note_routes(completion, generated.routes)
         if generated.finish_reason and self.resources.multi_turn:
             self._waiting.add(place)
             if self._scheduler:
@@ -197,7 +200,8 @@ class Replica:
         seed = int.from_bytes(hashlib.blake2b(key.encode(), digest_size=7).digest())
         context = completion.context(group.prompt_ids)
         left = min(decoding.max_tokens - len(completion.token_ids), self.resources.max_length - len(context))
-        self._engine.add(request, context, replace(decoding, max_tokens=left), seed, self._version)
+        written = len(completion.token_ids) - (completion.turns[-1].start if completion.turns else 0)
+        self._engine.add(request, context, replace(decoding, max_tokens=left), seed, self._version, written)
         self._running[request] = position, member
 
     def _score_if_finished(self, position: int) -> None:

@@ -4,9 +4,9 @@ import contextlib
 import itertools
 import tempfile
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,49 +20,40 @@ from megatron_grpo.compat.vllm import (
     loading_sinks,
     repack_output_layer,
 )
+from megatron_grpo.compat.vllm_outputs import RouteRecorder, drop_impossible_logprobs
 from megatron_grpo.errors import GRPOError, InputError
 from megatron_grpo.launch.job import Job
 from megatron_grpo.launch.watchdog import Watchdog
+from megatron_grpo.model.families.routes import routed_layers
 from megatron_grpo.model.weights.adapter import merged, peft_files, without_adapter
 from megatron_grpo.model.weights.fusion import engine_tensors
-from megatron_grpo.rollout.engine.options import engine_options
+from megatron_grpo.rollout.engine.options import engine_config
+from megatron_grpo.rollout.engine.request import Decoding, Generated, Request, StopStrings, logprobs_needed
 from megatron_grpo.rollout.engine.weights import takes_adapter
-from megatron_grpo.rollout.records import FinishReason, TokenData
+from megatron_grpo.rollout.records import FinishReason
 from megatron_grpo.serialization import Ints
-
-
-@dataclass(frozen=True)
-class Decoding:
-    """Arguments of vLLM's `SamplingParams`."""
-
-    max_tokens: int
-    temperature: float
-    top_p: float = 1.0
-    top_k: int = 0
-
-
-class Generated(NamedTuple):
-    """All that one request wrote."""
-
-    request: str
-    tokens: TokenData
-    finish_reason: FinishReason | None
-    """None if it was aborted."""
 
 
 class Engine:
     """One rank of a replica. All ranks of a replica must make the same calls in the same order."""
 
-    def __init__(self, job: Job, max_length: int, stop_ids: Iterable[int], watchdog: Watchdog, name: str) -> None:
+    def __init__(
+        self,
+        job: Job,
+        max_length: int,
+        stop_ids: Iterable[int],
+        stop: StopStrings | None,
+        watchdog: Watchdog,
+        name: str,
+    ) -> None:
         """`name` is the same on a replica's ranks, and apart from any other replica's or job's."""
-        from vllm import EngineArgs, LLMEngine
-        from vllm.usage.usage_lib import UsageContext
+        from vllm import LLMEngine
         from vllm.v1.executor.uniproc_executor import ExecutorWithExternalLauncher
 
         self._watchdog, self._stop_ids, self._model = watchdog, sorted(stop_ids), job.architecture
         self._asleep, self._on_cpu = False, not torch.cuda.is_available()
-        self._requests: dict[str, tuple[int, list[int], list[float]]] = {}
-        """Each running request's policy version, and its tokens and log-probs so far."""
+        self._requests: dict[str, Request] = {}
+        self._stop = stop
         self._takes_adapter = takes_adapter(job)
         self._adapter: Any = None
         """vLLM's `LoRARequest` for the latest adapter."""
@@ -70,20 +61,23 @@ class Engine:
         inspect_in_process()
         do_without_torchvision()
         with cpu_executor(name) if self._on_cpu else contextlib.nullcontext(ExecutorWithExternalLauncher) as executor:
-            arguments = EngineArgs(**engine_options(job, max_length, not self._on_cpu))
-            # `LLM()`'s defaults suit the device. With any other context, an engine step has only 2,048 tokens.
-            self._engine = LLMEngine(arguments.create_engine_config(UsageContext.LLM_CLASS), executor, log_stats=False)
+            self._engine = LLMEngine(engine_config(job, max_length, not self._on_cpu), executor, log_stats=False)
+        self._routes = RouteRecorder(self._engine) if job.config.rollout.routing_replay and job.training else None
+        if job.config.rollout.most_kept:
+            drop_impossible_logprobs()
 
-    def add(self, request: str, context: Ints, decoding: Decoding, seed: int, version: int) -> None:
-        """Start a request. `version` is that of the weights in the engine, which each of its tokens records."""
+    def add(self, request: str, context: Ints, decoding: Decoding, seed: int, version: int, written: int = 0) -> None:
+        """Start a request under the weights of `version`. The turn's first `written` tokens end its context."""
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
-        outputs: dict[str, Any] = {"logprobs": 0, "detokenize": False, "output_kind": RequestOutputKind.DELTA}
-        parameters = SamplingParams(**vars(decoding), **outputs, seed=seed, stop_token_ids=self._stop_ids)
-        self._engine.add_request(
-            request, {"prompt_token_ids": context.tolist()}, parameters, lora_request=self._adapter
-        )
-        self._requests[request] = version, [], []
+        sampling = dict(vars(decoding))
+        top = logprobs_needed(decoding.top_k, self._model.vocab) if sampling.pop("trained") else 0
+        outputs: dict[str, Any] = {"flat_logprobs": True, "detokenize": False, "output_kind": RequestOutputKind.DELTA}
+        parameters = SamplingParams(**sampling, **outputs, logprobs=top, seed=seed, stop_token_ids=self._stop_ids)
+        ids = context.tolist()
+        name = self._engine.add_request(request, {"prompt_token_ids": ids}, parameters, lora_request=self._adapter)
+        routes = self._routes.chunks(name) if self._routes and decoding.trained else None
+        self._requests[request] = Request(version, ids[-written - 1 :] if self._stop else [], bool(top), routes)
 
     def step(self) -> list[Generated]:
         """Run one engine step, and return the requests that ended in it."""
@@ -91,13 +85,16 @@ class Engine:
             outputs: list[Any] = self._engine.step()
         ended = []
         for output in outputs:
-            (new,), (_, ids, logprobs) = output.outputs, self._requests[output.request_id]
+            (new,), request = output.outputs, self._requests[output.request_id]
             if new.finish_reason not in (None, "stop", "length"):
                 raise GRPOError(f"vLLM ended a request with the reason {new.finish_reason!r}")
-            ids += new.token_ids
-            logprobs += [choices[token].logprob for token, choices in zip(new.token_ids, new.logprobs, strict=True)]
-            if new.finish_reason:
-                ended.append(self._take(output.request_id, new.finish_reason))
+            for place, token in enumerate(new.token_ids):
+                request.append(token, new.logprobs, place)
+            stopped = self._stop and request.ends_in(self._stop)
+            if stopped and not new.finish_reason:
+                self._engine.abort_request([output.request_id])
+            if stopped or new.finish_reason:
+                ended.append(self._take(output.request_id, "stop" if stopped else new.finish_reason))
         return ended
 
     def abort(self, requests: list[str]) -> list[Generated]:
@@ -129,6 +126,8 @@ class Engine:
     def clear_cache(self) -> None:
         if not self._engine.reset_prefix_cache():
             raise GRPOError("vLLM could not clear its prefix cache, which holds results of the old weights")
+        if self._routes:
+            self._routes.clear_cache()
 
     def close(self) -> None:
         """Shut vLLM down, which also destroys torch's default process group."""
@@ -157,10 +156,11 @@ class Engine:
             self._adapter = LoRARequest(f"policy-{number}", number, folder)
             self._engine.add_lora(self._adapter)
 
-    def _take(self, request: str, finish_reason: FinishReason | None) -> Generated:
-        version, ids, logprobs = self._requests.pop(request)
-        arrays = np.array(ids, np.int32), np.array(logprobs, np.float32), np.full(len(ids), version, np.int32)
-        return Generated(request, TokenData(*arrays), finish_reason)
+    def _take(self, name: str, finish_reason: FinishReason | None) -> Generated:
+        request, routes = self._requests.pop(name), None
+        if request.ids and request.route_chunks:
+            routes = np.concatenate(request.route_chunks)[:, routed_layers(self._model)]
+        return Generated(name, request.tokens(), finish_reason, routes)
 
 
 def _check_build(device: str) -> None:

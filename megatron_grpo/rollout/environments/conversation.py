@@ -47,7 +47,9 @@ class Conversations:
             ending: FinishReason = yield turn
             counts["environment/turns"] += 1
             own = completion.token_ids[turn.start :].tolist()
-            said = self._tokenizer.decode(own[:-1] if ending == "stop" else own)
+            closed = own[-1] in self._stop_ids  # Else a stop string or a limit has ended the turn.
+            said = self._tokenizer.decode(own[:-1] if closed else own)
+            own += [] if closed else [self._tokenizer.end_id or min(self._stop_ids)]
             may_call = self._has_tools and ending == "stop"
             reply = self._tokenizer.read_reply(own, history) if may_call else Reply(said, [])
             calls, listed = reply.calls, _structured(reply, counts["tools/call_frequency"])
@@ -79,7 +81,7 @@ class Conversations:
                 completion.failed = True
                 break
             start = len(completion.token_ids)
-            if (added := self._added(before, said, rendered, structured)) is None:
+            if (added := self._added(before, said, rendered, structured, closed)) is None:
                 turn = forked(start, self._encode(rendered), group.prompt_ids)
             else:
                 turn = Turn(start, added)
@@ -105,8 +107,8 @@ class Conversations:
             self.pool.give_up(key, f"the chat template rejects the conversation: {error!s:.500}")
             return None
 
-    def _added(self, old: str, said: str, new: str, structured: bool) -> Ints | None:
-        """The tokens after the model's end token. None if the environment or the template has changed what is behind.
+    def _added(self, old: str, said: str, new: str, structured: bool, closed: bool) -> Ints | None:
+        """The tokens after the model's own. None if the environment or the template has changed what is behind.
 
         A template writes structured calls in a layout of its own. That is no change: the model's tokens stay.
         """
@@ -115,10 +117,10 @@ class Conversations:
         rest = new.removeprefix(old).lstrip()
         if structured and ("</think>" in rest or "</think>" not in said):
             ids = self._encode(rest)
-            return next((ids[place + 1 :] for place, token in enumerate(ids) if token in self._stop_ids), None)
+            return next((ids[place + closed :] for place, token in enumerate(ids) if token in self._stop_ids), None)
         ids = self._encode(rest.removeprefix(said.strip()).lstrip())
-        # The model has written that end token, or one like it.
-        return ids[1:] if rest.startswith(said.strip()) and len(ids) and ids[0] in self._stop_ids else None
+        # If it has `closed` its turn, the model has written that end token, or one like it.
+        return ids[int(closed) :] if rest.startswith(said.strip()) and len(ids) and ids[0] in self._stop_ids else None
 
 
 def _structured(reply: Reply, earlier: int) -> list[dict[str, Any]]:

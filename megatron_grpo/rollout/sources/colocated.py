@@ -3,6 +3,7 @@
 import itertools
 import time
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 import msgspec
@@ -18,7 +19,7 @@ from megatron_grpo.rewards.answers import vote
 from megatron_grpo.rewards.pool import check_failure_rate
 from megatron_grpo.rollout.engine.coordinator import Coordinator, Times
 from megatron_grpo.rollout.engine.replica import Replica, Task
-from megatron_grpo.rollout.engine.vllm_engine import Decoding, Generated
+from megatron_grpo.rollout.engine.request import Decoding, Generated
 from megatron_grpo.rollout.records import Batch, Completion, Group, GroupSummary, Sample
 from megatron_grpo.rollout.sources.base import BatchSource
 from megatron_grpo.rollout.sources.eval_metrics import evaluation_metrics
@@ -49,7 +50,8 @@ class ColocatedSource(BatchSource):
         """Of the batch under way, if there is one."""
 
         self.length = config.run_length(prompts.sizes)
-        decoding = Decoding(rollout.max_completion_length, rollout.temperature)
+        sampling = rollout.temperature, rollout.top_p, rollout.most_kept, rollout.min_p
+        decoding = Decoding(rollout.max_completion_length, *sampling, trained=True)
         task = Task(prompts, decoding, str(config.seed), self._metrics.filter.judge, self.length.steps)
         self._replica, stream = (
             Replica(task, resources),
@@ -100,7 +102,7 @@ class ColocatedSource(BatchSource):
             self._report.notice(f"A completion is right when {rule} is at least {least}. eval.reward chooses another.")
         self._evaluated = True
         controller = plain_controller(config.rollout, len(rows), settings.num_generations)
-        decoding = Decoding(length, temperature, settings.top_p, settings.top_k)
+        decoding = Decoding(length, temperature, settings.top_p, settings.top_k, settings.min_p)
         replica = Replica(Task(rows, decoding, f"{config.seed}/eval", keep_all, self.length.steps), self._resources)
         replica.resume(steps_done, 0)
         self._replica.pause()
@@ -123,10 +125,13 @@ class ColocatedSource(BatchSource):
         self._replica.pause()
         for member in range(_PROBE_COMPLETIONS):
             seed = (step * coordinator.replicas + coordinator.replica) * _PROBE_COMPLETIONS + member
-            self._engine.add(f"probe.{member}", ids, Decoding(room, self._config.rollout.temperature), seed, 0)
+            self._engine.add(f"probe.{member}", ids, replace(self._replica.task.decoding, max_tokens=room), seed, 0)
         while len(ended) < _PROBE_COMPLETIONS:
             ended += self._engine.step()
         group = Group(0, ids, [Completion(**each.tokens.arrays(), finish_reason="stop", rewards={}) for each in ended])
+        for completion, each in zip(group.completions, ended, strict=True):
+            if each.routes is not None:
+                group.note_routes(completion, each.routes)
         return list(filter(None, self._world.all_gather_object(group if coordinator.leads else None, Group | None)))
 
     def state_dict(self) -> dict[str, Any]:

@@ -22,6 +22,7 @@ from megatron_grpo.rewards.classifier import RewardModel
 from megatron_grpo.rewards.pool import RewardPool
 from megatron_grpo.rollout.engine.coordinator import Coordinator
 from megatron_grpo.rollout.engine.replica import RolloutResources
+from megatron_grpo.rollout.engine.request import StopStrings
 from megatron_grpo.rollout.engine.vllm_engine import Engine
 from megatron_grpo.rollout.environments.conversation import Conversations
 from megatron_grpo.rollout.environments.pool import EnvironmentPool
@@ -53,7 +54,8 @@ def set_up(
     max_length = context if multi_turn else max(prompts.longest, held_out.longest) + room
     stop_ids = {i for i in (*job.architecture.stop_ids, tokenizer.end_id) if i is not None}
     name = f"{world.from_first_rank(lambda: uuid.uuid4().hex, str)}-{coordinator.replica}-"
-    engine = Engine(job, max_length, stop_ids, watchdog, name)
+    stop = StopStrings(config.rollout.stop, tokenizer.decode) if config.rollout.stop else None
+    engine = Engine(job, max_length, stop_ids, stop, watchdog, name)
     turns = config.environment.max_turns
     conversations = Conversations(environments, tokenizer, stop_ids, max_length, turns) if environments else None
     return RolloutResources(engine, tokenizer, max_length, multi_turn, rewards, conversations), prompts, held_out

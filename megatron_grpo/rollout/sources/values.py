@@ -37,12 +37,13 @@ class ValueEstimator:
                     places[n] = states.setdefault((position, completion.token_ids[:n].tobytes()), len(states))
                     if places[n] == len(rows):
                         rows.append(holder.rows[position])
-                        prefixes.append(TokenData(**{name: array[:n] for name, array in completion.arrays().items()}))
+                        prefixes.append(TokenData(completion.token_ids[:n], completion.logprobs[:n]))
         if not states:
             return {}
         controller = plain_controller(self.rollout, len(states), self.settings.continuations)
         seed = f"{holder.task.seed}/values/{step}/{self.coordinator.replica}"
-        task = replace(holder.task, rows=rows, prefixes=prefixes, seed=seed, judge=keep_all)
+        decoding = replace(holder.task.decoding, trained=False)
+        task = replace(holder.task, decoding=decoding, rows=rows, prefixes=prefixes, seed=seed, judge=keep_all)
         replica = Replica(task, holder.resources)
         replica.resume(step - 1, 0)
         self.coordinator.generate(controller, replica, Times(), alone=True)
