@@ -202,3 +202,19 @@ def leaks_a_variable(**_):
 class Greeter:
     def reset(self, **_):
         return " Welcome."
+
+
+def logs_extras(completion_ids, log_extra):
+    log_extra("first", [ids[0] for ids in completion_ids])
+    return [sum(ids) % 10 / 10 for ids in completion_ids]
+
+
+def logs_odd_extras(completions, log_extra):
+    import numpy as np
+
+    log_extra("array", np.float32([0.5, np.nan]))
+    log_extra("nested", [{"a": [1]}, {1}])
+    log_extra("odd", ["half \ud83d", np.True_])
+    log_extra("big", [2**70, "x" * 100_000])
+    log_extra("wrong", [1, 2, 3])
+    return [0] * len(completions)

@@ -9,8 +9,15 @@ from dataclasses import dataclass
 from megatron_grpo.cli.activations import layer_activations, uses_fp8_kernels
 from megatron_grpo.config import Config
 from megatron_grpo.config.model import ParallelConfig
-from megatron_grpo.launch.layout import frozen_settings, layout_errors, with_sequence_for_experts
+from megatron_grpo.launch.layout import (
+    frozen_settings,
+    layout_errors,
+    reward_model_settings,
+    shards_reward_model,
+    with_sequence_for_experts,
+)
 from megatron_grpo.model.families import Architecture
+from megatron_grpo.model.families.routes import route_shape
 from megatron_grpo.model.weights.mapping import param_mappings
 
 GIB = 2**30
@@ -60,10 +67,12 @@ class Plan:
     device: int
     checkpoint: int
     """Its size on disk."""
+    reward_models: int
+    """On the device that has the most of them. They leave it with the engine."""
 
     def phases(self, stage: Stage) -> dict[str, int]:
         rollout = self.config.rollout
-        engine, base = self.engine_weights + self.engine_cache, stage.weights + _RESERVE
+        engine, base = self.engine_weights + self.engine_cache + self.reward_models, stage.weights + _RESERVE
         training = base + stage.state + stage.activations + stage.fp8_weights + stage.workspace
         if not self.config.generates:
             return {"train": training}
@@ -91,8 +100,15 @@ class Plan:
 
 
 class Planner:
-    def __init__(self, model: Architecture, device_bytes: int, frozen: Mapping[str, Architecture] = {}) -> None:
-        """`frozen` has the run's other models, by their section."""
+    def __init__(
+        self,
+        model: Architecture,
+        device_bytes: int,
+        frozen: Mapping[str, Architecture] = {},
+        rewards: Mapping[str, Architecture] = {},
+    ) -> None:
+        """`frozen` has the reference and the teacher, by their section, and `rewards` the reward models."""
+        self._rewards = [Planner(other, device_bytes) for other in rewards.values()]
         self._model, self._device, self._frozen = model, device_bytes, frozen
         self._others = [Planner(other, device_bytes) for other in frozen.values()]
         self._sizes: dict[tuple[int, bool], Counter[tuple[int, bool]]] = {}
@@ -112,7 +128,9 @@ class Planner:
         stages = [self._stage(config, stage, width, sequence) for stage in range(config.parallel.pipeline)]
         trained = self._parameters(1, True).total()
         checkpoint = (trained if model.lora else sizes.total()) * width + trained * _saved_bytes(config, width)
-        return Plan(config, stages, engine, int(cache), int(cache // per_token), sequence, self._device, checkpoint)
+        rewards = width * sum(each._held_as_reward_model(config) for each in self._rewards)
+        cached = int(cache), int(cache // per_token)
+        return Plan(config, stages, engine, *cached, sequence, self._device, checkpoint, rewards)
 
     def layouts(self, config: Config, devices: int, per_node: int) -> list[Plan]:
         """Those that fit: the ones with room to spare first, and then by least recomputation and model parallelism."""
@@ -162,6 +180,13 @@ class Planner:
         experts = sum(sizes[layer, True] for layer in layers) // parallel.expert
         return dense + experts, dense / copies + experts * parallel.expert / (copies * parallel.tensor)
 
+    def _held_as_reward_model(self, config: Config) -> int:
+        """The most parameters on any rank."""
+        if not shards_reward_model(config, self._model):
+            return self._parameters(1).total()
+        parallel = reward_model_settings(config, self._model).parallel
+        return max(self._held(parallel, stage)[0] for stage in range(parallel.pipeline))
+
     def _stage(self, config: Config, stage: int, width: int, sequence: int) -> Stage:
         model, parallel, sizes = self._model, config.parallel, self._parameters(config.parallel.tensor)
         layers = [layer for layer, holder in enumerate(parallel.layer_stages(model.layers)) if holder == stage]
@@ -202,7 +227,14 @@ class Planner:
         if last:  # The logits' blocks, and the hidden states with their float32 gradient
             workspace += _LOGIT_BLOCK + tokens * model.hidden * (4 + 2 * width)
 
-        host = _HOST_RESERVE + _HOST_TOKEN_BYTES * step_tokens + config.offloads(on_gpu=True) * (optimizer + reference)
+        # At the most, a token has a full kept set of int32, and its experts as uint16.
+        per_token = (
+            _HOST_TOKEN_BYTES + 4 * rollout.most_kept + 2 * rollout.routing_replay * math.prod(route_shape(model))
+        )
+        rewards = width * sum(each._held_as_reward_model(config) for each in self._rewards)
+        host = (
+            _HOST_RESERVE + per_token * step_tokens + config.offloads(on_gpu=True) * (optimizer + reference + rewards)
+        )
         if config.checkpoint.save and config.checkpoint.background:
             host += int((owned_trained if model.lora else owned) * width + owned_trained * _saved_bytes(config, width))
         estimates = map(int, (activations, fp8_weights, workspace, host))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from megatron_grpo.config import load_config
 from megatron_grpo.config.model import AXES
 from megatron_grpo.errors import InputError
-from megatron_grpo.launch.job import read_models
+from megatron_grpo.launch.job import read_models, read_reward_models
 from megatron_grpo.launch.layout import layout_errors
 
 _SHOWN_LAYOUTS = 10
@@ -31,7 +31,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise InputError("--gpus-per-node and --gpu-gib must be above 0, and --gpus above rollout.engine_devices")
     from megatron_grpo.cli.memory import GIB, Planner
 
-    planner = Planner(model, int(cluster.gpu_gib * GIB), frozen)
+    planner = Planner(model, int(cluster.gpu_gib * GIB), frozen, read_reward_models(config))
     config = config.changed("parallel", data=config.parallel.data or max(1, devices // config.parallel.model_ranks))
     errors = list(layout_errors(config, model, frozen))
     if config.parallel.ranks != devices:
@@ -49,6 +49,8 @@ def run(arguments: argparse.Namespace) -> None:
         if config.generates:
             weights, cache = plan.engine_weights / GIB, plan.engine_cache / GIB
             print(f"\nThe engine has {weights:.2f} of weights and {cache:.2f} of cache: {plan.cache_tokens:,} tokens.")
+        if plan.reward_models:
+            print(f"Reward models take {plan.reward_models / GIB:.2f} beside it.")
         host = max(stage.host for stage in plan.stages) * min(devices, cluster.gpus_per_node) / GIB
         disk = plan.checkpoint / GIB
         print(f"A node needs up to {host:.0f} GiB of host memory. A checkpoint has {disk:.1f} GiB.")

@@ -19,7 +19,7 @@ from megatron_grpo.config.rules import setting_errors
 from megatron_grpo.config.secrets import secret_errors
 from megatron_grpo.data.checking import check_first_rows
 from megatron_grpo.errors import InputError
-from megatron_grpo.launch.layout import layout_errors, with_sequence_for_experts
+from megatron_grpo.launch.layout import layout_errors, shards_reward_model, with_sequence_for_experts
 from megatron_grpo.launch.placement import Placement, disable_telemetry, external_placement
 from megatron_grpo.launch.signals import find_deadline
 from megatron_grpo.model.families import Architecture, read_architecture
@@ -48,7 +48,9 @@ class Job:
     frozen: dict[str, FrozenModel] = field(default_factory=dict)
     """The models of `Config.frozen_paths`."""
     reward_models: dict[str, Path] = field(default_factory=dict)
-    """Their folders, by the reward's name."""
+    """The folders of those that run through transformers, by the reward's name."""
+    sharded_rewards: dict[str, FrozenModel] = field(default_factory=dict)
+    """The other reward models."""
     placement: Placement | None = None
     """Of the one rank that a script's process starts, under torchrun or srun."""
     has_callbacks: bool = False
@@ -89,7 +91,10 @@ def prepare_job(
     }
     named = {each.name: each.model for each in config.rewards if config.generates and each.name not in functions}
     classifiers = {name: _classifier_folder(name, path) for name, path in named.items() if path}
-    return Job(config, architecture, folder, tokenizer, functions, training, deadline, config_file, frozen, classifiers)
+    known = read_reward_models(config).items()
+    sharded = {n: FrozenModel(classifiers.pop(n), m) for n, m in known if n in named and shards_reward_model(config, m)}
+    models = frozen, classifiers, sharded
+    return Job(config, architecture, folder, tokenizer, functions, training, deadline, config_file, *models)
 
 
 def _classifier_folder(name: str, path: str) -> Path:
@@ -110,6 +115,16 @@ def read_models(config: Config, training: bool = True) -> tuple[Architecture, di
     paths = config.frozen_paths if training else {}
     others = {key: read_architecture(model_folder(path, False, f"{key}.path")) for key, path in paths.items()}
     return with_lora(policy, config.lora), others
+
+
+def read_reward_models(config: Config) -> dict[str, Architecture]:
+    """The shapes of the reward models that are of a family which we train, by the reward's name."""
+    models = {}
+    for name, path in ((each.name, each.model) for each in config.rewards if each.model and config.generates):
+        folder = model_folder(path, False, f"the reward {name}")
+        with contextlib.suppress(InputError):
+            models[name] = read_architecture(folder, classifier=True)
+    return models
 
 
 def _refuse(errors: Iterable[str]) -> None:

@@ -41,8 +41,27 @@ def layout_errors(config: Config, model: Architecture, frozen: Mapping[str, Arch
 
 def frozen_settings(config: Config, policy: Architecture, model: Architecture) -> Config:
     """A frozen model of another shape than the policy has even stages, and stays out of FP8."""
-    if model == policy:
-        return config
+    return config if model == policy else _plain(config)
+
+
+def scoring_layout(config: Config) -> ParallelConfig:
+    """Of the ranks that generate, for the reward models. Asynchronous engines split them as they split the policy."""
+    if not (ranks := config.rollout.engine_devices):
+        return config.parallel
+    tensor, kept = config.rollout.vllm_tensor_parallel_size, {"max_tokens_per_microbatch", "timeout"}
+    return ParallelConfig(tensor=tensor, data=ranks // tensor, **config.parallel.model_dump(include=kept))
+
+
+def reward_model_settings(config: Config, model: Architecture) -> Config:
+    return with_sequence_for_experts(_plain(config.model_copy(update={"parallel": scoring_layout(config)})), model)
+
+
+def shards_reward_model(config: Config, model: Architecture) -> bool:
+    """If the layout cannot split a reward model, it runs through transformers."""
+    return not any(_split_errors(reward_model_settings(config, model).parallel, model))
+
+
+def _plain(config: Config) -> Config:
     plain = config.changed("model", fp8=None, fp8_emulate=False, bf16_first_layers=0, bf16_last_layers=0)
     return plain.changed("parallel", layers_per_stage=None)
 

@@ -42,7 +42,7 @@ class PackedGPT(GPTModel):
         )
         self.real_vocab = architecture.vocab
         self.head: Tensor | None = None
-        """[h] A sequence classifier's. Its logit then stands in place of each score."""
+        """[h] A reward model's output layer, in float32. Its logit then stands in place of each score."""
         # Gemma rounds this factor to the weights' type.
         scale = torch.tensor(architecture.hidden**0.5).to(config.params_dtype).item()
         self._embedding_scale = scale if architecture.scaled_embedding else None
@@ -62,7 +62,7 @@ class PackedGPT(GPTModel):
     def _score(self, hidden: Tensor, pack: Pack, temperature: float) -> Scores:
         hidden = to_tensor_ranks(hidden, gather=self.config.sequence_parallel).squeeze(1).index_select(0, pack.rows)
         if self.head is not None:
-            return Scores._make([self._join_context((hidden @ self.head).float(), pack)] * len(Scores._fields))
+            return Scores._make([self._join_context(hidden.float() @ self.head, pack)] * len(Scores._fields))
         weight, group = self.output_weight(), self.pg_collection.tp
         # With overlap, DDP must be handed each gradient, to know when a bucket is ready.
         total = None if self.config.no_sync_func else getattr(weight, "main_grad", None)

@@ -12,6 +12,7 @@ from megatron_grpo.compat import megatron_cpu
 from megatron_grpo.compat.processor import keep_freed_memory, limit_kernel_cache
 from megatron_grpo.config import Config
 from megatron_grpo.errors import InputError
+from megatron_grpo.launch.layout import scoring_layout
 from megatron_grpo.launch.placement import Placement
 from megatron_grpo.parallel.bridge import Bridge
 from megatron_grpo.parallel.world import World
@@ -28,7 +29,8 @@ def init_distributed(config: Config, placement: Placement) -> tuple[World, Bridg
     side = dist.PrefixStore("trainer" if trains else "engine", store)
     backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=side, rank=rank, world_size=size, timeout=timeout)
-    if trains:
+    if trains or any(reward.model for reward in config.rewards):
+        parallel = parallel if trains else scoring_layout(config)
         parallel_state.initialize_model_parallel(
             tensor_model_parallel_size=parallel.tensor,
             pipeline_model_parallel_size=parallel.pipeline,

@@ -1,8 +1,10 @@
 """Call a reward function of any kind, and check what it returns."""
 
 import asyncio
+import contextlib
 import inspect
 import itertools
+import json
 import math
 import numbers
 import pickle
@@ -10,16 +12,27 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from megatron_grpo.config.functions import import_function
 from megatron_grpo.data.rows import spelt_for
 from megatron_grpo.errors import InputError
 from megatron_grpo.rewards.programs.running import code_reward
 from megatron_grpo.rewards.programs.sandbox import BUBBLEWRAP, require
+from megatron_grpo.text import encodable, shortened
 
-# A reward, or None where it does not apply, and further metrics.
-Score = tuple[float | None, dict[str, float]]
+_LOGGED_CHARACTERS = 8192
+
+
+class Score(NamedTuple):
+    value: float | None
+    """None where the reward does not apply."""
+    extras: Mapping[str, float] = {}
+    """Further metrics."""
+    logged: Mapping[str, Any] = {}
+    """What the function gave to `log_extra`, by column."""
 
 
 @dataclass
@@ -66,20 +79,23 @@ class RewardFunction:
     def __call__(self, request: Request, runner: asyncio.Runner) -> list[Score]:
         """Raises `InputError` for a misuse that would repeat on every call. Other errors are the function's own."""
         logged: dict[str, list[float]] = defaultdict(list)
+        columns: dict[str, list[Any]] = defaultdict(list)
         if "solution_str" in self._signature.parameters:
             results = _awaited(list(map(self._call, _verl_arguments(request))), runner)
         elif "solution_strs" in self._signature.parameters:
             each = _verl_arguments(request)
             (results,) = _awaited([self._call({f"{key}s": [one[key] for one in each] for key in each[0]})], runner)
         else:
-            (results,) = _awaited([self._call(_trl_arguments(request, logged))], runner)
+            (results,) = _awaited([self._call(_trl_arguments(request, logged, columns))], runner)
         results = results.tolist() if hasattr(results, "tolist") else results
         if not isinstance(results, list | tuple):
             raise self._misuse(f"returned {results!r:.80}, not a list with a result for each completion")
         if len(results) != len(request.texts):
             raise self._misuse(f"returned {len(results)} results for {len(request.texts)} completions")
         shared = {name: sum(values) / len(values) for name, values in logged.items()}
-        return [(value, shared | extras) for value, extras in map(self._score, results)]
+        rows = _logged_rows(columns, len(results))
+        scores = zip(map(self._score, results), rows, strict=True)
+        return [Score(score.value, {**shared, **score.extras}, row) for score, row in scores]
 
     def _call(self, offered: dict[str, Any]) -> Any:
         named, spelt = {*self._signature.parameters, *self._fixed}, spelt_for(self._signature, offered | self._fixed)
@@ -102,7 +118,7 @@ class RewardFunction:
         if result is not None and (not isinstance(result, numbers.Real) or math.isinf(result)):
             raise self._misuse(f"returned {result!r:.80}, but a reward is a finite number or None")
         # As in TRL, NaN means "does not apply".
-        return None if result is None or math.isnan(result) else float(result), extras
+        return Score(None if result is None or math.isnan(result) else float(result), extras)
 
     def _misuse(self, problem: str) -> InputError:
         return InputError(f"the reward function {self._name} {problem}")
@@ -111,6 +127,27 @@ class RewardFunction:
 def _scalar(value: Any) -> Any:
     """NumPy's and torch's scalars as Python's."""
     return value.item() if getattr(value, "ndim", None) == 0 else value
+
+
+def _logged_rows(columns: dict[str, list[Any]], count: int) -> list[dict[str, Any]]:
+    """Each completion's `log_extra` values. A column of another length says so, and does not end the run."""
+    rows: list[dict[str, Any]] = [{} for _ in range(count)]
+    for name, values in columns.items():
+        wrong = [f"log_extra got {len(values)} values for {count} completions"] * count
+        for row, value in zip(rows, values if len(values) == count else wrong, strict=True):
+            row[encodable(name)] = _cell(_scalar(value))
+    return rows
+
+
+def _cell(value: Any) -> Any:
+    """A number, a truth value or None as it is. Anything else as text of bounded length, in JSON where that can be."""
+    if value is None or type(value) is bool or (type(value) in (int, float) and abs(value) < 2**63):
+        return value
+    if isinstance(value, float) and math.isnan(value):
+        return None
+    with contextlib.suppress(TypeError, ValueError):
+        value = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return encodable(shortened(str(value), _LOGGED_CHARACTERS))
 
 
 def _awaited(results: list[Any], runner: asyncio.Runner) -> list[Any]:
@@ -131,7 +168,7 @@ def trl_completions(request: Request) -> list[Any]:
     return request.conversations or single
 
 
-def _trl_arguments(request: Request, logged: dict[str, list[float]]) -> dict[str, Any]:
+def _trl_arguments(request: Request, logged: dict[str, list[float]], columns: dict[str, list[Any]]) -> dict[str, Any]:
     count, prompt = len(request.texts), request.row["prompt"]
     return {
         **{column: [value] * count for column, value in request.row.items() if column != "prompt"},
@@ -142,7 +179,7 @@ def _trl_arguments(request: Request, logged: dict[str, list[float]]) -> dict[str
         **({"completion_prefixes": request.openings} if any(request.openings) else {}),
         "trainer_state": SimpleNamespace(global_step=request.steps_done, max_steps=request.max_steps),
         "log_metric": lambda name, value: logged[f"rewards/logged/{name}"].append(float(value)),
-        "log_extra": lambda column, values: None,
+        "log_extra": lambda column, values: columns[str(column)].extend(values if np.iterable(values) else [values]),
     }
 
 

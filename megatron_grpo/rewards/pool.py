@@ -2,9 +2,10 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from typing import Any
 
 from megatron_grpo.config.rollout import ScoringConfig, WorkerSettings
 from megatron_grpo.errors import GRPOError
@@ -14,12 +15,15 @@ from megatron_grpo.workers.process import CallError, CallTimeoutError, Worker
 # The failure rate is judged on this many latest completions, once there are at least the fewer.
 _RECENT, _ENOUGH = 256, 32
 Scorer = Callable[[Request], list[Score]]
+# By a sharded reward model's name, each completion's score, or the reason why it has none.
+Classified = Mapping[str, Sequence[float | str]]
 
 
 @dataclass
 class Scored:
     rewards: dict[str, float | None] = field(default_factory=dict)
     extras: dict[str, float] = field(default_factory=dict)
+    logged: dict[str, Any] = field(default_factory=dict)
     failed: bool = False
 
 
@@ -32,7 +36,7 @@ class RewardPool:
         `models` score in this process, by their reward's name.
         """
         self._settings, self._models = settings, models
-        functions = [each for each in settings.rewards if each.name not in models]
+        functions = [each for each in settings.rewards if each.name in supplied or not each.model]
         self._functions = [(each.name, each.function or supplied[each.name], each.kwargs) for each in functions]
         self._threads = ThreadPoolExecutor(settings.scoring.workers)
         self._workers: dict[int, Worker] = {}
@@ -45,8 +49,8 @@ class RewardPool:
             self.close()
             raise
 
-    def submit(self, request: Request) -> Future[list[Scored]]:
-        return self._threads.submit(self._score, request)
+    def submit(self, request: Request, classified: Classified | None = None) -> Future[list[Scored]]:
+        return self._threads.submit(self._score, request, classified or {})
 
     def close(self) -> None:
         """End the workers. No result may be awaited."""
@@ -61,14 +65,16 @@ class RewardPool:
         worker.start()
         return worker
 
-    def _score(self, request: Request) -> list[Scored]:
+    def _score(self, request: Request, classified: Classified) -> list[Scored]:
         results = [Scored() for _ in request.texts]
         for name in (each.name for each in self._settings.rewards):
-            scores = self._call_around_failures(name, request)
+            given = classified.get(name)
+            scores = self._take(name, given) if given else self._call_around_failures(name, request)
             for index, result in enumerate(results):
                 result.failed |= index not in scores
-                result.rewards[name], extras = scores.get(index, (None, {}))
+                result.rewards[name], extras, logged = scores.get(index, Score(None))
                 result.extras |= extras
+                result.logged |= logged
         for result in results:
             if result.failed:  # The sum of the remaining rewards would pass for a low score.
                 result.rewards = dict.fromkeys(result.rewards)
@@ -77,6 +83,11 @@ class RewardPool:
             if len(self._recent) >= _ENOUGH:
                 check_failure_rate(sum(self._recent), len(self._recent), self._settings.scoring, self.first_failure)
         return results
+
+    def _take(self, name: str, given: Sequence[float | str]) -> dict[int, Score]:
+        if reason := next((each for each in given if isinstance(each, str)), None):
+            self.first_failure = self.first_failure or f"the reward model {name} failed: {reason}"
+        return {index: Score(each) for index, each in enumerate(given) if not isinstance(each, str)}
 
     def _call_around_failures(self, name: str, request: Request) -> dict[int, Score]:
         """If a call fails, find the completions that cause it one by one.

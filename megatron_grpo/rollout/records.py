@@ -167,17 +167,6 @@ class Group(msgspec.Struct, omit_defaults=True):
         return GroupSummary(len(self.prompt_ids), summaries)
 
 
-class Batch(msgspec.Struct):
-    """The groups that one step trains on."""
-
-    summaries: list[GroupSummary]
-    """Of all the groups, in order, the same on every rank."""
-    held: dict[int, Group]
-    """The groups whose tokens are on this rank, by their place in the batch. Each is on exactly one rank."""
-    probes: list[Group] = []
-    """For the mismatch check alone, on every rank: what each replica has just sampled from the current weights."""
-
-
 class Sample(msgspec.Struct):
     """One group as text, for people to read."""
 
@@ -199,7 +188,7 @@ class LoggedCompletion(msgspec.Struct):
     """The weighted sum of `rewards`."""
     rewards: Rewards
     advantage: float | None = None
-    """None in evaluation."""
+    """None in evaluation, and for a group that was not trained on."""
     extras: dict[str, Any] = {}
     """What reward functions gave to `log_extra`, by column. Each is a value that JSON can hold."""
 
@@ -210,6 +199,19 @@ class CompletionLog(msgspec.Struct):
     step: int
     split: Literal["train", "eval"]
     rows: list[LoggedCompletion]
+
+
+class Batch(msgspec.Struct):
+    """The groups that one step trains on."""
+
+    summaries: list[GroupSummary]
+    """Of all the groups, in order, the same on every rank."""
+    held: dict[int, Group]
+    """The groups whose tokens are on this rank, by their place in the batch. Each is on exactly one rank."""
+    probes: list[Group] = []
+    """For the mismatch check alone, on every rank: what each replica has just sampled from the current weights."""
+    logged: list[LoggedCompletion] = []
+    """On the first rank, the completions of its first groups as text. Training fills in their advantages."""
 
 
 def is_scored(rewards: Rewards) -> bool:

@@ -34,6 +34,8 @@ class Status(msgspec.Struct, array_like=True):
     reports: list[Report]
     called: bool = False
     """In an asynchronous run, the trainer has a call waiting."""
+    unclassified: int = 0
+    """Finished completions that wait for the sharded reward models."""
 
 
 class Order(msgspec.Struct):

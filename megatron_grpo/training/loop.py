@@ -22,6 +22,7 @@ from megatron_grpo.parallel.bridge import Bridge
 from megatron_grpo.parallel.world import World
 from megatron_grpo.rollout.delivery import gather_in_rounds
 from megatron_grpo.rollout.engine.weights import takes_adapter
+from megatron_grpo.rollout.records import CompletionLog
 from megatron_grpo.rollout.sources.base import BatchSource
 from megatron_grpo.rollout.sources.colocated import ColocatedSource
 from megatron_grpo.rollout.sources.offline import OfflineSource
@@ -119,6 +120,7 @@ class Trainer:
             if batch.summaries:
                 with self._device.trainer() as learner:
                     metrics, updates = learner.learn(step, self._length.steps, batch, self._guards.beta)
+        self._report.completions(CompletionLog(step, "train", batch.logged))
         self._check_mismatch(metrics.get("rollout/logprob_mismatch", 0.0))
         metrics = sampled | metrics | self._world.all_reduce(timer.metrics(), max)
         metrics |= {"epoch": step / per_epoch} if (per_epoch := self._length.steps_per_epoch) else {}

@@ -1,5 +1,6 @@
 """From a step's batch to each update's micro-batches on this rank."""
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,7 +11,7 @@ import numpy as np
 from megatron_grpo.launch.job import Job
 from megatron_grpo.metrics.speed import forward_flops
 from megatron_grpo.model.packing.pack import Packed
-from megatron_grpo.model.packing.planner import Item, by_group, pack_alignment, plan_microbatches
+from megatron_grpo.model.packing.planner import Item, by_group, plan_for_layout
 from megatron_grpo.model.sharded import Microbatch, ShardedModel
 from megatron_grpo.objective.advantages import completion_advantages
 from megatron_grpo.objective.base import Metrics, Objective, Unit, Update
@@ -40,6 +41,9 @@ def build_minibatches(
     config, summaries, ranks = job.config, batch.summaries, job.config.parallel.data or 1
     max_length, masked = config.rollout.max_completion_length, config.loss.mask_truncated_completions
     advantages = completion_advantages(summaries, config.advantage, config.reward_weights, max_length)
+    if not config.advantage.continuations:  # Else each reasoning step has its own.
+        for row, advantage in zip(batch.logged, itertools.chain(*advantages), strict=False):
+            row.advantage = float(advantage)
     minibatches, plans, all_units = [], [], dict[Item, Unit]()
     for indices in np.array_split(range(len(summaries)), min(config.optimizer.steps_per_generation, len(summaries))):
         units: dict[Item, Unit] = {}
@@ -114,13 +118,10 @@ def _forward_only(units: Mapping[Item, Unit], objective: Objective) -> set[Item]
 
 
 def _plan(items: Sequence[Item], job: Job) -> list[list[list[Item]]]:
-    parallel, alignment = job.config.parallel, pack_alignment(job.config.parallel, job.config.model.fp8)
-    budget = parallel.max_tokens_per_microbatch // alignment * alignment
-    multiple = parallel.pipeline if parallel.interleaving else 1
     longest, model = job.config.rollout.max_completion_length, job.architecture
     far = sum(flops for window, flops in model.pair_flops.items() if not window or window > longest)
     span = model.token_flops / far if far else math.inf
-    return plan_microbatches(items, parallel.data or 1, budget, multiple, span)
+    return plan_for_layout(items, job.config.parallel, job.config.model.fp8, span)
 
 
 def _flops(items: Sequence[Item], targets: Mapping[Item, list[int]], job: Job) -> float:

@@ -2,6 +2,7 @@
 
 import importlib
 import pkgutil
+from dataclasses import replace
 from pathlib import Path
 
 from megatron_grpo.config.locate import read_json
@@ -9,14 +10,18 @@ from megatron_grpo.errors import InputError
 from megatron_grpo.model.families.base import FAMILIES, Architecture, Fields
 
 
-def read_architecture(folder: Path) -> Architecture:
-    """Read a Hugging Face `config.json`, and refuse by name what the model cannot honour."""
+def read_architecture(folder: Path, classifier: bool = False) -> Architecture:
+    """Read a Hugging Face `config.json`, and refuse by name what the model cannot honour.
+
+    A sequence `classifier` has no output layer over the vocabulary. Its head is no part of its shape.
+    """
     for module in pkgutil.iter_modules(__path__):
         importlib.import_module(f"{__name__}.{module.name}")
     fields, generation = read_json(path := folder / "config.json"), folder / "generation_config.json"
     stops = read_json(generation).get("eos_token_id") if generation.exists() else None
     try:
-        return _read(fields, stops)
+        model = _read(fields | {"architectures": None} if classifier else fields, stops)
+        return replace(model, tied=True, carried=(*model.carried, "score.", "lm_head.")) if classifier else model
     except KeyError as error:
         raise InputError(f"{path} lacks the field {error}") from None
     except (TypeError, AttributeError, IndexError, ZeroDivisionError) as error:

@@ -68,6 +68,15 @@ def plan_microbatches(
     return plans
 
 
+def plan_for_layout(
+    items: Sequence[Item], parallel: ParallelConfig, fp8: str | None = None, span: float = math.inf
+) -> list[list[list[Item]]]:
+    """`plan_microbatches` with the layout's data ranks, token budget and pipeline schedule."""
+    alignment, multiple = pack_alignment(parallel, fp8), parallel.pipeline if parallel.interleaving else 1
+    budget = parallel.max_tokens_per_microbatch // alignment * alignment
+    return plan_microbatches(items, parallel.data or 1, budget, multiple, span)
+
+
 def _spread(items: Sequence[Item], parts: int, span: float) -> list[list[Item]]:
     """Cut the completions, in order, into runs of about equal cost. Each cut splits at most one group."""
     shares: list[list[Item]] = [[] for _ in range(parts)]

@@ -16,8 +16,16 @@ from megatron_grpo.serialization import decode_msgpack, encode_message
 
 # A status travels in a frame of fixed size. Reports that do not fit wait for the next one.
 _MAX_REPORTS = 32
+_CLASSIFIED_SHARE = 1 / 8
 _Check = Callable[[], bool]
 _News = tuple[list[Status] | None, list[NextTurn]]
+
+
+def _time_to_classify(statuses: list[Status], alone: bool) -> bool:
+    """All engines stand still for the reward models. So wait for a batch, unless a replica has nothing else to do."""
+    if any(status.unclassified and not status.load for status in statuses):
+        return True
+    return not alone and sum(_CLASSIFIED_SHARE * status.load - status.unclassified for status in statuses) < 0
 
 
 @dataclass
@@ -54,11 +62,14 @@ class Coordinator:
     ) -> None:
         """Run until the controller has its batch, or the first rank is `called`.
 
-        `alone`, each replica has a controller of its own, which knows no other replica.
+        `alone`, each replica has a controller of its own, which knows no other replica. Afterwards it must go on
+        calling `replica.classify` for as long as any other needs that.
         """
         entered = time.perf_counter()
         while True:
             own: _News = (None, [])
+            if self._lockstep and not alone:
+                replica.classify()
             if self.leads:
                 own = self._poll(replica, called, alone), replica.next_turns(self._lockstep)
             statuses, next_turns = self._relay(own)
@@ -70,11 +81,14 @@ class Coordinator:
             for order in orders:
                 if alone or order.replica == self.replica:
                     replica.follow(order)
+            if statuses and _time_to_classify(statuses, alone):
+                replica.classify()
             if controller.done:
                 replica.pause()
             elif replica.busy:
+                stepping = time.perf_counter()
                 replica.step()
-                times.working += time.perf_counter() - decided
+                times.working += time.perf_counter() - stepping
             times.deciding += decided - start
             if controller.done or (statuses and statuses[0].called):
                 times.whole += time.perf_counter() - entered

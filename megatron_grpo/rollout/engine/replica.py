@@ -11,7 +11,7 @@ import numpy as np
 from megatron_grpo.data.rows import Row
 from megatron_grpo.data.tokenizer import Tokenizer
 from megatron_grpo.rewards.calling import Request
-from megatron_grpo.rewards.pool import RewardPool, Scored
+from megatron_grpo.rewards.pool import Classified, RewardPool, Scored
 from megatron_grpo.rollout.engine.request import Decoding, Generated
 from megatron_grpo.rollout.engine.vllm_engine import Engine
 from megatron_grpo.rollout.environments.conversation import Conversations, forked
@@ -32,6 +32,8 @@ class RolloutResources:
     multi_turn: bool
     rewards: RewardPool | None
     conversations: Conversations | None
+    classify: Callable[[Sequence[Request]], list[Classified] | None] | None
+    """The collective that runs the sharded reward models, if there are any."""
 
     @property
     def first_failure(self) -> str | None:
@@ -76,6 +78,8 @@ class Replica:
         self._waiting: set[Place] = set()
         """Conversations between two turns."""
         self._scoring: dict[int, Future[list[Scored]]] = {}
+        self._unclassified: dict[int, Request] = {}
+        """Finished groups that wait for the sharded reward models, before their other rewards."""
         self._steps_done = self._version = 0
         self._scheduler = None
         if resources.conversations:
@@ -154,7 +158,17 @@ class Replica:
         scored = sorted(position for position, future in self._scoring.items() if future.done())[:max_reports]
         self.await_scores(scored)
         reports = [self.task.judge(position, self.groups[position]) for position in scored]
-        return Status(len(self._running) + len(self._waiting), reports)
+        unclassified = sum(len(request.texts) for request in self._unclassified.values())
+        return Status(len(self._running) + len(self._waiting), reports, unclassified=unclassified)
+
+    def classify(self) -> bool:
+        """Run the sharded reward models, with all other ranks. Returns whether any of them had groups waiting."""
+        waiting, self._unclassified = sorted(self._unclassified.items()), {}
+        results = self.resources.classify([request for _, request in waiting]) if self.resources.classify else None
+        if self._pool:
+            for (position, request), classified in zip(waiting, results or (), strict=True):
+                self._scoring[position] = self._pool.submit(request, classified)
+        return results is not None
 
     def await_scores(self, positions: Iterable[int]) -> None:
         for position in positions:
@@ -163,6 +177,7 @@ class Replica:
                     completion.rewards = dict.fromkeys(result.rewards) if completion.failed else result.rewards
                     completion.failed |= result.failed
                     completion.extras |= result.extras
+                    completion.logged = result.logged
 
     def release(self, positions: Iterable[int]) -> None:
         for position in positions:
@@ -206,7 +221,11 @@ class Replica:
 
     def _score_if_finished(self, position: int) -> None:
         finished = all(each.finish_reason for each in self.groups[position].completions)
-        if self._pool and finished and self._unscored(position):
+        if not (self._pool and finished and self._unscored(position)):
+            return
+        if self.resources.classify:
+            self._unclassified[position] = self._request(position)
+        else:
             self._scoring[position] = self._pool.submit(self._request(position))
 
     def _unscored(self, position: int) -> list[Completion]:

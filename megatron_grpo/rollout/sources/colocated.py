@@ -20,12 +20,14 @@ from megatron_grpo.rewards.pool import check_failure_rate
 from megatron_grpo.rollout.engine.coordinator import Coordinator, Times
 from megatron_grpo.rollout.engine.replica import Replica, Task
 from megatron_grpo.rollout.engine.request import Decoding, Generated
-from megatron_grpo.rollout.records import Batch, Completion, Group, GroupSummary, Sample
+from megatron_grpo.rollout.records import Batch, Completion, CompletionLog, Group, GroupSummary
 from megatron_grpo.rollout.sources.base import BatchSource
 from megatron_grpo.rollout.sources.eval_metrics import evaluation_metrics
 from megatron_grpo.rollout.sources.metrics import RolloutMetrics
 from megatron_grpo.rollout.sources.partial_rollouts import PartialRollouts
+from megatron_grpo.rollout.sources.reward_models import ShardedRewardModels
 from megatron_grpo.rollout.sources.setup import set_up
+from megatron_grpo.rollout.sources.transcripts import Transcripts
 from megatron_grpo.rollout.sources.values import ValueEstimator
 from megatron_grpo.sampling.controller import Controller, Outcome, plain_controller
 from megatron_grpo.sampling.filter import keep_all
@@ -40,7 +42,9 @@ class ColocatedSource(BatchSource):
         config, rollout = job.config, job.config.rollout
         self._config, self._world, self._report, self._metrics = config, world, report, RolloutMetrics(config)
         coordinator = self._coordinator = Coordinator(world, rollout.vllm_tensor_parallel_size, rollout.deterministic)
-        resources, prompts, self._held_out = set_up(job, world, coordinator, watchdog, report.notice)
+        models = self._reward_models = ShardedRewardModels(job, world)
+        resources, prompts, self._held_out = set_up(job, world, coordinator, watchdog, report.notice, models)
+        self._transcripts = Transcripts(resources.tokenizer.decode, config.reward_weights, world)
         self._resources, self._engine, self._tokenizer = resources, resources.engine, resources.tokenizer
         self._prompts, self._failure_shown, self._evaluated = prompts, False, False
         has_tools = resources.conversations and resources.conversations.pool.schemas
@@ -79,17 +83,21 @@ class ColocatedSource(BatchSource):
         assert self._times is not None
         times, self._times, outcome, world = self._times, None, self.controller.finish(), self._world
         costs = {"time/engine_idle": (times.whole - times.working) / world.size}
+        self._replica.classify()
         if self._config.advantage.continuations:
             costs |= self._values.estimate(self._replica, outcome.fresh, step)
+        rows = dict(self._replica.rows)
         groups, summaries = self._gather(outcome, self._replica)
         held = {i: msgspec.structs.replace(groups[p], step=step) for i, p in enumerate(outcome.batch) if p in groups}
         if group := next(iter(held.values()), None):
-            texts = [(self._transcript(each), each.rewards) for each in group.completions]
-            self._report.sample(Sample(step, self._tokenizer.decode(group.prompt_ids.tolist()), texts))
+            self._report.sample(self._transcripts.sample(step, group))
+        # Where the batch is short, the groups that the filter dropped show why.
+        shown = list(dict.fromkeys([*outcome.batch, *outcome.counted]))[: self._config.completions.groups_per_step]
+        logged = self._transcripts.gather({i: (groups[p], rows[p]) for i, p in enumerate(shown) if p in groups})
         metrics = self._metrics.of_step(outcome, summaries) | world.all_reduce(costs) | self._prompts.metrics()
         metrics |= world.all_reduce({"time/engine": times.whole, "time/controller": times.deciding}, max)
         self._check_tool_use(metrics, step)
-        return Batch([summaries[position] for position in outcome.batch], held), metrics
+        return Batch([summaries[position] for position in outcome.batch], held, logged=logged), metrics
 
     def evaluate(self, steps_done: int) -> dict[str, float]:
         """Generate as in training, without a filter. Every evaluation has the same seeds, so they compare well."""
@@ -109,6 +117,8 @@ class ColocatedSource(BatchSource):
         self._clear_cache_for_repeatability()
         self._coordinator.generate(controller, replica, Times())
         groups, summaries = self._gather(controller.finish(), replica)
+        shown = {i: (groups[i], rows[i]) for i in groups if i < config.completions.eval_prompts}
+        self._report.completions(CompletionLog(steps_done, "eval", self._transcripts.gather(shown)))
         opening, decode = self._resources.opening, self._tokenizer.decode
         own = {i: [vote(opening(rows[i], c) + c.last_text(decode)) for c in groups[i].completions] for i in groups}
         votes = {i: part[i] for part in self._world.all_gather_object(own, dict[int, list[str]]) for i in part}
@@ -147,9 +157,11 @@ class ColocatedSource(BatchSource):
             tensors = rounded_weights(tensors, model.fp8 or "tensorwise")
         self._replica.pause()
         self._engine.load_weights(tensors)
+        self._reward_models.restore()
 
     def sleep(self) -> None:
         self._engine.sleep()
+        self._reward_models.offload()
 
     def close(self) -> None:
         self._prompts.close()
@@ -171,10 +183,6 @@ class ColocatedSource(BatchSource):
                 "samples.jsonl: the model makes none, is cut off first, or writes them in a format that is not read"
             )
             self._without_calls = None
-
-    def _transcript(self, completion: Completion) -> str:
-        lines = [f"[{message['role']}] {message.get('content')}" for message in completion.messages]
-        return "\n".join(lines) or self._tokenizer.decode(completion.token_ids.tolist())
 
     def _gather(self, outcome: Outcome, replica: Replica) -> tuple[dict[int, Group], dict[int, GroupSummary]]:
         """The groups of an outcome that are on this rank, and the all-gathered summaries of all its groups."""

@@ -18,7 +18,7 @@ from megatron_grpo.launch.watchdog import Watchdog
 from megatron_grpo.metrics.reporter import Listener
 from megatron_grpo.parallel.bridge import Bridge
 from megatron_grpo.parallel.world import World
-from megatron_grpo.rollout.records import Batch, CompletionLog, Group, GroupSummary, Sample
+from megatron_grpo.rollout.records import Batch, CompletionLog, Group, GroupSummary, LoggedCompletion, Sample
 from megatron_grpo.rollout.sources.base import BatchSource
 from megatron_grpo.rollout.sources.colocated import ColocatedSource
 from megatron_grpo.serialization import encode_state
@@ -39,6 +39,8 @@ class _Reply(msgspec.Struct):
     state: dict[str, bytes] = {}
     news: list[str | Sample] = []
     probes: list[Group] = []
+    logged: list[LoggedCompletion] = []
+    """Those of the batch, or of the evaluation."""
 
 
 class RemoteSource(BatchSource):
@@ -53,10 +55,12 @@ class RemoteSource(BatchSource):
     def collect(self, step: int) -> tuple[Batch, dict[str, float]]:
         replies = self._ask("collect", step)
         held = {index: group for reply in replies for index, group in reply.held.items()}
-        return Batch(replies[0].summaries, held, replies[0].probes), replies[0].metrics
+        return Batch(replies[0].summaries, held, replies[0].probes, replies[0].logged), replies[0].metrics
 
     def evaluate(self, steps_done: int) -> dict[str, float]:
-        return self._ask("evaluate", steps_done)[0].metrics
+        reply, *_ = self._ask("evaluate", steps_done)
+        self._report.completions(CompletionLog(steps_done, "eval", reply.logged))
+        return reply.metrics
 
     def state_dict(self) -> dict[str, Any]:
         return {name: msgspec.Raw(record) for reply in self._ask("state_dict") for name, record in reply.state.items()}
@@ -84,6 +88,7 @@ class EngineServer:
     def __init__(self, job: Job, world: World, bridge: Bridge, watchdog: Watchdog) -> None:
         self._job, self._world, self._bridge = job, world, bridge
         self._news: list[str | Sample] = []
+        self._evaluated: list[LoggedCompletion] = []
         self._ready: deque[_Reply] = deque()
         self._state: dict[str, bytes] = {}
         """The source's encoded `state_dict`, as it was after the last batch that the trainer took."""
@@ -102,7 +107,7 @@ class EngineServer:
         self._news.append(sample)
 
     def completions(self, log: CompletionLog) -> None:
-        self._news.append(log)  # type: ignore[arg-type]
+        self._evaluated = log.rows
 
     def serve(self) -> None:
         source, config, may_work = self._source, self._job.config, False
@@ -130,7 +135,8 @@ class EngineServer:
             elif method == "collect":
                 self._hand_over(step)
             elif method == "evaluate":
-                self._answer(_Reply(metrics=source.evaluate(step)))
+                metrics = source.evaluate(step)
+                self._answer(_Reply(metrics=metrics, logged=self._evaluated))
             else:
                 self._answer(_Reply(state=self._state))
 
@@ -140,7 +146,7 @@ class EngineServer:
         self._source.controller.lag += bool(batch.summaries)
         state = self._source.state_dict() if self._job.config.checkpoint.save else {}
         encoded = {name: encode_state(record) for name, record in state.items()}
-        self._ready.append(_Reply(batch.summaries, batch.held, metrics, encoded, self._news))
+        self._ready.append(_Reply(batch.summaries, batch.held, metrics, encoded, self._news, logged=batch.logged))
         self._news = []
 
     def _hand_over(self, step: int) -> None:
@@ -163,6 +169,7 @@ class EngineServer:
         common: dict[str, Any] = {"summaries": reply.summaries, "metrics": reply.metrics, "probes": reply.probes}
         replies = [_Reply(**common) if first else _Reply() for _ in range(trainers)]
         replies[0].news, self._news = reply.news + self._news if first else [], []
+        replies[0].logged = reply.logged
         replies[self._world.rank % trainers].state = reply.state
         for index, group in reply.held.items():
             replies[index % trainers].held[index] = group

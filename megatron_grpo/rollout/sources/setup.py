@@ -26,6 +26,7 @@ from megatron_grpo.rollout.engine.request import StopStrings
 from megatron_grpo.rollout.engine.vllm_engine import Engine
 from megatron_grpo.rollout.environments.conversation import Conversations
 from megatron_grpo.rollout.environments.pool import EnvironmentPool
+from megatron_grpo.rollout.sources.reward_models import ShardedRewardModels
 
 # A dataset of training prompts with more rows than this is tokenised as it is drawn, but for a sample.
 _TOKENISED_ROWS = 20_000
@@ -33,13 +34,20 @@ _FIX = "set data.chat_template"
 
 
 def set_up(
-    job: Job, world: World, coordinator: Coordinator, watchdog: Watchdog, notify: Callable[[str], None]
+    job: Job,
+    world: World,
+    coordinator: Coordinator,
+    watchdog: Watchdog,
+    notify: Callable[[str], None],
+    sharded: ShardedRewardModels,
 ) -> tuple[RolloutResources, Prompts, Prompts]:
     """This rank's resources, and the training and held-out prompts. The engine starts last, after all checks."""
     config, multi_turn = job.config, job.config.environment.active
     rewards = (
         RewardPool(config.workers, job.reward_functions, _reward_models(job, world)) if coordinator.leads else None
     )
+    for name in job.reward_models:
+        notify(f"The reward model {name} runs whole, through transformers: its family or the layout allows no sharding")
     environments = EnvironmentPool(config.environment, config.workers) if coordinator.leads and multi_turn else None
     tools = world.all_gather_object(environments.schemas if environments else [], list[dict[str, Any]])[0]
     tokenizer = _tokenizer(job, tools)
@@ -58,7 +66,9 @@ def set_up(
     engine = Engine(job, max_length, stop_ids, stop, watchdog, name)
     turns = config.environment.max_turns
     conversations = Conversations(environments, tokenizer, stop_ids, max_length, turns) if environments else None
-    return RolloutResources(engine, tokenizer, max_length, multi_turn, rewards, conversations), prompts, held_out
+    classify = sharded.classify if job.sharded_rewards else None
+    resources = RolloutResources(engine, tokenizer, max_length, multi_turn, rewards, conversations, classify)
+    return resources, prompts, held_out
 
 
 def _reward_models(job: Job, world: World) -> dict[str, RewardModel]:

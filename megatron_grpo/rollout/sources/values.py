@@ -39,6 +39,7 @@ class ValueEstimator:
                         rows.append(holder.rows[position])
                         prefixes.append(TokenData(completion.token_ids[:n], completion.logprobs[:n]))
         if not states:
+            _help_to_classify(holder)
             return {}
         controller = plain_controller(self.rollout, len(states), self.settings.continuations)
         seed = f"{holder.task.seed}/values/{step}/{self.coordinator.replica}"
@@ -47,6 +48,7 @@ class ValueEstimator:
         replica = Replica(task, holder.resources)
         replica.resume(step - 1, 0)
         self.coordinator.generate(controller, replica, Times(), alone=True)
+        _help_to_classify(replica)
         if not self.coordinator.leads:
             return {}
 
@@ -69,3 +71,9 @@ class ValueEstimator:
     def _mean_reward(self, completions: list[Completion]) -> float | None:
         rewards = [r for r in map(self.reward, Group(0, NO_IDS, completions).summary().completions) if r is not None]
         return statistics.fmean(rewards) if rewards else None
+
+
+def _help_to_classify(replica: Replica) -> None:
+    """The reward models are sharded over all replicas, so one that is done serves the others until they are."""
+    while replica.classify():
+        pass
