@@ -57,7 +57,7 @@ _THEIRS: dict[str, str | None] = {
     "save_total_limit": "checkpoint.keep",
     "resume_from_checkpoint": "the same output_dir, which resumes by itself",
     "eval_steps test_freq": "eval.steps",
-    "report_to project_name": "wandb.project",
+    "report_to project_name": "wandb.project, mlflow.experiment or swanlab.project",
     "min_p repetition_penalty use_adaptive_entropy lora_dropout logging_steps use_vllm": None,
     "peft_config use_peft lora_r lora_rank": "lora.r",
     "lora_target_modules": "lora.target_modules",

@@ -1,11 +1,11 @@
 """Rules that span several settings. Each broken rule yields a message."""
 
-import importlib.util
 from collections.abc import Collection, Iterator
 from fnmatch import fnmatch
 from pathlib import Path
 
 from megatron_grpo.config.functions import BUILT_IN_REWARDS
+from megatron_grpo.config.logs import logger_errors
 from megatron_grpo.config.schema import Config
 from megatron_grpo.config.vllm_kwargs import vllm_kwargs_errors
 
@@ -18,9 +18,8 @@ def setting_errors(config: Config, supplied: Collection[str] = (), training: boo
     yield from _precision_errors(config)
     yield from _generation_errors(config)
     if training:
-        if config.wandb.project and not importlib.util.find_spec("wandb"):
-            yield "wandb.project is set, but Weights & Biases is not installed: pip install wandb"
         yield from _schedule_errors(config)
+        yield from logger_errors(config)
         yield from _objective_errors(config)
         yield from _guard_errors(config)
         yield from _loss_errors(config)

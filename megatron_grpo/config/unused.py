@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from megatron_grpo.config.base import Section
+from megatron_grpo.config.logs import logger_needs
 from megatron_grpo.config.schema import Config
 
 
@@ -61,7 +62,7 @@ def _needs(config: Config) -> Iterator[tuple[str, str, object]]:
     yield "checkpoint.*_steps checkpoint.*_minutes checkpoint.keep*", "checkpoint.save: true", config.checkpoint.save
     yield "model.revision", "a hub name in model.path", not Path(config.model.path).is_absolute()
     yield "profile.ranks", "profile.steps", config.profile.steps
-    yield "wandb.*", "wandb.project", config.wandb.project
+    yield from logger_needs(config)
     # Room for an evaluation's completions is left in the engine, whether or not there is one.
     evaluation = "eval.subset eval.split eval.steps eval.on_start eval.max_prompts eval.num_* eval.t* eval.reward"
     evaluation += " eval.min_p"

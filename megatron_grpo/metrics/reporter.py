@@ -6,24 +6,23 @@ import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, Protocol, TextIO
+from typing import Protocol, TextIO
 
 from megatron_grpo.config import Config
 from megatron_grpo.config.files import LOG_FILES, save_settings
 from megatron_grpo.config.model import AXES
-from megatron_grpo.config.secrets import public_settings, scrubbed
+from megatron_grpo.config.secrets import public_settings
 from megatron_grpo.config.unused import unused_settings
 from megatron_grpo.config.yaml_text import dump_yaml
 from megatron_grpo.metrics.alerts import alerts
 from megatron_grpo.metrics.completions.folder import CompletionFolder
+from megatron_grpo.metrics.loggers.background import Loggers
 from megatron_grpo.metrics.progress import ProgressBar
-from megatron_grpo.metrics.weights_and_biases import start_wandb
 from megatron_grpo.rollout.records import CompletionLog, Group, Sample
 from megatron_grpo.serialization import encode_json
 from megatron_grpo.text import printable
 
 _STEP = re.compile(rb'\{"step": ?(\d+),')
-_BOARD, _WANDB = "TensorBoard", "Weights & Biases"
 
 
 class Listener(Protocol):
@@ -42,7 +41,7 @@ class Reporter:
     def __init__(self, config: Config, console: TextIO, active: bool) -> None:
         self._config, self._active = config, active
         self._console, self._progress = console, ProgressBar(console, config.max_steps)
-        self._loggers: dict[str, Any] = {}
+        self._loggers = Loggers(config, self.notice)
         self.logs = [config.output_dir / name for name in LOG_FILES]
         self._alerted: set[str] = set()
         self._folder: CompletionFolder | None = None
@@ -52,8 +51,6 @@ class Reporter:
         """Save the settings and open the loggers. What an earlier job logged after `steps_done` is dropped."""
         if not self._active:
             return
-        from torch.utils.tensorboard import SummaryWriter
-
         config, parallel = self._config, self._config.parallel
         saved = save_settings(dump_yaml(public_settings(config)), config.output_dir, config_file)
         if saved.name != "config.yaml":
@@ -61,10 +58,7 @@ class Reporter:
         for path in self.logs:
             rewind(path, steps_done or -1)
         self._keep(None, steps_done)
-        first_new = steps_done + 1 if steps_done else 0
-        self._loggers[_BOARD] = SummaryWriter(config.output_dir / "tensorboard", purge_step=first_new)
-        if config.wandb.project:
-            self._loggers[_WANDB] = start_wandb(config, bool(steps_done))
+        self._loggers.open(steps_done)
         layout = ", ".join(f"{name} {getattr(parallel, name)}" for name in AXES)
         if engines := config.rollout.engine_devices:
             layout += f"; asynchronous engines {engines}"
@@ -104,7 +98,7 @@ class Reporter:
 
     def reset(self, step: int, cause: str) -> None:
         self._append("metrics.jsonl", [json.dumps({"step": step, "reset": cause}).encode()])
-        self._log(_BOARD, lambda board: board.add_text("reset", cause, step))
+        self._loggers.text(step, "reset", cause)
         self.notice(f"step {step}: reset, because {cause}")
 
     def sample(self, sample: Sample) -> None:
@@ -112,7 +106,7 @@ class Reporter:
         # Indented, Markdown shows the model's text as it is.
         lines = printable("\n\n".join(parts)).split("\n")
         text = "\n".join(f"    {line}" for line in lines)
-        self._log(_BOARD, lambda board: board.add_text("completions", text, sample.step))
+        self._loggers.text(sample.step, "completions", text)
         self._append("samples.jsonl", [encode_json(sample)])
 
     def completions(self, log: CompletionLog) -> None:
@@ -123,22 +117,14 @@ class Reporter:
         self._append("rollouts.jsonl", map(encode_json, groups))
 
     def finish(self, text: str) -> None:
-        self._log(_BOARD, lambda board: board.close())
-        self._log(_WANDB, lambda run: run.finish())
+        self._loggers.close()
         self._show(self._progress.close)
         self.notice(text)
 
     def _record(self, step: int, metrics: Mapping[str, float]) -> None:
         finite = {name: x if math.isfinite(x) else None for name, x in metrics.items()}  # JSON has no NaN.
         self._append("metrics.jsonl", [json.dumps({"step": step} | finite).encode()])
-
-        def add_scalars(board: Any) -> None:
-            for name, value in metrics.items():
-                board.add_scalar(name, value, step)
-            board.flush()
-
-        self._log(_BOARD, add_scalars)
-        self._log(_WANDB, lambda run: run.log({"step": step, **metrics}))
+        self._loggers.metrics(step, metrics)
 
     def _keep(self, log: CompletionLog | None, steps_done: int | None) -> None:
         """Open `completions/` if this is its first use, and add any `log`. A failure does not end the run."""
@@ -152,16 +138,6 @@ class Reporter:
         except Exception as error:
             self._keeps_completions = False
             self.notice(f"warning: {folder} gets no more of this job's completions ({type(error).__name__}: {error})")
-
-    def _log(self, name: str, write: Callable[[Any], object]) -> None:
-        """Write to a logger, and drop it if it fails: the signal that asks for a save also ends W&B's process."""
-        try:
-            if name in self._loggers:
-                write(self._loggers[name])
-        except Exception as error:
-            del self._loggers[name]
-            cause = scrubbed(f"{type(error).__name__}: {error}", self._config.rewards)
-            self.notice(f"warning: {name} failed, and gets no more of this job's metrics ({cause}). See metrics.jsonl")
 
     def _show(self, write: Callable[[], None]) -> None:
         """Write to the console. If that is gone, as when a signal has ended a `tee`, the run goes on without it."""

@@ -1,0 +1,1 @@
+"""TensorBoard and the experiment trackers, behind one interface."""

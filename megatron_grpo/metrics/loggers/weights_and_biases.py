@@ -1,0 +1,37 @@
+"""Weights & Biases."""
+
+import os
+from collections.abc import Mapping
+
+from megatron_grpo.config import Config
+from megatron_grpo.config.secrets import public_settings
+from megatron_grpo.metrics.loggers.base import Logger, run_id
+
+
+class WeightsAndBiases(Logger):
+    """Charts follow our `step`, which after a resume goes back to the checkpoint's."""
+
+    title = "Weights & Biases"
+
+    def __init__(self, config: Config, steps_done: int) -> None:
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # Those reports would go to a third party.
+        import wandb
+
+        self._run = wandb.init(
+            project=config.wandb.project,
+            entity=config.wandb.entity,
+            name=config.wandb.name or config.output_dir.name,
+            id=run_id(config.output_dir / "wandb", bool(steps_done)),
+            resume="allow",
+            dir=config.output_dir,
+            config=public_settings(config),
+            # It would also send the command line and all output, either of which may hold a key.
+            settings=wandb.Settings(console="off", x_disable_meta=True, save_code=False),
+        )
+        self._run.define_metric("*", step_metric="step")
+
+    def metrics(self, step: int, values: Mapping[str, float]) -> None:
+        self._run.log({"step": step, **values})
+
+    def close(self) -> None:
+        self._run.finish()
