@@ -1,6 +1,7 @@
 """The HTML report, in a real browser, and the other places where a run's text ends up."""
 
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -20,18 +21,20 @@ from support import (
 )
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.plugin_util import markdown_to_safe_html
+from test_completions import job, make_log, noise
 
 import megatron_grpo
 from megatron_grpo import cli
 from megatron_grpo.config.secrets import redacted
+from megatron_grpo.metrics.report import page
 from megatron_grpo.metrics.reporter import Reporter
-from megatron_grpo.rollout.records import Sample
+from megatron_grpo.rollout.records import CompletionLog, LoggedCompletion, Sample
 
 HOSTILE = '</pre><img src=x onerror="document.title=1"><script>document.title=2</script>\r![a](b) **c**\x1b[2J'
 
 
-def write_run(folder, sick):
-    folder.mkdir()
+def write_run(folder, sick, more=()):
+    folder.mkdir(exist_ok=True)
     lines = []
     for step in range(1, 11):
         late = sick and step > 5
@@ -39,10 +42,12 @@ def write_run(folder, sick):
         line |= {"rollout/logprob_mismatch": 0.1 if late else 0.01, "completions/clipped_ratio": 0.5 * late}
         line |= {"sampling/groups_generated": 10, "sampling/groups_useful": 1 if late else 5}
         line |= {"sampling/tokens_generated": 100, "sampling/tokens_useful": 60, "sampling/tokens_all_wrong": 30}
-        lines.append(line | {"time/step": 4, "time/train": 3, "time/generate": 1})
+        lines.append(line | {"time/step": 4, "time/train": 3, "time/generate": 1} | dict.fromkeys(more, 1 / step))
     with write_lines(folder / "metrics.jsonl", lines).open("a") as file:
         file.write('{"step": 11, "lo')  # as a running job leaves it
-    write_lines(folder / "samples.jsonl", [{"step": 1, "prompt": HOSTILE, "completions": [[HOSTILE, {"<b>": None}]]}])
+    write_lines(
+        folder / "samples.jsonl", [{"step": 1, "prompt": HOSTILE, "completions": [[HOSTILE, {"<b>": 1, "c": None}]]}]
+    )
     return str(folder)
 
 
@@ -86,10 +91,84 @@ def test_the_page_overlays_runs_warns_and_shows_a_models_text_as_text(tmp_path, 
         "expired, rejected or left over: 10.0% (100 tokens)",
     ]
     assert texts("#time span")[0] == "training: 75.0% (30 s)"
-    assert texts("pre") == [HOSTILE.replace("\r", "").replace("\x1b", "")] * 4 and not texts("script")
+    assert texts("pre") == [HOSTILE.replace("\r", "").replace("\x1b", "")] * 4 and len(texts("script")) == 1
     widths = browser.execute_script("return [...document.images].map(image => image.naturalWidth)")
     assert len(widths) == len(texts("figcaption")) == 6 and all(widths)
     assert browser.execute_script("return performance.getEntriesByType('resource').length") == 0
+
+
+def scored_log(step, split):
+    """Two groups of two, in which the reward `right` is 1 for the second, and does not apply in the second group."""
+    rows = []
+    for group, index in ((0, 0), (0, 1), (1, 0), (1, 1)):
+        rewards, text = {"right": None if group else index, HOSTILE: -step}, f"{split} {step}.{group}.{index}"
+        advantage = index - 0.5 if split == "train" else None
+        rows.append(LoggedCompletion(group, HOSTILE, text, HOSTILE, "stop", 3, step / 10, rewards, advantage))
+    rows[0].extras = {HOSTILE: HOSTILE}
+    return CompletionLog(step, split, rows)
+
+
+def test_each_reward_has_a_curve_and_the_filter_finds_completions_by_step_and_score(tmp_path, browser):
+    from selenium.webdriver.support.select import Select
+
+    (run := tmp_path / "a").mkdir()
+    job(run, [*(scored_log(step, "train") for step in range(1, 11)), scored_log(10, "eval")])
+    job(run, [scored_log(0, "eval")], None)
+    curves = ["rewards/right/mean", "rewards/<b>/mean", "eval/rewards/right/mean", "rollout/correction_mean"]
+    folders = [write_run(run, False, [*curves, "rewards/right/std"]), write_run(tmp_path / "b", False)]
+    assert cli.main(["report", *folders]) == 0
+    browser.get((run / "report.html").as_uri())
+
+    def texts(selector):
+        visible = "[...document.querySelectorAll(arguments[0])].filter(element => element.checkVisibility())"
+        return browser.execute_script(f"return {visible}.map(element => element.innerText)", selector)
+
+    def filtered(**fields):
+        for name, value in fields.items():
+            if (field := browser.find_element("name", name)).tag_name == "select":
+                Select(field).select_by_index(value)
+            else:
+                field.clear()
+                field.send_keys(value)
+        return texts(".text")
+
+    assert set(curves) < set(texts("figcaption")) and "rewards/right/std" not in texts("figcaption")
+    assert texts(".held") == ["a: this page has all 48.", "b: this page has all 1."]
+    assert len(filtered()) == 40 and texts("output") == ["Completions that match: 49. Groups: 25."]
+    browser.find_element("id", "more").click()
+    assert len(filtered()) == 49 and not texts("#more") and texts(".group h3")[-1] == "a · eval-1 · step 0 · group 1"
+    plain = HOSTILE.replace("\r", "").replace("\x1b", "")
+    assert set(texts(".prompt, .answer")) == {plain} and f"{plain} {plain}" in texts("small")
+    assert browser.title == "a, b · megatron-grpo" and not browser.find_elements("css selector", ".group img")
+    assert [text.split(".")[0] for text in filtered(first="3", last="4")] == ["train 4"] * 4 + ["train 3"] * 4
+    assert filtered(least="0.35") == [f"train 4.{group}.{index}" for group in (0, 1) for index in (0, 1)]
+    assert filtered(score=1) == ["train 4.0.1", "train 3.0.1"]
+    assert filtered(least="", most="0") == ["train 4.0.0", "train 3.0.0"]
+    assert filtered(first="", last="", split=2) == ["eval 10.0.0", "eval 0.0.0"]
+    assert filtered(score=2, most="-0.5") == [f"eval 10.{group}.{index}" for group in (0, 1) for index in (0, 1)]
+    assert filtered(run=2) == [] and filtered(split=0, most="") == [plain]
+    assert browser.get_log("browser") == []
+
+
+def test_a_long_runs_page_is_bounded_and_spread_over_its_steps(tmp_path, monkeypatch, capsys):
+    def report(*arguments):
+        assert cli.main(["report", str(tmp_path), *arguments]) == 0
+        html = (tmp_path / "report.html").read_text()
+        return html, [int(step) for step in re.findall(r'data-step="(\d+)"', html)]
+
+    logs = [make_log(step, text=noise(step) + "<" * 30_000, rows=2) for step in range(1, 34)]
+    for log in logs:
+        log.rows[1] = LoggedCompletion(1, "p", "<" * 30_000, None, None, 1, None, {})
+    job(tmp_path, logs, max_gib=1e-3)
+    write_lines(tmp_path / "metrics.jsonl", [{"step": 1}])
+    monkeypatch.setattr(page, "_COMPLETION_BYTES", 360_000)
+    html, steps = report()
+    assert len(html) < 370_000 and steps == [33, 25, 17, 9, 1] and "this page has 5 of 66" in html and "[...]" in html
+    html, steps = report("--steps", "20", "21")
+    assert steps == [21, 21, 20, 20] and "this page has all 4." in html
+    assert cli.main(["report", str(tmp_path), "--steps", "2", "1"]) == 2 and "no step" in capsys.readouterr().err
+    (path := tmp_path / "completions" / "part-00000001.parquet").write_text("not ours")
+    assert cli.main(["report", str(tmp_path)]) == 2 and f"{path} is damaged" in capsys.readouterr().err
 
 
 def test_a_folder_that_is_no_run_is_named(tmp_path, capsys):

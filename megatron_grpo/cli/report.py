@@ -1,6 +1,7 @@
 """Write one self-contained HTML page about a run, or about several overlaid."""
 
 import argparse
+import sys
 from pathlib import Path
 
 from megatron_grpo.errors import InputError
@@ -9,15 +10,20 @@ from megatron_grpo.errors import InputError
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a run's output_dir")
     parser.add_argument("-o", "--output", type=Path, help="default: report.html in the first run's folder")
+    about = "take completions from these steps only"
+    parser.add_argument("--steps", nargs=2, type=int, default=(0, sys.maxsize), metavar=("FIRST", "LAST"), help=about)
 
 
 def run(arguments: argparse.Namespace) -> None:
     from megatron_grpo.metrics.report.page import render
     from megatron_grpo.metrics.report.runs import read_run
 
+    first, last = arguments.steps
+    if not (steps := range(first, last + 1)):
+        raise InputError(f"--steps {first} {last} holds no step: give the earlier one first")
     names = [folder.resolve().name for folder in arguments.runs]
     names = names if len(set(names)) == len(names) else list(map(str, arguments.runs))
-    page = render([read_run(folder, name) for folder, name in zip(arguments.runs, names, strict=True)])
+    page = render([read_run(folder, name, steps) for folder, name in zip(arguments.runs, names, strict=True)])
     output = arguments.output or arguments.runs[0] / "report.html"
     try:
         output.write_text(page, encoding="utf-8", errors="replace")

@@ -43,7 +43,7 @@ class Part:
             schema = pq.read_schema(path)
             facts = {key: int(schema.metadata[key.encode()]) for key in ("memory", "first_step", "last_step", "stride")}
         except (pa.ArrowInvalid, KeyError, TypeError):
-            raise InputError(f"{path} is damaged, or was not written by a run: move it elsewhere") from None
+            raise damaged(path) from None
         return cls(path, path.stat().st_size, schema=schema, **facts)
 
     @property
@@ -56,10 +56,17 @@ class Part:
         return table.filter(pa.array(map(keep, table["step"].to_pylist()), pa.bool_()))
 
 
-def list_parts(folder: Path, kind: str = "part") -> list[Part]:
+def damaged(path: Path) -> InputError:
+    return InputError(f"{path} is damaged, or was not written by a run: move it elsewhere")
+
+
+def part_paths(folder: Path, kind: str) -> list[Path]:
     """The files of one kind, oldest first."""
-    paths = sorted(path for path in folder.glob("*.parquet") if re.fullmatch(rf"{kind}-\d{{8}}", path.stem))
-    return [Part.of(path) for path in paths]
+    return sorted(path for path in folder.glob("*.parquet") if re.fullmatch(rf"{kind}-\d{{8}}", path.stem))
+
+
+def list_parts(folder: Path, kind: str) -> list[Part]:
+    return [Part.of(path) for path in part_paths(folder, kind)]
 
 
 class CompletionFolder:

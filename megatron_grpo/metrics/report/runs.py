@@ -10,9 +10,10 @@ from typing import Any
 import msgspec
 
 from megatron_grpo.errors import InputError
+from megatron_grpo.metrics.report.completions import ShownGroup, read_groups, sample_group
 from megatron_grpo.rollout.records import Sample
 
-_SAMPLES = 3
+_SAMPLES, _MOST_COMPLETIONS = 10, 4000
 
 
 @dataclass
@@ -20,7 +21,10 @@ class Record:
     name: str
     series: dict[str, dict[int, float]]
     """Each metric, by step."""
-    samples: list[Sample]
+    groups: list[ShownGroup]
+    """Those to show, the most wanted first."""
+    stored: int
+    """The completions from which they were chosen."""
 
     def values(self, name: str) -> list[float]:
         return list(self.series.get(name, {}).values())
@@ -29,7 +33,8 @@ class Record:
         return sum(self.values(name))
 
 
-def read_run(folder: Path, name: str) -> Record:
+def read_run(folder: Path, name: str, steps: range) -> Record:
+    """All metrics, and completions of `steps`."""
     series: dict[str, dict[int, float]] = {}
     for line in _lines(folder / "metrics.jsonl", dict[str, Any]):
         for key, value in line.items():
@@ -37,16 +42,19 @@ def read_run(folder: Path, name: str) -> Record:
                 series.setdefault(key, {})[line["step"]] = value
     if not series:
         raise InputError(f"{folder / 'metrics.jsonl'} has no step yet")
-    return Record(name, series, _samples(folder / "samples.jsonl"))
+    groups, stored = read_groups(folder / "completions", steps, _MOST_COMPLETIONS)
+    if not any(group.key.split == "train" for group in groups) and (path := folder / "samples.jsonl").exists():
+        samples, sampled = _samples(path, steps)
+        groups, stored = [*map(sample_group, samples), *groups], stored + sampled
+    return Record(name, series, groups, stored)
 
 
-def _samples(path: Path) -> list[Sample]:
-    """Evenly spaced. The file is read twice, since a long run's has gigabytes."""
-    if not path.exists():
-        return []
-    last = sum(1 for _ in _lines(path, Sample)) - 1
-    chosen = {number * last // (_SAMPLES - 1) for number in range(_SAMPLES)}
-    return [sample for index, sample in enumerate(_lines(path, Sample)) if index in chosen]
+def _samples(path: Path, steps: range) -> tuple[list[Sample], int]:
+    """Some evenly spaced, and the completions in all. The file is read twice, since a long run's has gigabytes."""
+    sizes = {sample.step: len(sample.completions) for sample in _lines(path, Sample) if sample.step in steps}
+    found = list(sizes)
+    chosen = {found[number * (len(found) - 1) // (_SAMPLES - 1)] for number in range(_SAMPLES) if found}
+    return [sample for sample in _lines(path, Sample) if sample.step in chosen], sum(sizes.values())
 
 
 def _lines(path: Path, kind: Any) -> Iterator[Any]:
