@@ -65,10 +65,10 @@ def _on_stack(paths, module, function, arguments):
     getattr(importlib.import_module(module), function)(*arguments)
 
 
-def call(function):
+def call(function, *arguments):
     """Run a test module's function on the stack in use, and return its result."""
     ours, theirs = _FORKS.Pipe()
-    process = _fork(_answer, function.__module__, function.__name__, theirs)
+    process = _fork(_answer, function.__module__, function.__name__, arguments, theirs)
     theirs.close()
     failure, result = ours.recv()
     process.join()
@@ -76,9 +76,9 @@ def call(function):
     return result
 
 
-def _answer(module, function, connection):
+def _answer(module, function, arguments, connection):
     try:
-        connection.send((None, getattr(importlib.import_module(module), function)()))
+        connection.send((None, getattr(importlib.import_module(module), function)(*arguments)))
     except BaseException:
         connection.send((traceback.format_exc(), None))
 

@@ -8,7 +8,7 @@ _MINIBATCHES = "optimizer.steps_per_generation, the number of mini-batches in a 
 _TOKENS = "parallel.max_tokens_per_microbatch, which counts tokens and does not change the result"
 # TRL's and verl's names, or the ends of them, with what stands for each here. None means that nothing does.
 _THEIRS: dict[str, str | None] = {
-    "num_train_epochs total_epochs": "max_steps: an epoch is the number of prompts over rollout.prompts_per_step",
+    "num_train_epochs total_epochs": "num_train_epochs",
     "total_training_steps": "max_steps",
     "model_name_or_path model_name model.path": "model.path",
     "model_revision": "model.revision",
@@ -23,13 +23,15 @@ _THEIRS: dict[str, str | None] = {
     "num_generations rollout.n": "rollout.num_generations",
     "num_generations_eval": "eval.num_generations",
     "max_response_length max_new_tokens max_completion_length": "rollout.max_completion_length",
-    "top_p top_k": "eval.top_p and eval.top_k, for evaluation alone: training samples from the whole distribution",
+    "generation_kwargs engine_kwargs": "rollout.stop for stop strings, and rollout.vllm_kwargs for the engine",
     "per_device_train_batch_size per_device_eval_batch_size ppo_max_token_len_per_gpu": _TOKENS,
     "ppo_micro_batch_size ppo_micro_batch_size_per_gpu": _TOKENS,
     "gradient_accumulation_steps ppo_mini_batch_size": _MINIBATCHES,
     "ppo_epochs": "optimizer.num_iterations",
     "lr": "optimizer.learning_rate",
-    "lr_warmup_steps warmup_ratio": "optimizer.warmup_steps, which counts updates",
+    "lr_warmup_steps": "optimizer.warmup_steps, which counts updates",
+    "lr_warmup_steps_ratio": "optimizer.warmup_ratio",
+    "lr_scheduler_kwargs min_lr_rate min_lr_ratio": "optimizer.min_lr, which is a rate and not a share of the peak",
     "grad_clip": "optimizer.max_grad_norm",
     "clip_ratio clip_ratio_low": "loss.epsilon",
     "clip_ratio_high": "loss.epsilon_high",
@@ -57,10 +59,12 @@ _THEIRS: dict[str, str | None] = {
     "save_total_limit": "checkpoint.keep",
     "resume_from_checkpoint": "the same output_dir, which resumes by itself",
     "eval_steps test_freq": "eval.steps",
-    "report_to project_name": "wandb.project, mlflow.experiment or swanlab.project",
-    "min_p repetition_penalty use_adaptive_entropy lora_dropout logging_steps use_vllm": None,
+    "report_to project_name trainer.logger": "wandb.project, mlflow.experiment or swanlab.project",
+    "log_completions": "completions.groups_per_step",
+    "repetition_penalty lora_dropout logging_steps use_vllm": None,
+    "model.lora_alpha": "lora.lora_alpha",
     "peft_config use_peft lora_r lora_rank": "lora.r",
-    "lora_target_modules": "lora.target_modules",
+    "lora_target_modules model.target_modules": "lora.target_modules",
 }
 _ANSWERS = {name: ours for names, ours in _THEIRS.items() for name in names.split()}
 _MISSPELT = 0.83  # Two letters swapped in a word of six

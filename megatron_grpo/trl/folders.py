@@ -1,0 +1,63 @@
+"""What lies in TRL's `output_dir`: a folder `run-N` for each run, and a link `checkpoint-STEP` to each checkpoint.
+
+A run's folder resumes by itself, while TRL starts anew unless told otherwise. So each start gets a folder of its own.
+"""
+
+import contextlib
+import itertools
+import os
+import re
+from pathlib import Path
+
+from megatron_grpo.checkpoint.disk import write_whole
+from megatron_grpo.checkpoint.folder import saved_steps
+from megatron_grpo.config.locate import TRACKER, iteration_name
+from megatron_grpo.errors import InputError
+from megatron_grpo.launch.lock import folder_lock
+
+
+def new_run(output: Path) -> Path:
+    for number in itertools.count(max(_runs(output), default=0) + 1):
+        with contextlib.suppress(FileExistsError):  # Another job has just taken that number.
+            (run := output / f"run-{number}").mkdir(parents=True)
+            break
+    return run
+
+
+def resumed_run(output: Path, checkpoint: str | os.PathLike[str] | bool) -> tuple[Path, int]:
+    """The run that goes on, and after which rollout step: that of this checkpoint, or for True the newest."""
+    runs = [run for _, run in sorted(_runs(output).items(), reverse=True)]
+    saved = {checkpoint_of(run, step): (run, step) for run in runs for step in saved_steps(run / "checkpoints")}
+    if isinstance(checkpoint, bool):
+        found = next(iter(saved.values()), None)
+    else:
+        found = saved.get(Path(checkpoint).expanduser().resolve())
+    if not found:
+        missing = f"resume_from_checkpoint is {str(checkpoint)!r}, but no run in {output} has such a checkpoint"
+        raise InputError(f"{missing}. To start from one of TRL's, or of another output_dir, give it as the model")
+    with folder_lock(found[0], holds=True):
+        write_whole(found[0] / "checkpoints" / TRACKER, str(found[1]).encode())
+    return found
+
+
+def checkpoint_of(run: Path, step: int) -> Path:
+    return run / "checkpoints" / iteration_name(step)
+
+
+def link_checkpoints(run: Path, updates_per_step: int, coming: int | None = None) -> None:
+    """Leave links to this run's checkpoints alone, and to that of the step `coming`, which is about to be written.
+
+    transformers' `get_last_checkpoint` finds these, and passes over one whose checkpoint is not whole yet.
+    """
+    steps = saved_steps(run / "checkpoints") + ([coming] if coming else [])
+    wanted = {run.parent / f"checkpoint-{step * updates_per_step}": checkpoint_of(run, step) for step in steps}
+    for link in run.parent.glob("checkpoint-*") if wanted else ():
+        if link.is_symlink() and link.readlink().match("run-*/checkpoints/*") and link.resolve() != wanted.get(link):
+            link.unlink()
+    for link, target in wanted.items():
+        with contextlib.suppress(OSError):  # It exists, or the file system has no links.
+            link.symlink_to(target.relative_to(run.parent))
+
+
+def _runs(output: Path) -> dict[int, Path]:
+    return {int(path.name[4:]): path for path in output.glob("run-*") if re.fullmatch(r"run-\d+", path.name)}

@@ -1,0 +1,166 @@
+"""`megatron_grpo.trl` before anything runs: TRL's fields and defaults, what they become, and what is refused."""
+
+import inspect
+import re
+
+import datasets
+import peft
+import pytest
+import real_trl
+import transformers
+from support import ROOT
+
+from megatron_grpo import InputError
+from megatron_grpo.config import load_config
+from megatron_grpo.trl import GRPOConfig, GRPOTrainer
+from megatron_grpo.trl.fields import IGNORED, REFUSED
+from megatron_grpo.trl.prompts import training_rows
+from megatron_grpo.trl.settings import schedule, translate
+
+ROWS = [{"prompt": str(20 + i)} for i in range(12)]
+BATCHES = [
+    {},
+    {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 4, "loss_type": "cispo"},
+    {"generation_batch_size": 48, "gradient_accumulation_steps": 2, "eval_strategy": "steps", "logging_steps": 3},
+    {"steps_per_generation": 4, "vllm_importance_sampling_cap": 2.0, "metric_for_best_model": "reward"},
+]
+DERIVED = """steps_per_generation generation_batch_size epsilon_high eval_steps do_eval bf16 gradient_checkpointing
+    vllm_importance_sampling_clip_max greater_is_better output_dir report_to""".split()  # noqa: SIM905
+
+# Another value for each field that becomes a setting, where adding to or flipping its default would not give one.
+OTHER_VALUES = {
+    **dict.fromkeys(["min_p", "top_p", "top_entropy_quantile", "ref_model_mixup_alpha", "entropy_coef_max"], 0.5),
+    **dict.fromkeys(
+        ["adam_beta1", "adam_beta2", "epsilon", "router_aux_loss_coef", "vllm_gpu_memory_utilization"], 0.5
+    ),
+    **dict.fromkeys(["epsilon_high", "off_policy_mask_threshold", "vllm_importance_sampling_clip_min"], 0.5),
+    **dict.fromkeys(["delta", "vllm_importance_sampling_cap", "num_generations_eval", "num_generations"], 2),
+    **dict.fromkeys(["steps_per_generation", "save_total_limit", "max_tool_calling_iterations"], 2),
+    **{"bf16": False, "gradient_checkpointing": False, "use_vllm": False, "sync_ref_model": False, "run_name": "r"},
+    **{"per_device_train_batch_size": 16, "generation_batch_size": 16, "vllm_max_model_length": 100},
+    **{"model_init_kwargs": {"trust_remote_code": True}, "chat_template_kwargs": {"a": 1}, "report_to": "none"},
+    **{"generation_kwargs": {"stop": ["x"]}, "lr_scheduler_kwargs": {"min_lr": 1e-7}, "save_strategy": "no"},
+    **{"multi_objective_aggregation": "normalize_then_sum", "scale_rewards": "batch", "loss_type": "grpo"},
+    **{"importance_sampling_level": "sequence", "vllm_importance_sampling_mode": "token_mask", "output_dir": "o"},
+    "lr_scheduler_type": "constant",
+}
+# The trainer acts on these itself, as the tests of refusals below and the runs in test_trl.py show.
+OF_THE_TRAINER = """num_train_epochs max_steps reward_weights resume_from_checkpoint logging_strategy logging_steps
+    logging_first_step eval_strategy eval_steps eval_delay save_steps metric_for_best_model greater_is_better
+    use_cpu disable_dropout optim vllm_mode""".split()  # noqa: SIM905
+
+
+def ask_trl():
+    import trl
+
+    made = [trl.GRPOConfig(use_cpu=True, **each) for each in BATCHES]
+    derived = [{name: getattr(args, name) for name in DERIVED} for args in made]
+    return real_trl.defaults(trl.GRPOConfig), derived, list(inspect.signature(trl.GRPOTrainer).parameters)
+
+
+def reward(completions, **_):
+    return [0.0] * len(completions)
+
+
+def test_every_field_of_trls_is_honoured_ignored_or_refused_by_name(tiny):
+    theirs, derived, arguments = real_trl.call(ask_trl)
+    assert real_trl.defaults(GRPOConfig) == theirs | {"parallel": None, "settings": None}
+    assert [{name: getattr(GRPOConfig(**each), name) for name in DERIVED} for each in BATCHES] == derived
+    assert list(inspect.signature(GRPOTrainer).parameters) == arguments
+
+    def settings(**changes):
+        enabling = {"use_vllm": True, "sync_ref_model": True, "report_to": "wandb"}
+        enabling |= {"lr_scheduler_type": "cosine_with_min_lr", "lr_scheduler_kwargs": {"min_lr_rate": 0.5}}
+        enabling |= {"lr_scheduler_kwargs": None} if "lr_scheduler_type" in changes else {}
+        made = translate(GRPOConfig(**enabling | changes), model, multi_turn=True)
+        return load_config(made | {"model": made["model"] | {"path": str(tiny)}})
+
+    model, refused = transformers.AutoConfig.from_pretrained(tiny), {name for each in REFUSED.values() for name in each}
+    usual, page = settings(), (ROOT / "docs" / "trl.md").read_text()
+    patterns = re.findall(r"`([\w*]+)[`=]", page)
+    for name, default in theirs.items():
+        other = not default if isinstance(default, bool) else default + 1 if isinstance(default, int | float) else "x"
+        if name in refused:
+            with pytest.raises(InputError, match=f"^{name}=.* is not supported: "):
+                GRPOConfig(**{name: other})
+            assert name in patterns
+        elif name in IGNORED:
+            assert settings(**{name: other}) == usual, name
+            assert any(re.fullmatch(each.replace("*", ".*"), name) for each in patterns), name
+        elif name not in OF_THE_TRAINER:
+            assert settings(**{name: OTHER_VALUES.get(name, other)}) != usual, name
+
+
+def test_data_ranks_are_trls_devices_and_steps_are_updates(tiny, monkeypatch):
+    given = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, "num_generations": 4}
+    args = GRPOConfig(**given, num_iterations=3, parallel={"data": 2, "tensor": 2})
+    assert (args.generation_batch_size, schedule(args, 11)) == (16, (3, 6, 18))
+    for name, value in {"RANK": 0, "WORLD_SIZE": 8, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 1}.items():
+        monkeypatch.setenv(name, str(value))
+    assert GRPOConfig(**given, parallel={"tensor": 2}).generation_batch_size == 32
+
+
+def test_a_command_line_is_read_by_transformers_parser():
+    words = '--beta 0.1 --bf16 false --report_to none --tf32 true --parallel {"data":2} --max_steps 3'
+    (args,) = transformers.HfArgumentParser(GRPOConfig).parse_args_into_dataclasses(words.split())
+    assert (args.beta, args.bf16, args.report_to, args.generation_batch_size) == (0.1, False, [], 16)
+
+
+def test_a_stream_is_read_as_far_as_the_run_needs():
+    stream = datasets.Dataset.from_list(ROWS).to_iterable_dataset().repeat(None)
+    args = GRPOConfig(max_steps=14, num_iterations=2, num_generations=4, shuffle_dataset=False)
+    assert training_rows(stream, args, False) == ROWS + ROWS[:2]
+
+
+class InsideAnUpdate(transformers.TrainerCallback):
+    def on_optimizer_step(self, *_, **__):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("fields", "arguments", "message"),
+    [
+        ({"optim": "adafactor"}, {}, "optim='adafactor' is not supported: choose from adamw"),
+        ({"use_vllm": True, "vllm_mode": "server"}, {}, "vllm_mode='server'.*engine_devices"),
+        ({"report_to": "trackio"}, {}, "report_to='trackio'"),
+        ({"generation_kwargs": {"num_beams": 2}}, {}, r"generation_kwargs\['num_beams'\]"),
+        ({"model_init_kwargs": {"quantization_config": 1}}, {}, "quantization_config"),
+        ({"per_device_train_batch_size": 6}, {}, r"num_generations \(8\) does not divide"),
+        ({"generation_batch_size": 12}, {}, "generation_batch_size is 12"),
+        ({"steps_per_generation": 3, "gradient_accumulation_steps": 2}, {}, "an update would span generations"),
+        ({"max_steps": 5, "num_iterations": 2}, {}, "set max_steps=6"),
+        ({"per_device_train_batch_size": 128}, {}, "has 12 prompts, too few for one batch"),
+        ({"reward_weights": [1, 2]}, {}, "reward_weights has 2 numbers, for 1"),
+        ({"settings": {"max_steps": 1}}, {}, "settings has max_steps"),
+        ({"settings": {"sampling": {"dynamik": True}}}, {}, "Did you mean sampling.dynamic"),
+        ({"parallel": {"tensor": 3}}, {}, "parallel.tensor is 3"),
+        ({"eval_strategy": "epoch"}, {}, "eval_dataset must be"),
+        ({"resume_from_checkpoint": "elsewhere"}, {}, "no run in .* has such a checkpoint"),
+        ({}, {"reward_funcs": None}, "there is no reward"),
+        ({}, {"rollout_func": print}, "rollout_func is not supported"),
+        ({}, {"train_dataset": datasets.DatasetDict(train=datasets.Dataset.from_list(ROWS))}, "has the splits train"),
+        ({}, {"train_dataset": datasets.Dataset.from_list(ROWS).to_iterable_dataset()}, "max_steps must be set"),
+        ({}, {"train_dataset": [{"text": "a"}]}, "needs a column `prompt`, and has text"),
+        ({}, {"peft_config": peft.LoraConfig(use_dora=True)}, "use_dora=True"),
+        ({}, {"peft_config": peft.LoraConfig(lora_dropout=0.1)}, "lora_dropout=0.1.*disable_dropout=True"),
+        ({}, {"peft_config": peft.IA3Config()}, "only a LoraConfig"),
+        ({}, {"callbacks": [InsideAnUpdate]}, "InsideAnUpdate.on_optimizer_step is not supported"),
+        ({}, {"reward_funcs": lambda environments, completions: 0}, "move what needs completions"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_by_name(fields, arguments, message, tmp_path, tiny):
+    with pytest.raises(InputError, match=message):
+        given = {"reward_funcs": reward, "train_dataset": ROWS, "args": GRPOConfig(str(tmp_path), **fields)}
+        GRPOTrainer(str(tiny), **given | arguments).train()
+
+
+def test_changes_that_could_not_reach_the_ranks_are_refused(tmp_path, tiny):
+    with pytest.raises(InputError, match=r"Mine\.compute_loss would never be called"):
+        type("Mine", (GRPOTrainer,), {"compute_loss": lambda *_: 0})
+    model = transformers.AutoModelForCausalLM.from_pretrained(tiny)
+    trainer = GRPOTrainer(model, reward, GRPOConfig(str(tmp_path)), ROWS)
+    with pytest.raises(AttributeError, match="beta"):
+        trainer.beta = 0.1
+    model.model.norm.weight.requires_grad_(False)
+    with pytest.raises(InputError, match=r"model\.norm\.weight has requires_grad=False"):
+        trainer.train()
