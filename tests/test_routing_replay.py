@@ -131,17 +131,15 @@ def test_conversations_that_fork_have_routes_for_all_that_was_read(tmp_path, moe
 
 
 def test_routes_and_kept_sets_survive_carrying_a_checkpoint_and_a_rollout_file(tmp_path, moe):
-    rollout = {"routing_replay": True, "top_k": 8, "deterministic": True}
-    rollout |= {"max_completion_length": 40, "vllm_max_num_seqs": 12}
-    sections = {"sampling": {"dynamic": True}, "checkpoint": {"save_steps": 2}, "optimizer": {"learning_rate": 1e-3}}
+    rollout = {"routing_replay": True, "top_k": 64, "deterministic": True}
+    rollout |= {"max_completion_length": 40, "vllm_max_num_seqs": 24}
+    sections = {"sampling": {"dynamic": True}, "checkpoint": {"save_steps": 3}, "optimizer": {"learning_rate": 1e-3}}
     settings = live_settings(tmp_path, moe, max_steps=4, rollout=rollout, **sections)
     run = train_on_stack(settings)
     whole, groups = training_steps(run), read_lines(run / "rollouts.jsonl")
-    assert any(
-        len(set(each["versions"])) > 1 for group in groups if group["step"] == 3 for each in group["completions"]
-    )
+    assert any({2, 3} <= set(each["versions"]) for group in groups for each in group["completions"])
 
-    (run / "checkpoints" / "latest_checkpointed_iteration.txt").write_text("2")
+    (run / "checkpoints" / "latest_checkpointed_iteration.txt").write_text("3")
     shutil.rmtree(run / "checkpoints" / "iter_0000004")
     shutil.rmtree(run / "hf")
     assert read_lines(train_on_stack(settings) / "rollouts.jsonl") == groups

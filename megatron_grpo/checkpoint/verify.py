@@ -13,7 +13,8 @@ from megatron_grpo.config import load_config
 from megatron_grpo.errors import GRPOError
 from megatron_grpo.launch.placement import Placement, prepare_rank
 from megatron_grpo.model.families import Architecture
-from megatron_grpo.model.packing.pack import Packed, build_pack
+from megatron_grpo.model.packing.pack import build_pack
+from megatron_grpo.model.packing.tree import Packed
 from megatron_grpo.model.sharded import ShardedModel
 from megatron_grpo.parallel.groups import destroy_distributed, init_distributed
 

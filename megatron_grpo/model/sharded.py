@@ -20,8 +20,9 @@ from megatron_grpo.model.kernels import choose_kernels, groups_experts
 from megatron_grpo.model.layers.logprobs import Scores
 from megatron_grpo.model.layers.routing_replay import RoutingReplay
 from megatron_grpo.model.lora import add_adapters, as_initial
-from megatron_grpo.model.packing.pack import Packed, build_pack, pack_length
+from megatron_grpo.model.packing.pack import build_pack, pack_length
 from megatron_grpo.model.packing.planner import pack_alignment
+from megatron_grpo.model.packing.tree import Packed
 from megatron_grpo.model.settings import transformer_config
 from megatron_grpo.model.weights.gather import stream_weights
 from megatron_grpo.model.weights.shards import ShardReader, find_shards, load_shards

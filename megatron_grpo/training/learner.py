@@ -21,6 +21,7 @@ from megatron_grpo.model.layers.logprobs import Scores
 from megatron_grpo.model.layers.routing_replay import RoutingReplay
 from megatron_grpo.model.offload import OffloadedState
 from megatron_grpo.model.optimizer import Optimizer, learning_rate
+from megatron_grpo.model.packing.tree import PrefixTree
 from megatron_grpo.model.sharded import ShardedModel
 from megatron_grpo.model.weights.mapping import CheckpointChunk
 from megatron_grpo.model.weights.shards import load_shards
@@ -209,10 +210,16 @@ class Learner:
         return {"rollout/routing_mismatch": counts["rerouted"] / max(1, counts["tokens"])}
 
     def _work(self, minibatches: list[Minibatch]) -> dict[str, float]:
-        """The completion tokens trained on, and the FLOPs that the step's passes need at the least."""
+        """The completion tokens trained on, the FLOPs that the step's passes need at the least, and what is shared."""
         passes, flops = self._config.optimizer.num_iterations, 0.0
         for number, minibatch in enumerate(minibatches):
             learning, whole = minibatch.flops
             others = bool(self._config.loss.beta) + bool(number)  # A frozen weight's gradient is not computed.
             flops += passes * (whole + (1 if self._lora else 2) * learning) + whole * others
-        return {"train_tokens": passes * sum(each.update.tokens for each in minibatches), "train_flops": flops}
+        trees = (PrefixTree(groups) for each in minibatches for groups in each.microbatches)
+        sizes = self._total({"packed": torch.tensor(t.tokens), "alone": torch.tensor(t.unshared)} for t in trees)
+        return {
+            "train_tokens": passes * sum(each.update.tokens for each in minibatches),
+            "train_flops": flops,
+            "train_tokens_saved": 1 - sizes["packed"] / sizes["alone"] if sizes["alone"] else 0.0,
+        }

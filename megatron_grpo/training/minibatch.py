@@ -10,15 +10,17 @@ import numpy as np
 
 from megatron_grpo.launch.job import Job
 from megatron_grpo.metrics.speed import forward_flops
-from megatron_grpo.model.packing.pack import Packed
+from megatron_grpo.model.families.routes import route_shape
 from megatron_grpo.model.packing.planner import Item, by_group, plan_for_layout
+from megatron_grpo.model.packing.stems import Outline, find_stems, outline
+from megatron_grpo.model.packing.tree import Packed
 from megatron_grpo.model.sharded import Microbatch, ShardedModel
 from megatron_grpo.objective.advantages import completion_advantages
 from megatron_grpo.objective.base import Metrics, Objective, Unit, Update
 from megatron_grpo.objective.inputs import LossInputs
 from megatron_grpo.parallel.world import World
 from megatron_grpo.rollout.delivery import deliver
-from megatron_grpo.rollout.records import Batch, Group, GroupSummary
+from megatron_grpo.rollout.records import Batch, Completion, Group
 
 
 @dataclass
@@ -37,26 +39,34 @@ class Minibatch:
 def build_minibatches(
     batch: Batch, beta: float, objective: Objective, job: Job, world: World, model: ShardedModel
 ) -> list[Minibatch]:
-    """Every rank makes the same plan from the summaries, and then fetches the tokens it needs."""
+    """Every rank makes the same plan from the summaries and outlines, and then fetches the tokens it needs."""
     config, summaries, ranks = job.config, batch.summaries, job.config.parallel.data or 1
     max_length, masked = config.rollout.max_completion_length, config.loss.mask_truncated_completions
     advantages = completion_advantages(summaries, config.advantage, config.reward_weights, max_length)
     if not config.advantage.continuations:  # Else each reasoning step has its own.
         for row, advantage in zip(batch.logged, itertools.chain(*advantages), strict=False):
             row.advantage = float(advantage)
+    own = {index: outline(_packed(group, group.completions, 0, job)) for index, group in batch.held.items()}
+    outlines = {
+        index: each for part in world.all_gather_object(own, dict[int, Outline]) for index, each in part.items()
+    }
     minibatches, plans, all_units = [], [], dict[Item, Unit]()
     for indices in np.array_split(range(len(summaries)), min(config.optimizer.steps_per_generation, len(summaries))):
         units: dict[Item, Unit] = {}
-        for index in indices.tolist():
+        for index, stem in find_stems({index: outlines[index] for index in indices.tolist()}).items():
             kept = {m: each for m, each in enumerate(summaries[index].completions) if not (each.truncated and masked)}
-            units |= _items(index, summaries[index], objective.select(kept, advantages[index]))
+            chosen = objective.select(kept, advantages[index])
+            units |= _items(index, summaries[index].prompt_length, outlines[index].lengths, chosen, stem)
         lengths = {item: [summaries[item.group].completions[m].length for m in units[item]] for item in units}
         table = np.array(list(lengths.values()), np.int64).reshape(-1, config.loss.objective.compares)
         update = Update(sum(len(summaries[index].completions) for index in indices), table, max_length, beta)
         always = config.loss.router_aux_loss_coef or config.advantage.continuations or config.teacher.path
         idle = set() if always else _forward_only(units, objective)
         learning = [item for item in units if item not in idle]
-        first, rest = _plan(learning, job), _plan(sorted(idle), job) if idle else [[]] * ranks
+        first, rest = (
+            _plan(learning, job),
+            _plan([item for item in units if item in idle], job) if idle else [[]] * ranks,
+        )
         plans.append([a + b for a, b in zip(first, rest, strict=True)])
         flops = _flops(learning, lengths, job), _flops(list(units), lengths, job)
         minibatches.append(Minibatch(update, len(first[0]), flops))
@@ -76,7 +86,8 @@ def pack_probes(groups: Sequence[Group], job: Job, model: ShardedModel) -> list[
     """This rank's micro-batches of groups that every rank holds."""
     units: dict[Item, Unit] = {}
     for index, group in enumerate(groups):
-        units |= _items(index, group.summary(), ({member: 0.0} for member in range(len(group.completions))))
+        lengths = [len(each.token_ids) for each in group.completions]
+        units |= _items(index, len(group.prompt_ids), lengths, ({member: 0.0} for member in range(len(lengths))))
     parts = _plan(list(units), job)[model.data_rank]
     return [_assemble(part, units, dict(enumerate(groups)), job, model) for part in parts]
 
@@ -89,9 +100,17 @@ def total_metrics(parts: Iterable[Metrics], model: ShardedModel, world: World) -
     return world.all_reduce(dict(sums))
 
 
-def _items(group: int, summary: GroupSummary, units: Iterable[Unit]) -> dict[Item, Unit]:
-    sizes = [each.length + each.read for each in summary.completions]
-    return {Item(group, min(unit), summary.prompt_length, sum(sizes[m] for m in unit)): unit for unit in units}
+def _items(
+    group: int, prompt: int, lengths: list[int], units: Iterable[Unit], stem: tuple[int, int] = (-1, 0)
+) -> dict[Item, Unit]:
+    return {Item(group, min(unit), prompt, sum(lengths[member] for member in unit), *stem): unit for unit in units}
+
+
+def _packed(group: Group, completions: Sequence[Completion], stem: int, job: Job) -> Packed:
+    routes = group.routes if job.config.rollout.routing_replay else None
+    if routes is None and job.config.rollout.routing_replay:
+        routes = np.full((len(group.prompt_ids), *route_shape(job.architecture)), -1, np.int16)
+    return Packed(group.prompt_ids, completions, routes, stem)
 
 
 def _assemble(
@@ -101,7 +120,7 @@ def _assemble(
     for run in by_group(part):
         group = groups[run[0].group]
         own = [(group, group.completions[m], advantage) for item in run for m, advantage in units[item].items()]
-        microbatch.append(Packed(group.prompt_ids, [completion for _, completion, _ in own], group.routes))
+        microbatch.append(_packed(group, [completion for _, completion, _ in own], run[0].stem, job))
         rows += own
     return microbatch, LossInputs(rows, job.config.advantage, model.device)
 
@@ -126,4 +145,6 @@ def _plan(items: Sequence[Item], job: Job) -> list[list[list[Item]]]:
 
 def _flops(items: Sequence[Item], targets: Mapping[Item, list[int]], job: Job) -> float:
     runs = [(run[0].prompt_length, run, sum(sum(targets[item]) for item in run)) for run in by_group(items)]
-    return sum(forward_flops(job.architecture, prompt, [i.length for i in run], n) for prompt, run, n in runs)
+    flops = sum(forward_flops(job.architecture, prompt, [i.length for i in run], n) for prompt, run, n in runs)
+    stems = Counter((run[0].cluster, run[0].stem) for _, run, _ in runs)
+    return flops - sum((count - 1) * forward_flops(job.architecture, stem, [], 0) for (_, stem), count in stems.items())

@@ -1,7 +1,7 @@
-"""Core attention over packs: the one place that knows that completions share a prompt.
+"""Core attention over packs, whose sequences share their prefixes.
 
-One causal call lets every prompt and completion attend to itself. In a second, all of a prompt's completions attend to
-it together, so its keys and values are never copied for each. The calls are merged exactly by their softmax sums.
+One causal call lets every node of the prefix tree attend to itself. In one more for each depth, all tokens below a node
+attend to it together, so its keys and values are never copied. The calls are merged exactly by their softmax sums.
 Context parallelism puts an all-gather of the keys and values before that, and adds a call for each cut sequence.
 A sliding window takes a single call, with a copy of the few keys that each sequence reaches back to.
 """
@@ -18,6 +18,8 @@ from megatron_grpo.model.layers.elementwise import Rotation, fused
 from megatron_grpo.model.layers.varlen import kernel_for
 from megatron_grpo.model.packing.pack import Segments
 from megatron_grpo.model.packing.row import Call, Sequences
+
+_FEW_CALLS = 4  # Over more, sums are kept in float32, or a deep tree would round them again and again.
 
 
 class SharedPromptAttention(torch.nn.Module):
@@ -56,12 +58,13 @@ class _MergedAttention(torch.autograd.Function):
         kernel = kernel_for(query, scale)
         results = (kernel.forward(call, *call.queries.take(query), *call.keys.take(key, value)) for call in calls)
         output, log_sums = next(results)
+        output = output.float() if len(calls) > _FEW_CALLS else output
         for call, result in zip(calls[1:], results, strict=True):
             rows = call.queries.rows
             output[rows], log_sums[rows] = _merge(*call.queries.take(output, log_sums), *result)
         if sinks is not None:  # A sink is one more key, whose value is zero.
             output, log_sums = _merge(output, log_sums, output.new_zeros(()), sinks.float())
-        ctx.save_for_backward(query, key, value, sinks, output, log_sums)
+        ctx.save_for_backward(query, key, value, sinks, output := output.to(query.dtype), log_sums)
         ctx.calls, ctx.kernel = calls, kernel
         return output
 
@@ -76,6 +79,8 @@ class _MergedAttention(torch.autograd.Function):
             parts = list(ctx.kernel.backward(call, *inputs))
             if call.window:  # A prompt's last keys get a gradient from each completion, which is summed in float32.
                 parts[1:] = (part.float() for part in parts[1:])
+            if len(ctx.calls) > _FEW_CALLS:
+                parts[0] = parts[0].float()
             totals = list(map(_add, totals, parts, (queries, keys, keys), (query, key, value)))
         return *totals, None if sinks is None else _sink_gradient(grads[0], output, log_sums, sinks), None, None
 

@@ -1,4 +1,4 @@
-"""Qwen's gated delta net over packs. A prompt's convolution tail and last state pass to each of its completions.
+"""Qwen's gated delta net over packs. A node's convolution tail and last state pass to each of its children.
 
 Tensor ranks split the value heads. A state needs its whole sequence, so context ranks trade their tokens for a share
 of the heads in an all-to-all, and trade back afterwards.
@@ -95,14 +95,13 @@ class GatedDeltaNet(torch.nn.Module):
         mixed = recomputed(_convolve)(inputs, filters, plan)
         query, key, value = mixed.split([part.key_dim, part.key_dim, mixed.shape[2] - 2 * part.key_dim], 2)
         g, beta = gates.index_select(0, plan.order).view(tokens, -1, 2).unbind(2)
-        levels = [sum(each.lengths) for each in (plan.roots, plan.branches) if each]
         tensors = query, key, value.reshape(tokens, -1, part.value_dim), g, beta
-        roots, *branches = zip(*(each.split(levels) for each in tensors), strict=True)
-        output, states = self._rule(*roots, None, plan.roots)
-        if plan.branches:
-            rest, _ = self._rule(*branches[0], states.index_select(0, plan.parents), plan.branches)
-            output = torch.cat([output, rest])
-        return output.index_select(0, plan.restore).view(tokens, heads, -1)
+        parts = zip(*(each.split([sum(level.lengths) for level in plan.levels]) for each in tensors), strict=True)
+        outputs, states = [], None
+        for own, level, parents in zip(parts, plan.levels, [plan.order[:0], *plan.parents], strict=True):
+            output, states = self._rule(*own, None if states is None else states.index_select(0, parents), level)
+            outputs.append(output)
+        return torch.cat(outputs).index_select(0, plan.restore).view(tokens, heads, -1)
 
     def _padded(self, values: Tensor) -> Tensor:
         """With heads of zeros, where the context ranks do not divide the key heads."""

@@ -16,8 +16,9 @@ from megatron_grpo.model.families import Architecture
 from megatron_grpo.model.families.parts.mlp import Experts
 from megatron_grpo.model.families.routes import route_shape, routed_layers
 from megatron_grpo.model.layers.routing import expert_weights
-from megatron_grpo.model.packing.pack import Packed, Segments, pack_routes
+from megatron_grpo.model.packing.pack import Segments, pack_routes
 from megatron_grpo.model.packing.row import to_device
+from megatron_grpo.model.packing.tree import Packed
 
 
 class RoutingReplay:

@@ -1,8 +1,8 @@
-"""A micro-batch as the model reads it: one row of tokens, in which each prompt stands once."""
+"""A micro-batch as the model reads it: a prefix tree, laid out as one row of tokens."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,8 +11,8 @@ from torch import Tensor
 
 from megatron_grpo.model.families.parts.rope import Rope
 from megatron_grpo.model.packing.row import Row, Span, to_device
+from megatron_grpo.model.packing.tree import Node, Packed, PrefixTree
 from megatron_grpo.rollout.records import NO_IDS, Completion
-from megatron_grpo.serialization import Ints, Routes
 
 
 @dataclass(kw_only=True)
@@ -37,7 +37,7 @@ class Pack:
     token_ids: Tensor
     """[tokens]"""
     positions: Tensor
-    """[tokens] Each completion goes on from the end of its prompt."""
+    """[tokens] Each node of the tree goes on from the end of its parent."""
     segments: Segments
     rows: Tensor
     """[targets] The place among these tokens that predicts each target."""
@@ -49,56 +49,59 @@ class Pack:
     """[targets, n] Each target's kept set, which begins with it, padded with -1. An empty one means all tokens."""
 
 
-class Packed(NamedTuple):
-    prompt_ids: Ints
-    completions: Sequence[Completion]
-    prompt_routes: Routes | None = None
-
-
 def pack_length(groups: Sequence[Packed], alignment: int) -> int:
     """The tokens of `build_pack`'s row, over all context ranks."""
-    branches = (ids for _, completions, *_ in groups for each in completions for _, ids, _ in each.branches())
-    tokens = sum(len(prompt_ids) for prompt_ids, *_ in groups) + sum(len(ids) - 1 for ids in branches if len(ids))
+    return _aligned(PrefixTree(groups).tokens, alignment)
+
+
+def _aligned(tokens: int, alignment: int) -> int:
     return max(1, -(-tokens // alignment)) * alignment
 
 
 def build_pack(groups: Sequence[Packed], alignment: int, device: torch.device, rank: int = 0, ranks: int = 1) -> Pack:
-    """Pack (prompt, completions) pairs, padded to a multiple of `alignment`. No groups give a pack of padding."""
-    tokens = pack_length(groups, alignment)
-    token_ids, positions, uses = table = np.empty((3, tokens), np.int64)
-    spans: list[Span] = []
-    rows, targets = [NO_IDS], [NO_IDS]
+    """One context rank's share of the groups' row, padded to a multiple of `alignment`. No groups give only padding."""
+    tree, spans, start = PrefixTree(groups), dict[Node | None, Span](), 0
+    tokens = _aligned(tree.tokens, alignment)
+    token_ids, positions, uses = table = np.zeros((3, tokens), np.int64)
+    for node in tree.depth_first():
+        above, here = spans.get(node.parent), slice(start, start := start + len(node.run.ids))
+        span = spans[node] = Span((*above.prefix, above.tokens) if above else (), range(here.start, here.stop))
+        token_ids[here], positions[here] = node.run.ids, np.arange(span.position, span.position + len(span.tokens))
+    positions[start:] = np.arange(tokens - start)
+    for node, count in _uses(tree).items():
+        uses[spans[node].tokens.start : spans[node].tokens.stop] = count
 
-    def add_segment(ids: Ints, sequences: int, prefix: range = range(0)) -> range:
-        start = spans[-1].tokens.stop if spans else 0
-        here = slice(start, start + len(ids))
-        token_ids[here], positions[here], uses[here] = ids, np.arange(len(ids)) + len(prefix), sequences
-        spans.append(Span(prefix, range(here.start, here.stop)))
-        return spans[-1].tokens
+    rows = [NO_IDS]
+    for branch in (each for each in tree.branches if len(each.places)):
+        before = spans[branch.start].position + len(branch.start.run.ids) if branch.start in spans else 0
+        rows.append(spans[branch.end].rows(branch.places + (before - 1)))
+    completions = [each for _, own, *_ in groups for each in own]
+    targets = np.concatenate([NO_IDS, *(each.token_ids for each in completions)], dtype=np.int64)
 
-    for prompt_ids, completions, *_ in groups:
-        prompt = add_segment(prompt_ids, len(completions))
-        for completion in completions:
-            for after_prompt, ids, places in completion.branches():
-                span = add_segment(ids[:-1], 1, prompt if after_prompt else range(0))
-                rows.append(np.where(places, places + (span.start - 1), prompt[-1]))
-            targets.append(completion.token_ids)
-    add_segment(np.zeros(tokens - (spans[-1].tokens.stop if spans else 0), np.int32), 0)
-
-    row = Row(spans, device, rank, ranks)
+    row = Row([*spans.values(), Span((), range(start, tokens))], device, rank, ranks)
     place = np.full(tokens, -1)
     for number, chunk in enumerate(row.chunks):
         place[chunk.start : chunk.stop] = np.arange(number * len(chunk), (number + 1) * len(chunk))
     local = place.take(np.concatenate(rows))
     own = local >= 0
     inputs = np.concatenate([table[:, chunk.start : chunk.stop] for chunk in row.chunks], axis=1)
-    parts = *inputs, local[own], np.concatenate(targets, dtype=np.int64)[own], own
+    parts = *inputs, local[own], targets[own], own
     ids_here, positions_here, uses_here, *predictions = (to_device(device, part) for part in parts)
     # Any format but "thd" makes megatron apply any rotary angles that it is given token by token.
     pack = Pack(ids_here, positions_here, Segments(qkv_format="sbhd", row=row, uses=uses_here), *predictions)
-    if (kept := _kept_sets([each for _, completions, *_ in groups for each in completions], own)) is not None:
+    if (kept := _kept_sets(completions, own)) is not None:
         pack.kept = to_device(device, kept)
     return pack
+
+
+def _uses(tree: PrefixTree) -> Counter[Node]:
+    """A prompt counts once for each of its completions, and what follows it once for each sequence."""
+    uses: Counter[Node] = Counter()
+    for end, completions in tree.prompts:
+        uses.update(dict.fromkeys(end.path(), completions))
+    for branch in tree.branches:
+        uses.update(branch.end.path()[len(branch.start.path()) :])
+    return uses
 
 
 def _kept_sets(completions: Sequence[Completion], own: np.ndarray) -> np.ndarray | None:
@@ -115,10 +118,7 @@ def _kept_sets(completions: Sequence[Completion], own: np.ndarray) -> np.ndarray
 def pack_routes(groups: Sequence[Packed], row: Row, shape: tuple[int, int]) -> np.ndarray:
     """[this context rank's tokens, *shape] The engine's experts for the tokens of `build_pack`. -1 where unknown."""
     table, start = np.full((row.tokens, *shape), -1, np.int16), 0
-    for prompt_ids, completions, prompt_routes in groups:
-        inputs = [(each.routes, sum(len(ids[:-1]) for _, ids, _ in each.branches())) for each in completions]
-        for routes, tokens in [(prompt_routes, len(prompt_ids)), *inputs]:
-            if routes is not None and tokens:
-                table[start : start + tokens] = routes
-            start += tokens
+    for ids, routes in (node.run for node in PrefixTree(groups).depth_first()):
+        table[start : start + len(ids)] = -1 if routes is None else routes
+        start += len(ids)
     return np.concatenate([table[chunk.start : chunk.stop] for chunk in row.chunks])

@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -18,12 +18,19 @@ class Item(NamedTuple):
     member: int
     prompt_length: int
     length: int
-    """Its tokens after the prompt."""
+    """Its tokens after the prompt, with those that its forks share counted once."""
+    cluster: int = -1
+    """Groups of one cluster have prompts that begin alike. Items come with each cluster's together."""
+    stem: int = 0
+    """The number of those tokens."""
 
     @property
     def cost(self) -> int:
         """Its tokens in a pack. The last one predicts nothing, so it is not an input."""
         return self.length - 1
+
+
+_Piece = tuple[int, float, list[Item]]  # its tokens, its cost, and what it holds
 
 
 def by_group(items: Sequence[Item]) -> list[list[Item]]:
@@ -34,8 +41,15 @@ def by_group(items: Sequence[Item]) -> list[list[Item]]:
 
 
 def token_count(items: Sequence[Item]) -> int:
-    """Tokens in a pack of these completions, with each prompt once."""
-    return sum({item.group: item.prompt_length for item in items}.values()) + sum(item.cost for item in items)
+    """Tokens in a pack of these completions, with each stem and each prompt once."""
+    return sum(end - start for start, end in _runs(items))
+
+
+def _runs(items: Sequence[Item]) -> list[tuple[int, int]]:
+    """The positions at which each stem, each prompt's rest and each completion begins and ends."""
+    stems = {item.cluster: (0, item.stem) for item in items}
+    prompts = {item.group: (item.stem, item.prompt_length) for item in items}
+    return [*stems.values(), *prompts.values(), *((i.prompt_length, i.prompt_length + i.cost) for i in items)]
 
 
 def pack_alignment(parallel: ParallelConfig, fp8: str | None) -> int:
@@ -46,9 +60,7 @@ def pack_alignment(parallel: ParallelConfig, fp8: str | None) -> int:
 
 def work(items: Sequence[Item], span: float) -> float:
     """A pack's cost, in tokens. A token costs one more for every `span` keys that it attends to."""
-    prompts = {item.group: item.prompt_length for item in items}.values()
-    pairs = sum(n * n / 2 for n in prompts) + sum(item.cost * (item.prompt_length + item.cost / 2) for item in items)
-    return token_count(items) + pairs / span
+    return sum((end - start) * (1 + (start + end) / 2 / span) for start, end in _runs(items))
 
 
 def plan_microbatches(
@@ -59,13 +71,10 @@ def plan_microbatches(
     All ranks get the same number, a multiple of `multiple`, so none waits in a collective
     for another. Where there is too little to go round, some are empty.
     """
-    shares = [_pieces(share, budget) for share in _spread(items, ranks, span)]
-    tight = [_bin_pack([(token_count(piece), 0, piece) for piece in pieces], budget) for pieces in shares]
-    count, plans = -(-max(1, *map(len, tight)) // multiple) * multiple, []
-    for pieces, fallback in zip(shares, tight, strict=True):
-        level = _bin_pack([(token_count(piece), work(piece, span), piece) for piece in pieces], budget, count)
-        plans.append(_split_up(level if len(level) <= count else fallback, count, span))
-    return plans
+    shares = [_pieces(share, budget, span) for share in _spread(items, ranks, span)]
+    sized = [[(token_count(piece), work(piece, span), piece) for piece in pieces] for pieces in shares]
+    count = -(-max(1, *(len(_first_fit(pieces, budget)) for pieces in sized)) // multiple) * multiple
+    return [_split_up(_level(pieces, budget, count), count, span) for pieces in sized]
 
 
 def plan_for_layout(
@@ -80,25 +89,42 @@ def plan_for_layout(
 def _spread(items: Sequence[Item], parts: int, span: float) -> list[list[Item]]:
     """Cut the completions, in order, into runs of about equal cost. Each cut splits at most one group."""
     shares: list[list[Item]] = [[] for _ in range(parts)]
-    total, done = work(items, span), 0.0
-    for group in by_group(items):
-        prompt = work([group[0]._replace(length=1)], span)
+    groups, total, done = by_group(items), work(items, span), 0.0
+    members = Counter(group[0].cluster for group in groups)
+    for group in groups:
+        bare = group[0]._replace(length=1)
+        prompt, stem = work([bare], span), work([bare._replace(prompt_length=bare.stem)], span)
         for item in group:
-            cost = work([item], span) - prompt + prompt / len(group)
-            shares[int((done + cost / 2) * parts / total)].append(item)
+            cost = work([item], span) - prompt + (prompt - stem + stem / members[item.cluster]) / len(group)
+            shares[min(parts - 1, int((done + cost / 2) * parts / total))].append(item)
             done += cost
     return shares
 
 
-def _pieces(items: Sequence[Item], budget: int) -> list[list[Item]]:
-    """Cut each group into as few pieces as fit, as each piece repeats the prompt."""
-    pieces = []
+def _pieces(items: Sequence[Item], budget: int, span: float) -> list[list[Item]]:
+    """Cut each group, and then each cluster, into as few pieces as fit, as each piece repeats the prompt or stem."""
+    clusters = defaultdict(list)
     for group in by_group(items):
-        pieces += _bin_pack([(item.cost, 0, [item]) for item in group], budget - group[0].prompt_length)
+        own = _bin_pack([(item.cost, 0, [item]) for item in group], budget - group[0].prompt_length)
+        clusters[group[0].cluster, group[0].stem] += own
+    pieces = []
+    for (_, stem), parts in clusters.items():
+        sized = [(token_count(part) - stem, work(part, span), part) for part in parts] if stem else []
+        pieces += _level(sized, budget - stem, len(_first_fit(sized, budget - stem))) if stem else parts
     return pieces
 
 
-def _bin_pack(pieces: list[tuple[int, float, list[Item]]], capacity: int, count: int = 0) -> list[list[Item]]:
+def _first_fit(pieces: list[_Piece], capacity: int) -> list[list[Item]]:
+    return _bin_pack([(size, 0, items) for size, _, items in pieces], capacity)
+
+
+def _level(pieces: list[_Piece], capacity: int, count: int) -> list[list[Item]]:
+    """At most `count` bins, which first fit needs: of about equal cost, if that can be."""
+    level = _bin_pack(pieces, capacity, count)
+    return level if len(level) <= count else _first_fit(pieces, capacity)
+
+
+def _bin_pack(pieces: list[_Piece], capacity: int, count: int = 0) -> list[list[Item]]:
     """Put each (size, cost, items), largest first, into the cheapest bin with room. With no costs, that is first fit.
 
     `count` bins are open from the start. One that was just used waits in `full` until the pieces are small enough.
@@ -120,6 +146,10 @@ def _split_up(plan: list[list[Item]], count: int, span: float) -> list[list[Item
     """Halve the largest micro-batches until there are `count`. Where none can be halved, add empty ones."""
     heap = sorted((len(batch) < 2, -token_count(batch), batch) for batch in plan)
     while len(heap) < count:
-        for batch in _spread(heapq.heappop(heap)[2], 2, span) if heap and not heap[0][0] else [[]]:
+        for batch in (
+            _spread(sorted(heapq.heappop(heap)[2], key=lambda item: item.cluster), 2, span)
+            if heap and not heap[0][0]
+            else [[]]
+        ):
             heapq.heappush(heap, (len(batch) < 2, -token_count(batch), batch))
     return [batch for *_, batch in sorted(heap)]

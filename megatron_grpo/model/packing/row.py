@@ -1,6 +1,7 @@
 """Which tokens of a pack each token reads: the calls of attention, and the order of a recurrent layer's work."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -13,16 +14,32 @@ _Runs = list[list[range]]
 
 
 class Span(NamedTuple):
-    """A prompt, a completion or the padding, by its place in the row."""
+    """A node of the prefix tree, or the padding, by its place in the row."""
 
-    prefix: range
-    """The prompt that it goes on from, if any."""
+    prefix: tuple[range, ...]
+    """The nodes that it goes on from, the first one first."""
     tokens: range
+
+    @property
+    def position(self) -> int:
+        """Of its first token in its sequences."""
+        return sum(map(len, self.prefix))
 
     def before(self, token: int, count: int) -> list[range]:
         """Up to `count` tokens that come before one of this span's in its sequence."""
-        own = range(max(self.tokens.start, token - count), token)
-        return [self.prefix[max(0, len(self.prefix) - count + len(own)) :], own]
+        runs = []
+        for run in reversed([*self.prefix, range(self.tokens.start, token)]):
+            runs.append(run[max(0, len(run) - count) :])
+            if not (count := count - len(runs[-1])):
+                break
+        return runs[::-1]
+
+    def rows(self, positions: np.ndarray) -> np.ndarray:
+        """Where these rising positions of the sequence that ends with this span stand in the row."""
+        runs = [*self.prefix, self.tokens]
+        starts = np.cumsum([0, *map(len, runs)])
+        counts = np.diff(positions.searchsorted(starts))
+        return positions + np.repeat([run.start for run in runs] - starts[:-1], counts)
 
 
 class Sequences(NamedTuple):
@@ -50,7 +67,7 @@ class Call(NamedTuple):
 
 
 class Recurrence(NamedTuple):
-    """The whole row for a layer with a convolution and a state: first the spans with no prefix, then the others."""
+    """The whole row for a layer with a convolution and a state: the tree's nodes, one depth after another."""
 
     inputs: Tensor
     """The rows of each span, after those that its convolution reaches back to. One past the last row means zeros."""
@@ -60,10 +77,10 @@ class Recurrence(NamedTuple):
     """[tokens] The rows, in the order of the work."""
     restore: Tensor
     """[tokens] The inverse of that."""
-    roots: Sequences
-    branches: Sequences | None
-    parents: Tensor
-    """[branches] The root whose last state each one starts from."""
+    levels: list[Sequences]
+    """The nodes at each depth."""
+    parents: list[Tensor]
+    """[nodes] For each depth but the first, the node of the depth before whose last state each one starts from."""
 
 
 class Row:
@@ -79,7 +96,7 @@ class Row:
             shares = [[range(i * size, (i + 1) * size) for i in (r, 2 * ranks - 1 - r)] for r in range(ranks)]
         self.chunks, self._gathered = shares[rank], [chunk for share in shares for chunk in share]
         self.tokens = tokens
-        self._longest = max(len(span.prefix) + len(span.tokens) for span in spans)
+        self._longest = max(span.position + len(span.tokens) for span in spans)
         self._calls: dict[int | None, list[Call]] = {None: self._whole_calls()}
         self._recurrences: dict[int, Recurrence] = {}
 
@@ -103,19 +120,18 @@ class Row:
                 yield span, own
 
     def _whole_calls(self) -> list[Call]:
-        """One within each segment, one back to the prompts, and one across each cut."""
+        """One within each segment, one back to the nodes at each depth of the tree, and one across each cut."""
         segments: _Runs = []
-        readers: dict[range, list[range]] = {}
-        others: list[tuple[_Runs, _Runs]] = []
+        readers: dict[int, dict[range, list[range]]] = defaultdict(dict)
+        cuts: list[tuple[_Runs, _Runs]] = []
         for span, queries in self._segments():
             segments.append([queries])
-            if span.prefix:
-                readers.setdefault(span.prefix, []).append(queries)
+            for depth, node in enumerate(span.prefix):
+                readers[depth].setdefault(node, []).append(queries)
             if before := range(span.tokens.start, queries.start):
-                others.append(([[queries]], [[before]]))
-        if readers:
-            others.insert(0, (list(readers.values()), [[prompt] for prompt in readers]))
-        return [self._call(segments, segments, True), *(self._call(*each, False) for each in others)]
+                cuts.append(([[queries]], [[before]]))
+        back = [(list(level.values()), [[node] for node in level]) for level in readers.values()]
+        return [self._call(segments, segments, True), *(self._call(*each, False) for each in back + cuts)]
 
     def _window_call(self, window: int) -> Call:
         """Each segment follows a copy of the keys that it reaches back to. A CPU masks, so long ones are cut."""
@@ -141,27 +157,26 @@ class Row:
 
     def _recurrence(self, reach: int) -> Recurrence:
         place = np.concatenate([np.arange(chunk.start, chunk.stop) for chunk in self._gathered]).argsort()
-        roots, branches = ([span for span in self._spans if bool(span.prefix) == kind] for kind in (False, True))
+        spans = sorted(self._spans, key=lambda span: len(span.prefix))
         inputs, outputs, filled = [], [], 0
-        for span in roots + branches:
-            tail, _ = span.before(span.tokens.start, reach)
-            inputs += [np.full(reach - len(tail), len(place)), *(place[r.start : r.stop] for r in (tail, span.tokens))]
+        for span in spans:
+            tail = span.before(span.tokens.start, reach)
+            inputs.append(np.full(reach - sum(map(len, tail)), len(place)))
+            inputs += [place[run.start : run.stop] for run in (*tail, span.tokens)]
             outputs.append(np.arange(filled, filled + len(span.tokens)))
             filled += reach + len(span.tokens)
         reads, starts = np.concatenate(inputs), np.concatenate(outputs)
-        order, numbers = reads[starts + reach], {span.tokens: number for number, span in enumerate(roots)}
-        parents = np.array([numbers[span.prefix] for span in branches], np.int64)
-
-        def level(spans: list[Span], start: int) -> Sequences:
-            ends = itertools.accumulate((len(span.tokens) for span in spans), initial=start)
-            return self._sequences([[range(*pair)] for pair in itertools.pairwise(ends)], [range(len(place))])
-
-        first = level(roots, 0)
-        second = level(branches, sum(first.lengths)) if branches else None
+        order, levels, parents, numbers, done = reads[starts + reach], [], [], dict[range, int](), 0
+        for depth, (*level,) in itertools.groupby(spans, lambda span: len(span.prefix)):
+            ends = list(itertools.accumulate((len(span.tokens) for span in level), initial=done))
+            levels.append(self._sequences([[range(*pair)] for pair in itertools.pairwise(ends)], [range(len(place))]))
+            if depth:
+                parents.append(to_device(self._device, np.array([numbers[span.prefix[-1]] for span in level])))
+            numbers, done = {span.tokens: number for number, span in enumerate(level)}, ends[-1]
         reading, beginning, ordered, inverse = (
             to_device(self._device, x) for x in (reads, starts, order, order.argsort())
         )
-        return Recurrence(reading, beginning, ordered, inverse, first, second, to_device(self._device, parents))
+        return Recurrence(reading, beginning, ordered, inverse, levels, parents)
 
 
 def to_device(device: torch.device, values: np.ndarray) -> Tensor:

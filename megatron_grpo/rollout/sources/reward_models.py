@@ -12,8 +12,8 @@ from megatron_grpo.checkpoint.tensor_files import TensorFiles, check_shape
 from megatron_grpo.launch.job import FrozenModel, Job
 from megatron_grpo.launch.layout import reward_model_settings
 from megatron_grpo.model.offload import OffloadedState
-from megatron_grpo.model.packing.pack import Packed
 from megatron_grpo.model.packing.planner import Item, by_group, plan_for_layout
+from megatron_grpo.model.packing.tree import Packed
 from megatron_grpo.model.sharded import ShardedModel
 from megatron_grpo.parallel.world import World
 from megatron_grpo.rewards.calling import Request
