@@ -106,7 +106,12 @@ def test_the_model_runner_that_this_device_would_not_take_works_too(tmp_path, mo
     rollout = {"prompts_per_step": 2, "num_generations": 3, "max_completion_length": 8, "vllm_max_num_seqs": 9}
     rollout |= {"offload": True, "deterministic": True, "routing_replay": True, "top_p": 0.95}
     settings = live_settings(
-        tmp_path, models("qwen3_moe"), rollout=rollout, sampling={"dynamic": True}, data={"max_prompt_length": 16}
+        tmp_path,
+        models("qwen3_moe"),
+        max_steps=2,
+        rollout=rollout,
+        sampling={"dynamic": True},
+        data={"max_prompt_length": 16},
     )
     program, on_cpu = ("-m", "megatron_grpo"), ENGINE_DEVICE == "cpu"
     monkeypatch.setenv("VLLM_USE_V2_MODEL_RUNNER", str(int(on_cpu)))
@@ -117,7 +122,7 @@ def test_the_model_runner_that_this_device_would_not_take_works_too(tmp_path, mo
         monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(triton), os.environ["PYTHONPATH"]]))
     subprocess.run(command(settings, ranks=1, program=program), check=True)
     assert ("Using V2 Model Runner" in (tmp_path / "run" / "logs" / "rank0.log").read_text()) == on_cpu
-    steps = assert_engine_follows(tmp_path / "run")
+    steps = assert_engine_follows(tmp_path / "run", 2)
     assert any(step["sampling/groups_carried"] for step in steps)
     assert_routes_are_the_models(tmp_path / "run", models("qwen3_moe"), "qwen3_moe")
     groups = read_lines(tmp_path / "run" / "rollouts.jsonl")

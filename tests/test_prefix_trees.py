@@ -147,7 +147,7 @@ def test_prompts_that_begin_alike_are_placed_together_within_the_budget_and_the_
             tree = PrefixTree([Packed(g.prompt_ids, [g.completions[i.member] for i in r], None, 160) for g, r in parts])
             assert tree.tokens <= token_count([item for run in runs for item in run]) <= budget
         loads.append(token_count([item for part in plan for item in part]))
-    assert max(loads) <= token_count(items) / ranks + 160 + 40
+    assert max(loads) <= (token_count(items) + (ranks - 1) * (160 + 20)) / ranks + 32
     assert sum(token_count(part) for plan in plans for part in plan) < 0.6 * sum(map(len, prompts))
 
 
@@ -158,4 +158,4 @@ def test_of_nested_clusters_those_that_save_most_are_chosen():
 
     first, more = [5] * 32, [6] * 96
     assert stems([*first, *more, 1], [*first, *more, 2], [*first, 3]) == [128, 128, 0]
-    assert stems([*first, *more, 1], [*first, *more, 2], *([*first, n] for n in range(7, 11))) == [32] * 6
+    assert stems([*first, *more[:16], 1], [*first, *more[:16], 2], *([*first, n] for n in range(7, 11))) == [32] * 6

@@ -27,7 +27,7 @@ def named_functions(config: Config) -> dict[str, str]:
     keys = "sampling.filter_function", "advantage.function", "loss.function", "loss.token_weight_function"
     named = {key: operator.attrgetter(key)(config) for key in keys}
     if config.generates:
-        named["environment.factory"] = config.environment.factory
+        named |= {"environment.factory": config.environment.factory, "environment.agent": config.environment.agent}
         named |= {f"environment.tools.{index}": spec for index, spec in enumerate(config.environment.tools)}
     for index, reward in enumerate(config.rewards):
         if not config.rollout.replay and reward.function not in BUILT_IN_REWARDS:

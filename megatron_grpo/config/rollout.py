@@ -58,8 +58,12 @@ class WorkerSettings(NamedTuple):
 
 
 class EnvironmentConfig(Section):
-    """Multi-turn rollouts. They are on when there is a `factory` or a tool."""
+    """Multi-turn rollouts. They are on when there is an `agent`, a `factory` or a tool."""
 
+    agent: str | None = None
+    """A function `f(base_url, api_key, prompt, **columns)` that calls the policy through OpenAI's API."""
+    host: str = "127.0.0.1"
+    """The address on which the agents' endpoint listens. With `0.0.0.0`, other machines can reach it."""
     factory: str | None = None
     """A class, as `file.py:name` or `module:name`, with `reset` and any of `step`, `get_reward` and tool methods."""
     tools: list[str] = []
@@ -71,7 +75,7 @@ class EnvironmentConfig(Section):
     max_observation_characters: Count = 4000
     """A tool's result is cut to this length."""
     timeout: Positive = 30.0
-    """Seconds that one call of a tool or of the environment may take."""
+    """Seconds that one call of a tool or of the environment may take, or an agent between two of its calls."""
     workers: Count = 2
     """Worker processes for each engine replica. Each makes one call at a time."""
     _pickled: dict[str, bytes] = {}
@@ -88,7 +92,7 @@ class EnvironmentConfig(Section):
 
     @property
     def active(self) -> bool:
-        return bool(self.factory or self.tools)
+        return bool(self.agent or self.factory or self.tools)
 
 
 class RolloutConfig(Section):

@@ -88,8 +88,11 @@ def _generation_errors(config: Config) -> Iterator[str]:
             yield "with rollout.engine_devices, rollout.deterministic needs sampling.max_staleness: 0"
     if environment.active and config.advantage.continuations:
         yield "values from continuations (vineppo, advantage.value_samples) cannot copy an environment's state"
-    if not environment.factory and not rollout.replay and any(r.function == "environment" for r in config.rewards):
-        yield "the reward `environment` needs environment.factory"
+    gives_reward = environment.factory or environment.agent or rollout.replay
+    if not gives_reward and any(each.function == "environment" for each in config.rewards):
+        yield "the reward `environment` needs environment.factory or environment.agent"
+    if environment.agent and environment.model_copy(update={"agent": None}).active:
+        yield "environment.agent brings its own tools and state: leave out the environment's factory and tools"
 
 
 def _loss_errors(config: Config) -> Iterator[str]:

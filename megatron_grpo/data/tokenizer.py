@@ -1,6 +1,7 @@
 """Between text and token ids: Hugging Face's tokenizers, and bare SentencePiece models."""
 
 import abc
+import copy
 import re
 import unicodedata
 from collections.abc import Collection, Sequence
@@ -24,6 +25,11 @@ class Tokenizer(abc.ABC):
 
     def __init__(self, template_variables: dict[str, Any]) -> None:
         self._variables, self.template = template_variables, ChatTemplate(self._apply_template)
+
+    def with_tools(self, tools: list[dict[str, Any]]) -> "Tokenizer":
+        """The same tokenizer, whose template shows these tools' schemas."""
+        Tokenizer.__init__(other := copy.copy(self), self._variables | {"tools": tools})
+        return other
 
     def encode(self, prompt: Prompt) -> list[int]:
         """Text gets the tokenizer's special tokens, unless it has them. Messages get the chat template's alone."""

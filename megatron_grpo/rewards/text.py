@@ -92,7 +92,7 @@ def format_reward(
 
 
 def environment_reward(environment_rewards: list[float | None]) -> list[float | None]:
-    """What each conversation's environment gave in `get_reward`."""
+    """What each conversation's agent returned, or its environment gave in `get_reward`."""
     return environment_rewards
 
 

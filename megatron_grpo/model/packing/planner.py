@@ -1,14 +1,17 @@
 """Decide which completions go into which micro-batch on which data rank. Only lengths are needed."""
 
+import bisect
 import heapq
+import itertools
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from megatron_grpo.config.model import ParallelConfig
 
 _FP8_TOKENS = {None: 1, "delayed": 16, "tensorwise": 16, "mxfp8": 32, "blockwise": 128}
+_RESOLUTION = 0.01  # of a token's cost
 
 
 class Item(NamedTuple):
@@ -87,27 +90,34 @@ def plan_for_layout(
 
 
 def _spread(items: Sequence[Item], parts: int, span: float) -> list[list[Item]]:
-    """Cut the completions, in order, into runs of about equal cost. Each cut splits at most one group."""
-    shares: list[list[Item]] = [[] for _ in range(parts)]
-    groups, total, done = by_group(items), work(items, span), 0.0
-    members = Counter(group[0].cluster for group in groups)
-    for group in groups:
-        bare = group[0]._replace(length=1)
-        prompt, stem = work([bare], span), work([bare._replace(prompt_length=bare.stem)], span)
-        for item in group:
-            cost = work([item], span) - prompt + (prompt - stem + stem / members[item.cluster]) / len(group)
-            shares[min(parts - 1, int((done + cost / 2) * parts / total))].append(item)
-            done += cost
-    return shares
+    """Cut the completions, in order, into runs of which the dearest costs least. Each cut repeats a prompt or stem."""
+    items = [item for group in by_group(items) for item in group]
+    alone = [work([item], span) for item in items]
+    added = (work(pair, span) - first for pair, first in zip(itertools.pairwise(items), alone, strict=False))
+    totals = list(itertools.accumulate(added, initial=0.0))
+
+    def cuts(limit: float) -> list[int]:
+        ends = [0]
+        for _ in range(parts):
+            start = ends[-1]
+            room = limit - alone[start] + totals[start] if start < len(items) else 0
+            ends.append(bisect.bisect_right(totals, room, start, len(items)))
+        return ends
+
+    low, high = max(alone, default=0), sum(alone) + 1
+    while high - low > _RESOLUTION:
+        middle = (low + high) / 2
+        low, high = (low, middle) if cuts(middle)[-1] == len(items) else (middle, high)
+    return [list(items[start:end]) for start, end in itertools.pairwise(cuts(high))]
 
 
 def _pieces(items: Sequence[Item], budget: int, span: float) -> list[list[Item]]:
     """Cut each group, and then each cluster, into as few pieces as fit, as each piece repeats the prompt or stem."""
-    clusters = defaultdict(list)
+    clusters: dict[tuple[int, int], list[list[Item]]] = defaultdict(list)
     for group in by_group(items):
         own = _bin_pack([(item.cost, 0, [item]) for item in group], budget - group[0].prompt_length)
         clusters[group[0].cluster, group[0].stem] += own
-    pieces = []
+    pieces: list[list[Item]] = []
     for (_, stem), parts in clusters.items():
         sized = [(token_count(part) - stem, work(part, span), part) for part in parts] if stem else []
         pieces += _level(sized, budget - stem, len(_first_fit(sized, budget - stem))) if stem else parts

@@ -1,5 +1,6 @@
 """What the plan can count on sharing, from digests that are small enough for every rank."""
 
+import itertools
 import zlib
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -34,7 +35,7 @@ def find_stems(outlines: Mapping[int, Outline]) -> dict[int, tuple[int, int]]:
     """Each group's cluster and stem, with a cluster's groups together. Of nested clusters, those that save most win."""
     order = sorted(outlines, key=lambda group: outlines[group].blocks.tobytes())
     blocks = [Run(outlines[group].blocks) for group in order]
-    common = [BLOCK * before.common(after) for before, after in zip(blocks, blocks[1:], strict=False)]
+    common = [BLOCK * before.common(after) for before, after in itertools.pairwise(blocks)]
     ends = np.cumsum([0, *(BLOCK * len(outlines[g].blocks) + sum(outlines[g].lengths) for g in order)])
     clusters, stems = np.full(len(order), -1), np.zeros(len(order), np.int64)
     # Neighbouring runs of groups are joined, those with most in common first. A run knows its other end and its saving.

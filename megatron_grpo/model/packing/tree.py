@@ -16,7 +16,7 @@ _PAYING_SHARE = 1 / 16
 
 
 def pays(shared: int, tokens: float) -> bool:
-    """Whether to split a prefix off a sequence with `tokens` in all. Each of them then takes one more attention call."""
+    """Whether to split a prefix off a sequence with `tokens` in all. Each then takes one more attention call."""
     return shared >= max(BLOCK, _PAYING_SHARE * tokens)
 
 

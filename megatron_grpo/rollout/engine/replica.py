@@ -14,8 +14,8 @@ from megatron_grpo.rewards.calling import Request
 from megatron_grpo.rewards.pool import Classified, RewardPool, Scored
 from megatron_grpo.rollout.engine.request import Decoding, Generated
 from megatron_grpo.rollout.engine.vllm_engine import Engine
-from megatron_grpo.rollout.environments.conversation import Conversations, forked
-from megatron_grpo.rollout.environments.scheduler import ConversationScheduler, NextTurn, Place
+from megatron_grpo.rollout.environments.scheduler import AnyConversations, ConversationScheduler, NextTurn, Place
+from megatron_grpo.rollout.environments.turns import forked
 from megatron_grpo.rollout.records import NO_IDS, Completion, Group, TokenData
 from megatron_grpo.sampling.messages import Order, Report, Status
 
@@ -31,7 +31,7 @@ class RolloutResources:
     max_length: int
     multi_turn: bool
     rewards: RewardPool | None
-    conversations: Conversations | None
+    conversations: AnyConversations | None
     classify: Callable[[Sequence[Request]], list[Classified] | None] | None
     """The collective that runs the sharded reward models, if there are any."""
 

@@ -4,11 +4,12 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from megatron_grpo.data.rows import Row
+from megatron_grpo.rollout.environments.agents.conversation import AgentConversations
 from megatron_grpo.rollout.environments.conversation import Conversations, Script
-from megatron_grpo.rollout.environments.pool import Answer
 from megatron_grpo.rollout.records import FinishReason, Group, Turn
 
 Place = tuple[int, int]  # position and member
+AnyConversations = Conversations | AgentConversations
 
 
 class NextTurn(NamedTuple):
@@ -21,11 +22,11 @@ class NextTurn(NamedTuple):
 
 
 class ConversationScheduler:
-    def __init__(self, conversations: Conversations, name: str, max_tokens: int) -> None:
+    def __init__(self, conversations: AnyConversations, name: str, max_tokens: int) -> None:
         self._conversations, self._name, self._max_tokens = conversations, name, max_tokens
         self._scripts: dict[Place, Script] = {}
         self._next_turns: list[NextTurn] = []
-        self.awaited: dict[Place, Future[Answer]] = {}
+        self.awaited: dict[Place, Future[Any]] = {}
 
     def begin(self, place: Place, row: Row, group: Group) -> None:
         completion = group.completions[place[1]]

@@ -19,7 +19,13 @@ _SHAPE_GROUPS = (
     *("rewards", "sampling.", "scoring.pass_threshold", "data.chat_template"),
     *("rollout.prompts_per_step", "rollout.num_generations", "rollout.max_completion_length", "rollout.temperature"),
     *("rollout.top_", "rollout.min_p", "rollout.stop", "rollout.routing_replay"),
-    *("environment.factory", "environment.tools", "environment.max_length", "environment.max_turns"),
+    *(
+        "environment.agent",
+        "environment.factory",
+        "environment.tools",
+        "environment.max_length",
+        "environment.max_turns",
+    ),
     *("advantage.estimator", "advantage.value_samples"),
 )
 

@@ -24,8 +24,12 @@ from megatron_grpo.rollout.engine.coordinator import Coordinator
 from megatron_grpo.rollout.engine.replica import RolloutResources
 from megatron_grpo.rollout.engine.request import StopStrings
 from megatron_grpo.rollout.engine.vllm_engine import Engine
+from megatron_grpo.rollout.environments.agents.conversation import AgentConversations
+from megatron_grpo.rollout.environments.agents.pool import AgentPool
 from megatron_grpo.rollout.environments.conversation import Conversations
 from megatron_grpo.rollout.environments.pool import EnvironmentPool
+from megatron_grpo.rollout.environments.scheduler import AnyConversations
+from megatron_grpo.rollout.environments.turns import TurnReader
 from megatron_grpo.rollout.sources.reward_models import ShardedRewardModels
 
 # A dataset of training prompts with more rows than this is tokenised as it is drawn, but for a sample.
@@ -48,7 +52,9 @@ def set_up(
     )
     for name in job.reward_models:
         notify(f"The reward model {name} runs whole, through transformers: its family or the layout allows no sharding")
-    environments = EnvironmentPool(config.environment, config.workers) if coordinator.leads and multi_turn else None
+    environments: AgentPool | EnvironmentPool | None = None
+    if coordinator.leads and multi_turn:
+        environments = (AgentPool if config.environment.agent else EnvironmentPool)(config.environment, config.workers)
     tools = world.all_gather_object(environments.schemas if environments else [], list[dict[str, Any]])[0]
     tokenizer = _tokenizer(job, tools)
 
@@ -64,8 +70,12 @@ def set_up(
     name = f"{world.from_first_rank(lambda: uuid.uuid4().hex, str)}-{coordinator.replica}-"
     stop = StopStrings(config.rollout.stop, tokenizer.decode) if config.rollout.stop else None
     engine = Engine(job, max_length, stop_ids, stop, watchdog, name)
-    turns = config.environment.max_turns
-    conversations = Conversations(environments, tokenizer, stop_ids, max_length, turns) if environments else None
+    conversations: AnyConversations | None = None
+    turns = TurnReader(tokenizer, stop_ids), max_length, config.environment.max_turns
+    if isinstance(environments, AgentPool):
+        conversations = AgentConversations(environments, *turns)
+    elif environments:
+        conversations = Conversations(environments, *turns)
     classify = sharded.classify if job.sharded_rewards else None
     resources = RolloutResources(engine, tokenizer, max_length, multi_turn, rewards, conversations, classify)
     return resources, prompts, held_out
@@ -85,6 +95,8 @@ def _reward_models(job: Job, world: World) -> dict[str, RewardModel]:
 def _tokenizer(job: Job, tools: list[dict[str, Any]]) -> Tokenizer:
     variables = job.config.data.template_options | ({"tools": tools} if tools else {})
     tokenizer = load_tokenizer(job.tokenizer, variables, job.architecture.stop_ids, job.config.model.trust_remote_code)
+    if job.config.environment.agent:  # Refused now if there is no template, and not in each of the agent's calls.
+        tokenizer.template.render(tool_probe()[:1])
     if tools:
         try:
             text = tokenizer.template.render(tool_probe())
