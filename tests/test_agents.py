@@ -81,7 +81,8 @@ def test_an_agent_on_the_agents_sdk_gets_its_tool_calls(shows_calls, tmp_path, t
     for i in range(180, 203):  # Each of these words is a whole call.
         words[CALL % (i - 150)] = words.pop(str(i))
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
-    template = "{% for t in tools %}{{ t.function.name }} {% endfor %}" + (folder / "chat_template.jinja").read_text()
+    template = "{% for t in tools or [] %}{{ t.function.name }} {% endfor %}"
+    template += (folder / "chat_template.jinja").read_text()
     if shows_calls:
         template = template.replace(
             " </s>", " {% for c in m.tool_calls %}{{ c.function.arguments.x }} {% endfor %}</s>"

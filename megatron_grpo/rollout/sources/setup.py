@@ -96,7 +96,10 @@ def _tokenizer(job: Job, tools: list[dict[str, Any]]) -> Tokenizer:
     variables = job.config.data.template_options | ({"tools": tools} if tools else {})
     tokenizer = load_tokenizer(job.tokenizer, variables, job.architecture.stop_ids, job.config.model.trust_remote_code)
     if job.config.environment.agent:  # Refused now if there is no template, and not in each of the agent's calls.
-        tokenizer.template.render(tool_probe()[:1])
+        try:
+            tokenizer.template.render(tool_probe()[:1])
+        except Exception as error:
+            raise InputError(f"an agent needs a chat template that shows a user's message: {error}") from None
     if tools:
         try:
             text = tokenizer.template.render(tool_probe())
