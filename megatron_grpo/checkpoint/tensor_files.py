@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from megatron_grpo.compat.processor import release_freed_memory
 from megatron_grpo.config.locate import read_json
 from megatron_grpo.errors import InputError
 
@@ -131,6 +132,7 @@ def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path, shard_byte
         if held and sizes.total() - written + tensor.nbytes > shard_bytes:
             write_held()
             written = sizes.total()
+        release_freed_memory()
         held[name] = tensor.to("cpu", copy=True).contiguous()
         sizes[str(tensor.dtype).removeprefix("torch.")] += tensor.nbytes
     write_held()

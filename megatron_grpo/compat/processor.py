@@ -20,6 +20,11 @@ def keep_freed_memory() -> None:
     libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
+def release_freed_memory() -> None:
+    """Give the heap's free pages back to the kernel. glibc cannot reuse a tensor's place for one of the same size."""
+    ctypes.CDLL(None).malloc_trim(0)
+
+
 def limit_kernel_cache() -> None:
     """oneDNN would keep a kernel for each of the last 1,024 shapes, and nearly every engine step has new ones.
 

@@ -25,6 +25,7 @@ from megatron_grpo.model.packing.planner import pack_alignment
 from megatron_grpo.model.packing.tree import Packed
 from megatron_grpo.model.settings import transformer_config
 from megatron_grpo.model.weights.gather import stream_weights
+from megatron_grpo.model.weights.narrow import store_narrow
 from megatron_grpo.model.weights.shards import ShardReader, find_shards, load_shards
 
 # The groups, or parts of groups, that become one pack.
@@ -57,6 +58,8 @@ class ShardedModel:
         if settings.fp8 and settings.fp8_emulate:
             for _, linear in self.linears():
                 emulate(linear, settings.fp8)
+        elif architecture.lora and settings.dtype == "float32" and not kernels.transformer_engine:
+            store_narrow(linear for _, linear in self.linears())
         # What the schedules call: the chunks, or the optimizer's DDP wrappers around them.
         self.modules: list[torch.nn.Module] = list(self.chunks)
         self.routing_replay: RoutingReplay | None = None

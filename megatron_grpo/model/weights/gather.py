@@ -38,11 +38,11 @@ def stream_weights(
     for bucket in _buckets(table, owner, bucket_bytes / like.element_size()):
         stage, holder, dtype = owner(bucket[0])
         if ranks == stages == 1 and (holder is None or expert_group.size() == 1):  # Nothing travels, so none is copied.
-            yield from (named for mapping in bucket for named in mapping.to_hf([own[mapping.place]]))
+            yield from (named for mapping in bucket for named in mapping.to_hf([own[mapping.place].to(dtype)]))
             continue
         sizes = [math.prod(mapping.shard_shape(ranks)) for mapping in bucket]
         if stage == pipeline_group.rank() and holder in (None, expert_group.rank()):
-            flat = torch.cat([own[mapping.place].flatten() for mapping in bucket])
+            flat = torch.cat([own[mapping.place].flatten() for mapping in bucket]).to(dtype)
         else:
             flat = like.new_empty(sum(sizes), dtype=dtype)
         if holder is not None and expert_group.size() > 1 and stage == pipeline_group.rank():
