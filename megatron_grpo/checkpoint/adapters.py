@@ -19,9 +19,9 @@ from megatron_grpo.errors import InputError
 from megatron_grpo.launch.job import Job
 from megatron_grpo.model.families import Architecture
 from megatron_grpo.model.families.adapters import ADAPTER_CONFIG, peft_config
-from megatron_grpo.model.weights.adapter import ADAPTER_WEIGHTS, PEFT_PREFIX, adapter_fusions, peft_files, peft_tensors
-from megatron_grpo.model.weights.fusion import Named, split_fusion
+from megatron_grpo.model.weights.fusion import Named
 from megatron_grpo.model.weights.mapping import ParamMapping
+from megatron_grpo.model.weights.peft import ADAPTER_WEIGHTS, from_peft, peft_files, table_name, to_peft
 
 
 def initial_weights(job: Job, rank: int, ranks: int) -> Weights:
@@ -73,16 +73,17 @@ class AdaptedWeights(Weights):
             stored = load_file(folder / ADAPTER_WEIGHTS)
         except (OSError, SafetensorError) as error:
             raise InputError(f"lora.adapter: cannot read {folder / ADAPTER_WEIGHTS}: {error}") from None
-        found = {name.removeprefix(PEFT_PREFIX).replace("language_model.", ""): each for name, each in stored.items()}
+        found = {table_name(name, self._model): each for name, each in stored.items()}
         shapes = (item for mapping in self.table if mapping.in_adapter for item in mapping.hf_shapes.items())
-        expected = peft_tensors({name: torch.empty(shape, device="meta") for name, shape in shapes}, self._model)
+        empty, lora = {name: torch.empty(shape, device="meta") for name, shape in shapes}, self._model.lora
+        expected = to_peft(empty, self._model, stacked=bool(lora and lora.stacked))
         for name, like in expected.items():
             check_shape(folder, name, found[name].shape if name in found else None, tuple(like.shape))
         if surplus := sorted(found.keys() - expected.keys()):
-            raise InputError(f"lora.adapter: {folder} has {surplus[0]}, which is no linear layer's that can be adapted")
-        for fusion in adapter_fusions(self._model):
-            found |= split_fusion(fusion, found.pop(fusion.name)) if fusion.name in found else {}
-        return found
+            raise InputError(
+                f"lora.adapter: {folder} has {surplus[0]}, which its config does not target, or cannot be adapted"
+            )
+        return from_peft(found, self._model)
 
 
 def write_adapter(adapter: dict[str, Tensor], model: Architecture, base: str | None, target: Path) -> None:

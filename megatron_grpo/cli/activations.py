@@ -16,6 +16,8 @@ def layer_activations(config: Config, model: Architecture, layer: Layer, width: 
     parallel, fp8 = config.parallel, uses_fp8_kernels(config)
     own = 1 / parallel.tensor if parallel.sequence else 1  # This rank's share of the tokens between layers
     operand = 1 if fp8 else width  # A linear layer keeps its input as the product read it.
+    if model.lora:  # Only the adapter keeps it then, and that stays out of FP8.
+        operand = width
 
     def attention(part: Mixer) -> float:
         """Its inputs, with all context ranks' keys and values, its output, and a log-sum-exp for each head."""
@@ -44,5 +46,6 @@ def layer_activations(config: Config, model: Architecture, layer: Layer, width: 
         routed = part.width * (unit + extra * width / parallel.tensor) + own * model.hidden * operand
         return part.per_token * routed + part.shared_width * unit + part.shared_gate * own * model.hidden * width
 
-    norms = own * model.hidden * (2 * (width + operand) + len(model.post_norms) * width)
+    normed = operand * (isinstance(layer.mlp, Experts) if model.lora else 2)  # An adapter computes these again.
+    norms = own * model.hidden * (2 * width + normed + len(model.post_norms) * width)
     return norms + attention(layer.attention) + mlp(layer.mlp)

@@ -44,10 +44,14 @@ class LoraConfig(Section):
     """The adapter's output is multiplied by this over `r`."""
     target_modules: list[str] | str = "all-linear"
     """Endings of the linear layers' names, a regular expression for whole names, or `all-linear`."""
+    target_parameters: list[str] = []
+    """Endings of the names of stacked experts and routers, such as `mlp.experts.gate_up_proj`."""
     use_rslora: bool = False
     """Divide by the square root of `r` instead."""
     adapter: Path | None = None
-    """A PEFT folder to start from. It also gives the other settings."""
+    """A PEFT folder to start from. It also gives the settings above."""
+    merge_for_engine: bool | None = None
+    """Send the engine merged weights. By default it gets the adapter apart in bfloat16, where vLLM can take it."""
 
     @property
     def active(self) -> bool:

@@ -25,10 +25,12 @@ class Lora(NamedTuple):
     rslora: bool
     targets: tuple[str, ...] | str
     """Endings of modules' names, or a regular expression for whole names."""
-
-    @property
-    def scale(self) -> float:
-        return self.alpha / (self.rank**0.5 if self.rslora else self.rank)
+    parameters: tuple[str, ...] = ()
+    """Endings of the names of routers' weights, and of stacks of experts."""
+    stacked: bool = False
+    """Only `parameters` reach the routed experts. Otherwise only `targets` do."""
+    gate_up: tuple[int, float] | None = None
+    """The rank and alpha of the experts' stacked gate and up projections, where they have their own."""
 
 
 class Layer(NamedTuple):
@@ -57,6 +59,8 @@ class Architecture(abc.ABC):
     """The names of norms on the attention's output and on the MLP's."""
     gelu: ClassVar[bool] = False
     scaled_embedding: ClassVar[bool] = False
+    peft_expert_modules: ClassVar[bool] = True
+    """PEFT reads an adapter that has modules for each expert. If not, a run writes them stacked."""
 
     layout: tuple[Layer, ...]
     hidden: int

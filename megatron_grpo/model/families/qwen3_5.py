@@ -44,6 +44,7 @@ class Qwen35Moe(Qwen35, model_type=("qwen3_5_moe", "qwen3_5_moe_text")):
     defaults |= {"shared_expert_intermediate_size": 512}
     fixed = without(Qwen35.fixed, "shared_expert_intermediate_size") | {"norm_topk_prob": True}
     causal_lm = "Qwen3_5MoeForCausalLM"
+    peft_expert_modules = False
 
     @classmethod
     def mlp(cls, fields: Fields, layer: int) -> MLP | Experts:

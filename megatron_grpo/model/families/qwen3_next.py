@@ -8,3 +8,4 @@ class Qwen3Next(Qwen35Moe, model_type="qwen3_next"):
     fixed = without(Qwen35Moe.fixed, "norm_topk_prob", "decoder_sparse_step", "mlp_only_layers")
     causal_lm = "Qwen3NextForCausalLM"
     stored_by_head = True
+    peft_expert_modules = True

@@ -50,6 +50,7 @@ class _Norm(torch.autograd.Function):
     def forward(ctx: Any, values: Tensor, weight: Tensor, eps: float) -> Tensor:
         normed, scale = _norm(values, weight, eps)
         ctx.save_for_backward(values, weight, scale)
+        ctx.repeat = lambda values, weight, _: _norm(values, weight, eps)[0]
         return normed
 
     @staticmethod
@@ -79,8 +80,8 @@ class SwiGLU(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, both: Tensor) -> Tensor:
         ctx.save_for_backward(both)
-        gate, linear = both.chunk(2, -1)
-        return F.silu(gate).mul_(linear)
+        ctx.repeat = _swiglu
+        return _swiglu(both)
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
@@ -90,6 +91,17 @@ class SwiGLU(torch.autograd.Function):
         torch.ops.aten.silu_backward(torch.mul(grads[0], linear, out=by_gate), gate, grad_input=by_gate)
         torch.ops.aten.silu.out(gate, out=by_linear).mul_(grads[0])
         return result
+
+
+def _swiglu(both: Tensor) -> Tensor:
+    gate, linear = both.chunk(2, -1)
+    return F.silu(gate).mul_(linear)
+
+
+def recipe(values: Tensor) -> tuple[Callable[..., Tensor], tuple[Tensor, ...]]:
+    """A function and its arguments that give `values` again. A norm's or SwiGLU's are kept for its gradient anyway."""
+    maker: Any = values.grad_fn
+    return (maker.repeat, maker.saved_tensors) if hasattr(maker, "repeat") else (Tensor.detach, (values,))
 
 
 def gated_activation(gelu: bool, clamp: float | None) -> Callable[[Tensor], Tensor]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from megatron_grpo.model.families import Architecture
-from megatron_grpo.model.families.adapters import is_target, linear_modules
+from megatron_grpo.model.families.adapters import adapted_modules, rank_and_scale
 from megatron_grpo.model.families.parts.base import Shapes
 
 EMBEDDING, OUTPUT = "embedding.word_embeddings.weight", "output_layer.weight"
@@ -58,6 +58,8 @@ class ParamMapping:
     """It is never trained, and stays in float32."""
     owners: tuple[int, ...] | None = None
     """Only in an adapter's mappings. For each part of the adapted weight: which of A's tensors it reads, or -1."""
+    scale: float = 1.0
+    """Only in an adapter's mappings. The factor on B A."""
 
     @property
     def in_adapter(self) -> bool:
@@ -175,24 +177,32 @@ def param_mappings(model: Architecture, tensor_ranks: int) -> list[ParamMapping]
     return [replace(each, trained=False) if each.key in frozen else each for each in table]
 
 
-def _adapter_mappings(model: Architecture, layer: int) -> Iterator[tuple[tuple[str, int | None], list[ParamMapping]]]:
+def adapter_pairs(model: Architecture) -> Iterator[tuple[ParamMapping, ParamMapping]]:
+    """The A and the B of each adapted weight."""
+    return (pair for layer in range(model.layers) for _, pair in _adapter_mappings(model, layer))
+
+
+def _adapter_mappings(
+    model: Architecture, layer: int
+) -> Iterator[tuple[tuple[str, int | None], tuple[ParamMapping, ParamMapping]]]:
     """A stacks the matrices of the adapted modules. B has a row for each of the weight's, which is 0 in the others."""
     if not (lora := model.lora):
         return
-    for row, modules in linear_modules(model, layer):
-        if not (adapted := list(dict.fromkeys(name for name in modules if is_target(lora, name)))):
-            continue
+    for row, modules in adapted_modules(model, layer):
+        adapted = list(dict.fromkeys(filter(None, modules)))
+        rank, scale = rank_and_scale(lora, adapted[0])
         key, columns = f"{LAYERS}{layer}.{row.key.removesuffix('weight')}adapter", next(iter(row.hf_shapes.values()))[1]
-        first: Shapes = {f"{name}.lora_A.weight": (lora.rank, columns) for name in adapted}
-        second = {
-            f"model.layers.{layer}.{lora_b(name)}": (shape[0], lora.rank) for name, shape in row.hf_shapes.items()
+        first: Shapes = {f"{name}.lora_A.weight": (rank, columns) for name in adapted}
+        second = {f"model.layers.{layer}.{lora_b(name)}": (shape[0], rank) for name, shape in row.hf_shapes.items()}
+        common: dict[str, Any] = {
+            "owners": tuple(adapted.index(name) if name else -1 for name in modules),
+            "scale": scale,
         }
-        common: dict[str, Any] = {"owners": tuple(adapted.index(name) if name in adapted else -1 for name in modules)}
         if row.expert is not None:
             common |= {"expert": row.expert, "index": (row.expert,), "stack": (model.experts,)}
         a = ParamMapping(f"{key}.lora_A", first, layer, 1 if row.axis == 1 else None, **common)
         b = ParamMapping(f"{key}.lora_B", dict(second), layer, 0 if row.axis == 0 else None, row.interleave, **common)
-        yield (row.key, row.expert), [a, b]
+        yield (row.key, row.expert), (a, b)
 
 
 def lora_b(weight: str) -> str:

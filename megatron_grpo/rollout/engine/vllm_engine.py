@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import tempfile
 from collections.abc import Iterable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -25,11 +24,11 @@ from megatron_grpo.errors import GRPOError, InputError
 from megatron_grpo.launch.job import Job
 from megatron_grpo.launch.watchdog import Watchdog
 from megatron_grpo.model.families.routes import routed_layers
-from megatron_grpo.model.weights.adapter import merged, peft_files, without_adapter
+from megatron_grpo.model.weights.adapter import merged, without_adapter
 from megatron_grpo.model.weights.fusion import engine_tensors
 from megatron_grpo.rollout.engine.options import engine_config
 from megatron_grpo.rollout.engine.request import Decoding, Generated, Request, StopStrings, logprobs_needed
-from megatron_grpo.rollout.engine.weights import takes_adapter
+from megatron_grpo.rollout.engine.weights import engine_files, takes_adapter
 from megatron_grpo.rollout.records import FinishReason
 from megatron_grpo.serialization import Ints
 
@@ -151,7 +150,7 @@ class Engine:
         if self._adapter:
             self._engine.remove_lora(self._adapter.lora_int_id)
         with tempfile.TemporaryDirectory() as folder:
-            for name, content in peft_files(adapter, replace(self._model, multimodal=False)).items():
+            for name, content in engine_files(adapter, self._model).items():
                 Path(folder, name).write_bytes(content)
             self._adapter = LoRARequest(f"policy-{number}", number, folder)
             self._engine.add_lora(self._adapter)

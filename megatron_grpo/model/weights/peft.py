@@ -1,0 +1,107 @@
+"""Between an adapter's tensors in the table and in PEFT's files."""
+
+import json
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from safetensors.torch import save
+from torch import Tensor
+
+from megatron_grpo.model.families import Architecture
+from megatron_grpo.model.families.adapters import ADAPTER_CONFIG, as_peft_reads, peft_config
+from megatron_grpo.model.families.parts.base import Fusion
+from megatron_grpo.model.families.parts.mlp import Experts
+from megatron_grpo.model.weights.fusion import fuse, split_fusion
+from megatron_grpo.model.weights.mapping import ParamMapping, adapter_pairs, interleaved, lora_b, separated
+
+PEFT_PREFIX, ADAPTER_WEIGHTS = "base_model.model.", "adapter_model.safetensors"
+Tensors = dict[str, Tensor]
+
+
+class _Stack(NamedTuple):
+    """One adapted stack of E experts. PEFT has its A as [E x r, inputs], and its B as [outputs, r x E]."""
+
+    module: str
+    experts: list[tuple[ParamMapping, ParamMapping]]
+    interleave: int
+
+
+def peft_files(adapter: Tensors, model: Architecture, base: str | None = None) -> dict[str, bytes]:
+    """The content of a PEFT folder for the model `base`, by file name."""
+    readable = as_peft_reads(model)
+    tensors = to_peft(adapter, model, stacked=bool(readable.lora and readable.lora.stacked))
+    return as_files(tensors, peft_config(readable, base), model.multimodal)
+
+
+def as_files(tensors: Tensors, config: dict[str, Any], multimodal: bool = False) -> dict[str, bytes]:
+    """A PEFT folder's content, from tensors under their names in the language model."""
+    prefix = f"{PEFT_PREFIX}model.{'language_model.' * multimodal}"
+    named = {prefix + name.removeprefix("model."): x.contiguous().clone() for name, x in tensors.items()}
+    return {ADAPTER_WEIGHTS: save(named), ADAPTER_CONFIG: json.dumps(config, indent=2).encode()}
+
+
+def to_peft(adapter: Tensors, model: Architecture, stacked: bool) -> Tensors:
+    """Each adapted module's A and B, by its name in the language model. With `stacked`, experts are no modules."""
+    tensors = {name: tensor for name, _, tensor in fuse(adapter.items(), _fusions(model))}
+    for module, experts, turns in _stacks(model) if stacked else ():
+        first, second = zip(*(_take_expert(tensors, model, a, b, turns) for a, b in experts), strict=True)
+        tensors[f"{module}.lora_A.weight"] = torch.cat(first)
+        tensors[f"{module}.lora_B.weight"] = torch.stack(second, dim=2).flatten(1)
+    return {name: tensor for name, tensor in tensors.items() if name.replace("lora_B", "lora_A") in tensors}
+
+
+def from_peft(tensors: Tensors, model: Architecture) -> Tensors:
+    """The inverse of `to_peft`, for the form that the adapter's config gives."""
+    assert model.lora
+    adapter = dict(tensors)
+    for fusion in _fusions(model):
+        adapter |= split_fusion(fusion, adapter.pop(fusion.name)) if fusion.name in adapter else {}
+    for module, experts, turns in _stacks(model) if model.lora.stacked else ():
+        first = adapter.pop(f"{module}.lora_A.weight").chunk(len(experts))
+        second = adapter.pop(f"{module}.lora_B.weight").unflatten(1, (-1, len(experts)))
+        for number, (a, b) in enumerate(experts):
+            adapter |= dict.fromkeys(a.hf_shapes, first[number]) | separated(second[..., number], b.hf_shapes, turns)
+    return adapter
+
+
+def table_name(name: str, model: Architecture) -> str:
+    """What `to_peft` calls a tensor of PEFT's file. The table has Mixtral's router under its name in the files."""
+    name = name.removeprefix(PEFT_PREFIX).replace("language_model.", "")
+    if mixture := model.part(Experts):
+        return name.replace(f".mlp.{mixture.router_name}.", f".{mixture.module_name}.{mixture.router_name}.")
+    return name
+
+
+def _take_expert(
+    tensors: Tensors, model: Architecture, a: ParamMapping, b: ParamMapping, turns: int
+) -> tuple[Tensor, Tensor]:
+    """Remove an expert's matrices, and give them as one A and one B. Projections with an A each get a block each."""
+    first, second = [tensors.pop(name) for name in a.hf_shapes], [tensors.pop(name) for name in b.hf_shapes]
+    if model.lora and model.lora.stacked:
+        return first[0], interleaved(second, turns)
+    blocks = [first[owner] if owner >= 0 else torch.zeros_like(first[0]) for owner in b.owners or ()]
+    return torch.cat(blocks), torch.block_diag(*second)
+
+
+def _stacks(model: Architecture) -> Iterator[_Stack]:
+    """PEFT wraps the experts' module once for each adapted stack, so the first of two is in a `base_layer`."""
+    layers: dict[int, dict[str, list[tuple[ParamMapping, ParamMapping]]]] = {}
+    for a, b in adapter_pairs(model):
+        if a.expert is not None:
+            layers.setdefault(a.layer, {}).setdefault(a.key, []).append((a, b))
+    mixture = model.part(Experts)
+    for layer, stacks in layers.items():
+        for depth, experts in enumerate(reversed(stacks.values())):
+            alternates = mixture and mixture.biased and len(experts[0][1].hf_shapes) > 1  # gpt-oss's gate and up
+            turns = mixture.width if mixture and alternates else 1
+            yield _Stack(f"model.layers.{layer}.mlp.experts" + ".base_layer" * depth, experts, turns)
+
+
+def _fusions(model: Architecture) -> Iterator[Fusion]:
+    """A module's B joins its parts as its weight does."""
+    assert model.lora
+    for fusion in model.fusions(stacked_experts=False):
+        if fusion.expert is None and not fusion.shape:
+            parts = {lora_b(name): (shape[0], model.lora.rank) for name, shape in fusion.parts.items()}
+            yield Fusion(lora_b(fusion.name), dict(parts), fusion.interleave)
