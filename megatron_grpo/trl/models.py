@@ -21,14 +21,20 @@ def is_peft(model: Any) -> bool:
     return hasattr(model, "active_peft_config")
 
 
-def lora_settings(config: Any, model_type: str, disable_dropout: bool) -> dict[str, Any]:
-    """The section `lora`, from PEFT's config. Whatever else differs from PEFT's defaults is refused."""
+def check_lora(config: Any, disable_dropout: bool) -> None:
+    """What holds for a new adapter and for one that a PeftModel has. The run checks the rest of the latter."""
     import peft
 
     if type(config) is not peft.LoraConfig:
         raise InputError(f"peft_config is a {type(config).__name__}, and only a LoraConfig is supported")
     if config.lora_dropout and not disable_dropout:
         raise InputError(f"lora_dropout={config.lora_dropout} is not supported: set it to 0, or disable_dropout=True")
+
+
+def lora_settings(config: Any, model_type: str) -> dict[str, Any]:
+    """The section `lora`, for a new adapter. Whatever else differs from PEFT's defaults is refused."""
+    import peft
+
     plain, known = peft.LoraConfig(), (*_LORA, *_LORA_LABELS, "lora_dropout")
     for name in (field.name for field in dataclasses.fields(plain) if field.name not in known):
         if (value := getattr(config, name)) != (default := getattr(plain, name)) and (value or default):

@@ -228,10 +228,11 @@ class GRPOTrainer:
             models.check_object(model, gets_adapter=bool(lora))
             config, lora = model.config, model.active_peft_config if models.is_peft(model) else lora
         own = translate(args, config, bool(self._rewards.environment), getattr(model, "dtype", None))
-        own["lora"] = models.lora_settings(lora, config.model_type, args.disable_dropout) if lora else {}
+        if lora:
+            models.check_lora(lora, args.disable_dropout)
+        if self._peft_config and "lora" not in inputs:  # Else the adapter's own config has these.
+            own["lora"] = models.lora_settings(lora, config.model_type)
         files = {key: section for key, section in inputs.items() if key != "reward_models"}
-        if "lora" in files:  # The adapter's own config has the rest.
-            del own["lora"]
         rewards = self._rewards.settings(args.reward_weights, inputs["reward_models"])
         settings = merged(own, rewards, files, overrides(args))
         if not Path(settings["model"]["path"]).is_absolute():
