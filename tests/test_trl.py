@@ -84,11 +84,11 @@ def caller_of_tools(folder):
 
 @pytest.mark.parametrize("name", ["plain.py", "lora.py", "tool_calls.py"])
 def test_an_example_gives_trls_figures(name, tmp_path, tiny):
-    """With WHOLE_EXAMPLES=1 they keep their model and their length."""
+    """With EXAMPLE_STEPS set, they keep their own model, and run for that many steps."""
     support.need_engine()
     model, changes = str(tiny), {"max_steps": 2}
-    if os.environ.get("WHOLE_EXAMPLES"):
-        model, changes = EXAMPLES_MODEL, {}
+    if steps := os.environ.get("EXAMPLE_STEPS"):
+        model, changes = EXAMPLES_MODEL, {"max_steps": int(steps), "save_strategy": "no"}
     elif name == "tool_calls.py":  # No conversation may reach a limit, as the two trainers count those differently.
         model = caller_of_tools(tmp_path / "model")
         changes = {"max_steps": 1, "max_tool_calling_iterations": None, "max_completion_length": 1000}

@@ -182,7 +182,7 @@ def _loggers(args: GRPOConfig) -> Settings:
     name = args.run_name or Path(str(args.output_dir)).resolve().name
     loggers = {
         "wandb": {"project": os.environ.get("WANDB_PROJECT", "huggingface"), "name": name},
-        "mlflow": {"experiment": os.environ.get("MLFLOW_EXPERIMENT_NAME", "Default")},
-        "swanlab": {"project": os.environ.get("SWANLAB_PROJECT", name)},
+        "mlflow": {"experiment": os.environ.get("MLFLOW_EXPERIMENT_NAME", "Default"), "name": name},
+        "swanlab": {"project": os.environ.get("SWANLAB_PROJECT", name), "name": name},
     }
     return {key: section for key, section in loggers.items() if key in (args.report_to or ())}
