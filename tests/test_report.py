@@ -171,6 +171,11 @@ def test_a_long_runs_page_is_bounded_and_spread_over_its_steps(tmp_path, monkeyp
     assert cli.main(["report", str(tmp_path)]) == 2 and f"{path} is damaged" in capsys.readouterr().err
 
 
+def test_a_long_curve_is_thinned_but_keeps_its_spikes():
+    thinned = page._thinned({step: step % 7 for step in range(50_000)} | {12_345: 99, 12_346: -99})
+    assert len(thinned) <= 600 and list(thinned) == sorted(thinned) and (thinned[12_345], thinned[12_346]) == (99, -99)
+
+
 def test_a_folder_that_is_no_run_is_named(tmp_path, capsys):
     assert cli.main(["report", str(tmp_path)]) == 2 and "Give a run's output_dir" in capsys.readouterr().err
     (tmp_path / "metrics.jsonl").write_text('{"step": 1}\nnonsense\n')

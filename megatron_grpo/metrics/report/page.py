@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import io
+import math
 import re
 from collections.abc import Iterator, Sequence
 from importlib import resources
@@ -26,6 +27,7 @@ _CURVES = {
     "The engine's mismatch, and the weights that correct for it": "rollout/logprob_mismatch rollout/correction_mean"
     " rollout/masked_share rollout/effective_sample_share rollout/routing_mismatch rollout/kept_tokens",
 }
+_MOST_POINTS = 600
 _COMPLETION_BYTES = 8 * 2**20  # of all runs together
 
 
@@ -69,14 +71,25 @@ def _fitting(template: jinja2.Template, run: Record, number: int, room: int) -> 
             yield group, html
 
 
+def _thinned(points: dict[int, float]) -> dict[int, float]:
+    """The lowest and highest point of each stretch of a long curve, so that no spike is lost."""
+    steps, width = list(points), max(1, math.ceil(2 * len(points) / _MOST_POINTS))
+    stretches = [steps[start : start + width] for start in range(0, len(steps), width)]
+    kept = {extreme(stretch, key=points.__getitem__) for stretch in stretches for extreme in (min, max)}
+    return points if len(points) <= _MOST_POINTS else {step: points[step] for step in sorted(kept)}
+
+
 def _chart(name: str, runs: Sequence[Record]) -> str:
     """An SVG image, in base 64."""
     figure = Figure(figsize=(3.6, 2.2), layout="constrained")
     axes = figure.subplots()
     for number, run in enumerate(runs):
-        points = run.series.get(name, {})
+        points = _thinned(run.series.get(name, {}))
         colour, marker = _COLOURS[number % len(_COLOURS)], "." if len(points) < 30 else ""
         axes.plot(list(points), list(points.values()), color=colour, marker=marker, linewidth=1.2)
+    low, high = axes.get_ylim()
+    if high - low < (least := abs(high) / 50):  # Else a weight of 1 ± 1e-7 fills the chart, on an axis with an offset.
+        axes.set_ylim(low - least / 2, high + least / 2)
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
