@@ -24,7 +24,8 @@ _SAME_NAMES = {
 }
 # The trainer counts TRL's steps, and finds its files, by what it gave for these.
 _RESERVED = """max_steps num_train_epochs output_dir parallel rewards model.path lora.r lora.adapter
-    rollout.prompts_per_step rollout.num_generations optimizer.steps_per_generation optimizer.num_iterations eval.steps"""
+    rollout.prompts_per_step rollout.num_generations optimizer.steps_per_generation optimizer.num_iterations
+    eval.steps"""
 # For a prompt and tools' results. The engine's cache must hold a whole conversation, so not the model's context.
 _CONVERSATION_TOKENS = 8192
 
