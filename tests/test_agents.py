@@ -8,6 +8,7 @@ import pytest
 from stacks import cases
 from support import (
     END,
+    ROOT,
     is_running,
     live_settings,
     make_config,
@@ -21,6 +22,8 @@ from support import (
 from test_conversations import CALL
 
 from megatron_grpo import InputError
+from megatron_grpo.config import load_config
+from megatron_grpo.config.functions import function_errors
 from megatron_grpo.config.rules import setting_errors
 from megatron_grpo.rollout.environments.agents.pool import AgentPool
 
@@ -170,3 +173,7 @@ def test_what_would_go_wrong_in_every_rollout_ends_the_run(name, rewards, messag
 def test_an_agent_beside_tools_is_refused():
     config = make_config(environment={"agent": f"{AGENTS}:talks", "tools": [f"{AGENTS}:post"]})
     assert any("brings its own tools" in error for error in setting_errors(config, ["r"]))
+
+
+def test_the_example_finds_its_agent_beside_its_config():
+    assert not list(function_errors(load_config(ROOT / "examples" / "agent" / "config.yaml")))

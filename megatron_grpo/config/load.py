@@ -103,7 +103,7 @@ def _anchor(value: Any, base: Path, key: str = "") -> Any:
         return anchored_path(text, base)
     if name in ("output_dir", "replay", "adapter", "path", "tokenizer"):
         return anchored_path(text, base, may_be_hub_name=name in ("path", "tokenizer"))
-    if (name.endswith("function") or name in ("rewards", "factory", "tools")) and ".py:" in text:
+    if (name.endswith("function") or name in ("rewards", "agent", "factory", "tools")) and ".py:" in text:
         return os.path.normpath(base.resolve() / os.path.expanduser(text))
     return value
 
