@@ -14,6 +14,7 @@ from megatron_grpo import InputError
 from megatron_grpo.config import load_config
 from megatron_grpo.trl import GRPOConfig, GRPOTrainer
 from megatron_grpo.trl.fields import IGNORED, REFUSED
+from megatron_grpo.trl.models import lora_settings
 from megatron_grpo.trl.prompts import training_rows
 from megatron_grpo.trl.settings import schedule, translate
 
@@ -110,6 +111,17 @@ def test_a_stream_is_read_as_far_as_the_run_needs():
     stream = datasets.Dataset.from_list(ROWS).to_iterable_dataset().repeat(None)
     args = GRPOConfig(max_steps=14, num_iterations=2, num_generations=4, shuffle_dataset=False)
     assert training_rows(stream, args, False) == ROWS + ROWS[:2]
+
+
+@pytest.mark.parametrize("modules", [None, [], ["o_proj"]])
+def test_a_lora_config_gives_the_targets_that_peft_takes(modules, moe):
+    def make():
+        return peft.LoraConfig(target_modules=modules, target_parameters=["mlp.experts.down_proj"])
+
+    theirs = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(moe), make()).active_peft_config
+    ours = load_config({"model": {"path": str(moe)}, "lora": lora_settings(make(), "qwen3_moe")}).lora
+    assert set(ours.target_modules) == set(theirs.target_modules or ())
+    assert ours.target_parameters == list(theirs.target_parameters)
 
 
 class InsideAnUpdate(transformers.TrainerCallback):

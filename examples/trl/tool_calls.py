@@ -1,4 +1,4 @@
-"""Teach SmolLM2 to multiply with a tool. With `from trl import ...`, TRL runs this script."""
+"""Train SmolLM2 while it multiplies with a tool. With `from trl import ...`, TRL runs this script."""
 
 import re
 

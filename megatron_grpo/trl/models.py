@@ -13,7 +13,7 @@ from megatron_grpo.config.locate import CONFIG_FILES, TOKENIZER_FILES, model_fol
 from megatron_grpo.errors import InputError
 from megatron_grpo.model.families.adapters import ADAPTER_CONFIG
 
-_LORA = ("r", "lora_alpha", "target_modules", "use_rslora")
+_LORA = ("r", "lora_alpha", "target_modules", "target_parameters", "use_rslora")
 _LORA_LABELS = ("task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision", "inference_mode")
 
 
@@ -40,9 +40,11 @@ def lora_settings(config: Any, model_type: str) -> dict[str, Any]:
         if (value := getattr(config, name)) != (default := getattr(plain, name)) and (value or default):
             raise InputError(f"peft_config has {name}={value!r}, and only plain LoRA is supported")
     usual = peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.get(model_type)
-    if not (targets := config.target_modules or usual):
+    targets = usual if config.target_modules is None else config.target_modules
+    if not (targets or config.target_parameters):
         raise InputError(f"peft_config needs target_modules, as PEFT has no default for {model_type}")
-    named = {"target_modules": targets if isinstance(targets, str) else sorted(targets)}
+    named = {"target_modules": targets if isinstance(targets, str) else sorted(targets or ())}
+    named["target_parameters"] = sorted(config.target_parameters or ())
     return {name: getattr(config, name) for name in _LORA} | named
 
 
