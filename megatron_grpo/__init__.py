@@ -1,7 +1,8 @@
 """GRPO training with megatron-core and vLLM.
 
-The public interface is what this module, `megatron_grpo.rewards` and `megatron_grpo.trl` export, the command
-line, the settings and the files in a run's folder. All other modules are internal.
+The public interface is what this module, `megatron_grpo.rewards`, `megatron_grpo.trl` and
+`megatron_grpo.integrations` export, the command line, the settings and the files in a run's folder. All other modules
+are internal.
 """
 
 from megatron_grpo.api import evaluate, train

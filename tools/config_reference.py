@@ -6,7 +6,7 @@ import typing
 from pydantic import BaseModel
 
 from megatron_grpo.config.data import DatasetConfig
-from megatron_grpo.config.rollout import RewardConfig
+from megatron_grpo.config.rollout import McpServerConfig, RewardConfig
 from megatron_grpo.config.schema import Config
 
 INTRODUCTION = """# Settings
@@ -38,6 +38,7 @@ def main() -> None:
             tables.append(table("rewards (a list)", RewardConfig))
         elif isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
             tables.append(table(name, field.annotation))
+    tables.append(table("environment.mcp_servers (a list)", McpServerConfig))
     print(INTRODUCTION, *tables, table("data.sources and eval.sources (lists)", DatasetConfig), sep="\n\n")
 
 

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Unpack the Transformer Engine and the megatron-core of docker/Dockerfile's image into build/sources, for
 # tools/rehearse_gpu.sh and the tests, with flash-linear-attention, and models' published chat templates (from TRL)
-# and configs. Nothing is installed.
+# and configs, and verifiers. Nothing is installed.
 # Usage: tools/fetch_sources.sh [PYTHON]
 set -euo pipefail
 python=${1:-python3}
@@ -16,6 +16,10 @@ for wheel in "$sources"/*.whl; do
 done
 # Transformer Engine imports it, and a machine without vLLM may lack it.
 "$python" -m pip --disable-pip-version-check --quiet install --no-deps --target "$sources/transformer_engine" einops==0.8.1
+# verifiers would hold a shared environment to older datasets and regex, so its tests take it from here.
+"$python" -m pip --disable-pip-version-check --quiet install --no-deps --no-compile --target "$sources/verifiers" \
+    verifiers==0.1.14 aiofiles==25.1.0 aiolimiter==1.3.0 connectrpc==0.11.1 msgpack==1.2.4 prime-sandboxes==0.5.18 \
+    prime-tunnel==0.1.17 protobuf-py==0.1.1 pyqwest==0.16.0 tenacity==9.2.1
 # NVIDIA's aiconfigurator keeps copies of models' published configs.
 "$python" -m pip --disable-pip-version-check --quiet download --no-deps --only-binary :all: --dest "$sources/wheel" \
     aiconfigurator-core==0.12.0

@@ -39,6 +39,8 @@ def saved_state(job: Job, step: int) -> SavedState:
     before = dict(_flatten(public_settings(Config(model=job.config.model))))
     before |= dict(_flatten(SavedState(checkpoint).get("origin", Origin).settings))
     before["rewards"] = [RewardConfig(name="").model_dump() | entry for entry in before["rewards"]]
+    for key in ("data.sources", "eval.sources"):
+        before[key] = [{"kwargs": {}} | entry for entry in before[key]]
     now = dict(_flatten(public_settings(job.config)))
     changed = [key for key in now if key in before and not may_be_same(before[key], now[key])]
     return SavedState(checkpoint, step, {key: (before[key], now[key]) for key in changed})

@@ -1,11 +1,18 @@
 """Settings: prompts for training and for evaluation."""
 
+import os
+import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple, Self
 
 from pydantic import Field
 
 from megatron_grpo.config.base import BelowOne, Count, Natural, NonNegative, Number, Positive, Section, Share
+
+
+def names_function(path: str) -> bool:
+    """Whether it has the form `file.py:name` or `module:name`."""
+    return bool(re.fullmatch(r"(.+\.py|[\w.]+):[^\W\d]\w*", path))
 
 
 class CompletionColumns(NamedTuple):
@@ -20,7 +27,7 @@ class DatasetConfig(Section):
     """One set of prompts."""
 
     path: str
-    """A prompt file, a data set's folder, or a hub data set's name."""
+    """A prompt file, a data set's folder or hub name, or a function that returns rows, as `file.py:name`."""
     name: str | None = None
     """Label in evaluation, for rows with no `data_source`. Default: the file's name."""
     weight: Positive = 1.0
@@ -29,6 +36,8 @@ class DatasetConfig(Section):
     """A data set's configuration, such as `main`."""
     split: str | None = None
     """A data set's split. Default: `train`, and `test` for evaluation."""
+    kwargs: dict[str, Any] = {}
+    """Keyword arguments for a function in `path`."""
     _rows: Iterable[Any] | None = None
 
     @classmethod
@@ -42,22 +51,31 @@ class DatasetConfig(Section):
     def rows(self) -> Iterable[Any] | None:
         return self._rows
 
+    @property
+    def function(self) -> str | None:
+        """`path`, if that names a function and no file."""
+        return self.path if names_function(self.path) and not os.path.exists(self.path) else None
+
 
 class PromptFiles(Section):
     """Where prompts come from."""
 
     path: str | None = None
-    """A prompt file, a data set's folder, or a hub data set's name."""
+    """A prompt file, a data set's folder or hub name, or a function that returns rows, as `file.py:name`."""
     subset: str | None = None
     """A data set's configuration, such as `main`."""
     split: str | None = None
     """A data set's split. Default: `train`, and `test` for evaluation."""
+    kwargs: dict[str, Any] = {}
+    """Keyword arguments for a function in `path`."""
     sources: list[DatasetConfig] = []
     """Several sources, in place of `path`."""
 
     @property
     def datasets(self) -> list[DatasetConfig]:
-        return [DatasetConfig(path=self.path, subset=self.subset, split=self.split)] if self.path else self.sources
+        if not self.path:
+            return self.sources
+        return [DatasetConfig(path=self.path, subset=self.subset, split=self.split, kwargs=self.kwargs)]
 
 
 class DataConfig(PromptFiles):

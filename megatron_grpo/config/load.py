@@ -11,6 +11,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from megatron_grpo.config.advice import advice
+from megatron_grpo.config.data import names_function
 from megatron_grpo.config.schema import Config
 from megatron_grpo.config.secrets import redacted
 from megatron_grpo.config.yaml_text import parse_yaml, read_yaml
@@ -101,6 +102,12 @@ def _anchor(value: Any, base: Path, key: str = "") -> Any:
     text, name = str(value), key.rpartition(".")[2]
     if name == "model" and key.lstrip(".").startswith("rewards"):
         return anchored_path(text, base)
+    if name == "command":  # Only the words that are files, with links kept: a virtual environment's python is one.
+        file = base / os.path.expanduser(text)
+        return os.path.abspath(file) if {".", "/"} & set(text) and os.path.isfile(file) else text
+    in_module = names_function(text) and ".py:" not in text and not os.path.exists(base / text)
+    if name == "path" and key.lstrip(".").startswith(("data", "eval")) and in_module:
+        return text
     if name in ("output_dir", "replay", "adapter", "path", "tokenizer"):
         return anchored_path(text, base, may_be_hub_name=name in ("path", "tokenizer"))
     if (name.endswith("function") or name in ("rewards", "agent", "factory", "tools")) and ".py:" in text:

@@ -42,7 +42,7 @@ def load_with_objects(source: Settings, train_dataset: Datasets | None, eval_dat
         if given is not None:
             parts = given if isinstance(given, Mapping) else {argument: given}
             sources = [DatasetConfig.from_python(str(label), _rows(argument, rows)) for label, rows in parts.items()]
-            config = config.changed(name, path=None, subset=None, split=None, sources=sources)
+            config = config.changed(name, path=None, subset=None, split=None, kwargs={}, sources=sources)
     if isinstance(train_dataset, Mapping) and train_dataset.keys() & {"test", "validation"}:
         raise InputError(f"train_dataset has the splits {', '.join(train_dataset)}: give the one to train on")
     return config

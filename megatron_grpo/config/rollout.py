@@ -57,6 +57,31 @@ class WorkerSettings(NamedTuple):
     start_timeout: float
 
 
+class McpServerConfig(Section):
+    """An MCP server whose tools the model may call."""
+
+    command: list[str] = []
+    """A program and its arguments. Each worker starts one, and talks to it over standard input and output."""
+    url: Annotated[str, Field(pattern="^https?://")] | None = None
+    """In place of `command`, a running server's Streamable HTTP address."""
+    tools: list[str] = []
+    """The tools to offer. Default: all."""
+    variables: list[str] = []
+    """Names of environment variables that the command gets, beside `HOME`, `PATH` and a few like them."""
+    key_variable: str | None = None
+    """The environment variable that holds the bearer token for `url`."""
+    start_timeout: Positive = 60.0
+    """Seconds that the server may take to start and to list its tools."""
+
+    @model_validator(mode="after")
+    def _one_transport(self) -> Self:
+        if bool(self.command) == bool(self.url):
+            raise ValueError("should have either command or url")
+        if self.variables if self.url else self.key_variable:
+            raise ValueError("variables go with a command, and key_variable with a url")
+        return self
+
+
 class EnvironmentConfig(Section):
     """Multi-turn rollouts. They are on when there is an `agent`, a `factory` or a tool."""
 
@@ -68,6 +93,8 @@ class EnvironmentConfig(Section):
     """A class, as `file.py:name` or `module:name`, with `reset` and any of `step`, `get_reward` and tool methods."""
     tools: list[str] = []
     """Functions that the model may call, named in the same way, with type hints and a docstring."""
+    mcp_servers: list[McpServerConfig] = []
+    """MCP servers, whose tools join those."""
     max_turns: Count = 8
     """The model's turns in a conversation. Its tokens in all of them count toward `max_completion_length`."""
     max_length: Count = 4096
@@ -92,7 +119,7 @@ class EnvironmentConfig(Section):
 
     @property
     def active(self) -> bool:
-        return bool(self.agent or self.factory or self.tools)
+        return bool(self.agent or self.factory or self.tools or self.mcp_servers)
 
 
 class RolloutConfig(Section):

@@ -35,8 +35,13 @@ def _input_errors(config: Config, training: bool) -> Iterator[str]:
             yield f"{name}.path and {name}.sources are both set: keep one"
         needed = not replay and (training or name == "eval")
         for dataset in files.datasets:
-            if needed and Path(dataset.path).is_absolute() and not Path(dataset.path).exists():
-                yield f"{name}.path: {dataset.path} does not exist"
+            path = Path(dataset.path.rpartition(":")[0] if dataset.function else dataset.path)
+            if needed and path.is_absolute() and not path.exists():
+                yield f"{name}.path: {path} does not exist"
+            if dataset.kwargs and not dataset.function:
+                yield f"{name}.kwargs are for a function, but {dataset.path} is not file.py:name or module:name"
+        if files.kwargs and not files.path:
+            yield f"{name}.kwargs are for a function in {name}.path: each of {name}.sources takes its own"
     if training and not replay and not config.data.datasets:
         yield "data.path is required, unless rollout.replay is set"
     if not training and not ((config.generates or config.loss.objective.supervised) and config.eval.datasets):

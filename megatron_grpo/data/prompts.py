@@ -56,7 +56,8 @@ class Prompts(Sequence[Row]):
 
     def label(self, index: int) -> str:
         dataset = self._find(index)[0].dataset
-        return str(self[index].get("data_source") or dataset.name or Path(dataset.path).stem)
+        default = dataset.path.rpartition(":")[2] if dataset.function else Path(dataset.path).stem
+        return str(self[index].get("data_source") or dataset.name or default)
 
     def stream(self, shuffle: bool, seed: int, passes: Sequence[int] = ()) -> PromptStream:
         weights = [part.dataset.weight for part in self._parts]

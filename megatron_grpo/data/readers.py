@@ -4,16 +4,18 @@ import contextlib
 import csv
 import functools
 import gzip
+import inspect
 import io
 import itertools
 import json
 import zlib
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from megatron_grpo.config.data import DatasetConfig
+from megatron_grpo.config.functions import import_function
 from megatron_grpo.errors import InputError
 
 Records = Iterator[tuple[str, Any]]
@@ -44,6 +46,8 @@ def read_records(dataset: DatasetConfig, split: str, prompt_columns: Collection[
     path = Path(dataset.path)
     if dataset.rows is not None:
         return _numbered(dataset.name, dataset.rows)
+    if dataset.function:
+        return _read_function(dataset, dataset.split or split)
     if _is_dataset(path):
         return _read_dataset(dataset, dataset.split or split)
     if (suffix := _suffix(path)) == ".parquet":
@@ -58,7 +62,9 @@ def read_records(dataset: DatasetConfig, split: str, prompt_columns: Collection[
 def is_arrow(dataset: DatasetConfig) -> bool:
     """Whether its rows come out of Arrow tables, in which objects have null for each key that only others have."""
     path = Path(dataset.path)
-    return not isinstance(dataset.rows, list) and (_is_dataset(path) or _suffix(path) == ".parquet")
+    return not isinstance(dataset.rows, list) and bool(
+        dataset.function or _is_dataset(path) or _suffix(path) == ".parquet"
+    )
 
 
 def _is_dataset(path: Path) -> bool:
@@ -194,6 +200,21 @@ def _read_parquet(path: Path) -> Records:
         yield from _numbered(path, (record for batch in batches for record in batch.to_pylist()))
     except (OSError, pyarrow.ArrowException) as error:
         raise InputError(f"cannot read {path} as Parquet: {error}") from None
+
+
+def _read_function(dataset: DatasetConfig, split: str) -> Records:
+    """The rows that a function returns or yields. It is told the split if it has a parameter of that name."""
+    function = import_function(dataset.path)
+    try:
+        offered = {"split": split} if "split" in inspect.signature(function).parameters else {}
+        rows = function(**offered | dataset.kwargs)
+        if isinstance(rows, str | Mapping) or not isinstance(rows, Iterable):
+            raise InputError(f"{dataset.path} should return rows, such as a list of dicts, not {rows!r:.80}")
+        yield from _numbered(dataset.path, rows)
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"{dataset.path} failed: {type(error).__name__}: {error}") from error
 
 
 def _read_dataset(dataset: DatasetConfig, split: str) -> Records:

@@ -14,6 +14,7 @@ from megatron_grpo.config.rollout import EnvironmentConfig
 from megatron_grpo.data.messages import read_messages
 from megatron_grpo.data.rows import Row, spelt_for
 from megatron_grpo.errors import InputError
+from megatron_grpo.rollout.environments.mcp_tools import McpTools
 
 _NO_TOOLS = ("reset", "step", "get_reward")
 
@@ -33,6 +34,7 @@ class EnvironmentService:
         self._settings, self._runner = settings, asyncio.Runner()
         load = functools.partial(import_function, pickled=settings.pickled)
         self._functions = [load(spec) for spec in settings.tools]
+        self._served = [function for server in settings.mcp_servers for function in McpTools(server).functions]
         self._factory: Callable[[], Any] = load(settings.factory) if settings.factory else lambda: None
         self._spare: list[Any] = [self._factory()]
         self._busy: dict[str, Any] = {}
@@ -47,13 +49,17 @@ class EnvironmentService:
     def describe(self) -> tuple[list[dict[str, Any]], bool]:
         """The tools' schemas, and whether the environment gives a reward."""
         schemas = []
-        for name, tool in self._tools(self._spare[0]).items():
+        for name, tool in self._own_tools(self._spare[0]).items():
             from transformers.utils import get_json_schema
 
             try:
                 schemas.append(get_json_schema(tool))
             except Exception as error:
                 raise InputError(f"the tool {name} needs type hints and a Google-style docstring: {error}") from None
+        for tool in self._served:
+            if tool.__name__ in (schema["function"]["name"] for schema in schemas):
+                raise InputError(f"two tools are named {tool.__name__}: leave it out of its MCP server's `tools`")
+            schemas.append(vars(tool)["schema"])
         return schemas, hasattr(self._spare[0], "get_reward")
 
     def reset(self, key: str, row: Row) -> str | None:
@@ -67,7 +73,7 @@ class EnvironmentService:
 
     def use_tool(self, key: str, name: str, arguments: dict[str, Any]) -> tuple[str, bool]:
         """What the model is told, and whether the call failed."""
-        tools = self._tools(self._environment(key))
+        tools = self._own_tools(self._environment(key)) | {tool.__name__: tool for tool in self._served}
         try:
             if name not in tools:
                 raise LookupError(f"there is no tool named {name}")
@@ -103,7 +109,7 @@ class EnvironmentService:
             raise RuntimeError("its state was lost when its worker process had to be killed")
         return self._busy.get(key)
 
-    def _tools(self, environment: Any) -> dict[str, Callable[..., Any]]:
+    def _own_tools(self, environment: Any) -> dict[str, Callable[..., Any]]:
         names = [name for name in dir(type(environment)) if not name.startswith("_") and name not in _NO_TOOLS]
         methods = [getattr(environment, name) for name in names if inspect.isroutine(getattr(type(environment), name))]
         return {tool.__name__: tool for tool in (*self._functions, *methods)}

@@ -1,0 +1,95 @@
+"""reasoning-gym's generated tasks as prompts, and their scorers as a reward."""
+
+import difflib
+import functools
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from megatron_grpo.config.extras import import_extra
+from megatron_grpo.errors import InputError
+from megatron_grpo.rewards.answers import after_reasoning
+from megatron_grpo.rewards.text import Text, readings
+
+# The library makes problem i from the seed plus i, so sets with nearby seeds would be nearly the same.
+_FIRST_SEEDS = {"train": 0, "test": 2**31}
+_MOST_ROWS, _SEEDS = 2**24, 2**7
+
+
+def reasoning_gym_rows(
+    task: str,
+    size: int = 1000,
+    *,
+    seed: int = 0,
+    split: str = "train",
+    system_prompt: str | None = "default",
+    **options: Any,
+) -> list[dict[str, Any]]:
+    """Generate `size` problems of a task, whose own settings are `options`, as rows for `reasoning_gym_reward`.
+
+    Each `seed` and `split`, "train" or "test", draws from random seeds of its own. `system_prompt` is the name of one
+    of the library's, or your own text. It should ask for the answer between `<answer>` tags.
+    """
+    if split not in _FIRST_SEEDS:
+        raise InputError(f"reasoning-gym's split is {split!r}, but should be train or test")
+    for name, value, allowed in (("size", size, range(1, _MOST_ROWS)), ("seed", seed, range(_SEEDS))):
+        if type(value) is not int or value not in allowed:
+            raise InputError(f"reasoning-gym's {name} is {value!r}: give an integer from {allowed[0]} to {allowed[-1]}")
+    options |= {"size": size, "seed": _FIRST_SEEDS[split] + seed * _MOST_ROWS}
+    problems = _create(task, options)
+    system = _library().utils.SYSTEM_PROMPTS.get(system_prompt, system_prompt)
+    opening = [{"role": "system", "content": system}] if system else []
+    return [
+        {
+            "prompt": [*opening, {"role": "user", "content": entry["question"]}],
+            "answer": entry["answer"],
+            "data_source": task,
+            # As text, since each task's metadata has its own shape, and a table's column only one.
+            "reasoning_gym": json.dumps({"task": task, "options": options, "entry": entry}, default=str),
+        }
+        for entry in map(problems.__getitem__, range(size))
+    ]
+
+
+def reasoning_gym_reward(
+    completions: Sequence[Text],
+    reasoning_gym: Sequence[str | None],
+    completion_prefixes: Sequence[str] | None = None,
+    **_: Any,
+) -> list[float | None]:
+    """The task's own score for the last `<answer>` after any reasoning, and 0 without one. None for other rows."""
+    scores: list[float | None] = []
+    for (turn, *_others), column in zip(readings(completions, completion_prefixes), reasoning_gym, strict=True):
+        if column is None:
+            scores.append(None)
+        elif (answer := _library().utils.extract_answer(after_reasoning(turn))) is None:
+            scores.append(0.0)
+        else:
+            problem = json.loads(column)
+            scorer = _scorer(problem["task"], json.dumps(problem["options"]))
+            scores.append(float(scorer.score_answer(answer, problem["entry"])))
+    return scores
+
+
+def _library() -> Any:
+    return import_extra("reasoning_gym", "reasoning-gym")
+
+
+@functools.cache
+def _scorer(task: str, options: str) -> Any:
+    """Some scorers read the task's settings, and some tasks load a corpus when they are made."""
+    return _create(task, json.loads(options))
+
+
+def _create(task: str, options: dict[str, Any]) -> Any:
+    library = _library()
+    if task == "composite":
+        raise InputError("reasoning-gym's composite is not needed: list the tasks in data.sources, with weights")
+    if task not in (tasks := library.factory.DATASETS):
+        close = difflib.get_close_matches(str(task), tasks) or sorted(tasks)
+        raise InputError(f"reasoning-gym has no task {task!r}. It has {', '.join(close)}")
+    try:
+        return library.create_dataset(task, **options)
+    except (AssertionError, TypeError, ValueError) as error:
+        known = ", ".join(tasks[task][1].__dataclass_fields__)
+        raise InputError(f"reasoning-gym's {task} refuses its settings: {error}. They are {known}") from None

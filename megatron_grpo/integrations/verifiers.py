@@ -1,0 +1,130 @@
+"""A `verifiers` environment as rows and an agent."""
+
+import asyncio
+import contextlib
+import importlib
+import logging
+import os
+import signal
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ProcessPoolExecutor
+from logging.handlers import BufferingHandler
+from typing import Any
+
+from megatron_grpo.compat.verifiers import registered_executors
+from megatron_grpo.config.extras import import_extra
+from megatron_grpo.errors import InputError
+
+# What the policy did wrong. The rubric scores such a rollout, and any other error leaves it without a reward.
+_POLICY_ERRORS = ("EmptyModelResponseError", "ToolParseError", "ToolCallError")
+_LIMITS = ("rollout_limit_reached", "context_length_exceeded")
+
+
+class VerifiersEnvironment:
+    """An environment's data sets as `rows`, and its rollouts and rubric as `agent`, for `environment.agent`.
+
+    `source` is an installed environment's name, or a `load_environment` function, and `arguments` go to that. A reward
+    function that raises fails its rollout. With `errors_score_zero` it gives 0, as it does in the library.
+    """
+
+    def __init__(
+        self, source: str | Callable[..., Any], arguments: Mapping[str, Any] = {}, errors_score_zero: bool = False
+    ) -> None:
+        self._source, self._arguments, self._errors_score_zero = source, dict(arguments), errors_score_zero
+        os.environ.setdefault("OPENAI_AGENTS_DISABLE_TRACING", "1")
+        self._library = import_extra("verifiers", "verifiers")
+        if not hasattr(self._library, "load_environment"):
+            raise InputError("this verifiers has no load_environment, or cannot load: install megatron-grpo[verifiers]")
+        importlib.import_module("openai.resources.chat")  # Else each rollout's fork would import it.
+        self._name = f"the verifiers environment {getattr(source, '__name__', source)}"
+        try:
+            with _handlers_kept():
+                named = isinstance(source, str)
+                load: Any = self._library.load_environment if named else source
+                self._environment = load(*[source] * named, **arguments)
+        except Exception as error:
+            cause = error.__cause__ or error
+            raise InputError(f"cannot load {self._name}: {type(cause).__name__}: {cause}") from error
+        if not isinstance(self._environment, self._library.Environment):
+            raise InputError(f"{self._name} gave {self._environment!r:.80}, which is no verifiers.Environment")
+        if self._environment.requires_group_rollouts:
+            raise InputError(f"{self._name} scores whole groups, but here each rollout is scored alone")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker loads the environment again, which may hold what cannot be pickled."""
+        return type(self), (self._source, self._arguments, self._errors_score_zero)
+
+    def rows(self, split: str = "train") -> Any:
+        """The environment's `train` or `test` data set, with its system prompt and examples in each prompt."""
+        builders = {"train": self._environment.build_dataset, "test": self._environment.build_eval_dataset}
+        # Its get_eval_dataset would fall back on the training set.
+        if split not in builders or (rows := builders[split]()) is None:
+            raise InputError(
+                f"{self._name} has no data set for the split {split!r}: train is `dataset`, test `eval_dataset`"
+            )
+        return rows
+
+    def agent(self, base_url: str, api_key: str, prompt: Any, **columns: Any) -> float:
+        """Play one rollout against the endpoint, and return the rubric's reward."""
+        with _own_process_pools(), _rubric_errors() as errors:
+            output = asyncio.run(self._roll_out(base_url, api_key, {"example_id": 0, **columns, "prompt": prompt}))
+        if (error := output["error"]) and error["error"] not in _POLICY_ERRORS:
+            raise RuntimeError(f"{self._name} failed: {error['error_chain_repr']}")
+        if errors and not self._errors_score_zero:
+            raise RuntimeError(f"{self._name} failed: {errors[0].getMessage()}. See errors_score_zero")
+        return float(output["reward"])
+
+    async def _roll_out(self, base_url: str, api_key: str, row: dict[str, Any]) -> Any:
+        import openai
+
+        library = self._library
+
+        class Policy(library.OpenAIChatCompletionsClient):  # type: ignore[name-defined]
+            async def get_native_response(self, *arguments: Any, **options: Any) -> Any:
+                try:
+                    return await super().get_native_response(*arguments, **options)
+                except openai.BadRequestError as error:
+                    if error.code in _LIMITS:  # The library then ends the rollout in good order, and scores it.
+                        raise library.OverlongPromptError from error
+                    raise
+
+        # A call waits for as long as the model trains.
+        async with openai.AsyncOpenAI(base_url=base_url, api_key=api_key, timeout=None) as client:
+            return await self._environment.run_rollout(row, Policy(client), "policy", {})
+
+
+@contextlib.contextmanager
+def _handlers_kept() -> Iterator[None]:
+    """An environment makes its process exit on SIGTERM, on which a job must first finish its step and save."""
+    before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            if signal.getsignal(number) is not handler:
+                signal.signal(number, handler)
+
+
+@contextlib.contextmanager
+def _own_process_pools() -> Iterator[None]:
+    """Rollouts are forks. If they shared the pipes of `MathRubric`'s pool, they would get each other's scores."""
+    pools = [each for each in registered_executors() if isinstance(each, ProcessPoolExecutor)]
+    for pool in pools:
+        ProcessPoolExecutor.__init__(pool, max_workers=1)
+    try:
+        yield
+    finally:
+        for pool in pools:
+            pool.shutdown(cancel_futures=True)
+
+
+@contextlib.contextmanager
+def _rubric_errors() -> Iterator[list[logging.LogRecord]]:
+    """A rubric catches what its reward functions raise, and only its log tells."""
+    logger, handler = logging.getLogger("verifiers.rubrics"), BufferingHandler(2**30)
+    handler.setLevel(logging.ERROR)
+    logger.addHandler(handler)
+    try:
+        yield handler.buffer
+    finally:
+        logger.removeHandler(handler)

@@ -1,0 +1,42 @@
+"""An MCP server on standard input and output. Given a listening socket's descriptor, over HTTP and behind a key."""
+
+import os
+import sys
+import time
+
+from mcp.server.mcpserver import MCPServer
+from mcp.server.mcpserver.exceptions import ToolError
+
+server = MCPServer("test", log_level="CRITICAL")
+
+
+@server.tool()
+def double(x: int) -> int:
+    """Doubles a number."""
+    if not x:
+        raise ToolError("not zero")
+    return 2 * x
+
+
+@server.tool()
+async def act(what: str = "") -> str:
+    if what == "hang":  # It blocks the server's loop, which then does not see its input end either.
+        time.sleep(600)
+    if what == "exit":
+        os._exit(1)
+    return os.environ.get(what, "unset") if what else str(os.getpid())
+
+
+if len(sys.argv) == 1:
+    server.run()
+else:
+    import uvicorn
+    from starlette.responses import Response
+
+    inner = server.streamable_http_app()
+
+    async def guarded(scope, receive, send):
+        refused = scope["type"] == "http" and (b"authorization", b"Bearer open-sesame") not in scope["headers"]
+        await (Response(status_code=401) if refused else inner)(scope, receive, send)
+
+    uvicorn.run(guarded, fd=int(sys.argv[1]), log_level="critical")
