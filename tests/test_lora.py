@@ -51,6 +51,7 @@ def with_adapter(folder, adapter, **options):
     """PEFT only warns of tensors that a file lacks, and says nothing of those that it has no place for."""
     model = peft.PeftModel.from_pretrained(load(folder), adapter, **options)
     held = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
+    held = {key: each for key, each in held.items() if "vision" not in key}  # PEFT also wraps a tower's q_proj.
     assert sum(map(torch.count_nonzero, held.values())) == sum(map(torch.count_nonzero, weights_of(adapter).values()))
     return model
 
