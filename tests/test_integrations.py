@@ -87,6 +87,8 @@ def test_reasoning_gym_scores_with_the_tasks_own_scorer_and_holds_problems_out()
     texts = [*other, f"<think><answer>{row['answer']}</answer>", "anything"]
     wrong, *rest = reasoning_gym_reward(texts, [row["reasoning_gym"]] * 3 + [None])
     assert 0 < wrong < 0.1 and rest == [1, 0, None]
+    (grid,) = reasoning_gym_rows("rearc", 1)
+    assert reasoning_gym_reward([f"<answer>{grid['answer']}</answer>"], [grid["reasoning_gym"]]) == [1]
     with pytest.raises(KeyError):
         reasoning_gym_reward(other[:1], [json.dumps({"task": "count_bits", "options": {}, "entry": {}})])
     sets = [reasoning_gym_rows("count_bits", 20, **each) for each in ({}, {}, {"seed": 1}, {"split": "test"})]

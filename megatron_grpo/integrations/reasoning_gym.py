@@ -14,6 +14,7 @@ from megatron_grpo.rewards.text import Text, readings
 # The library makes problem i from the seed plus i, so sets with nearby seeds would be nearly the same.
 _FIRST_SEEDS = {"train": 0, "test": 2**31}
 _MOST_ROWS, _SEEDS = 2**24, 2**7
+_TUPLE = "__tuple__"
 
 
 def reasoning_gym_rows(
@@ -45,7 +46,9 @@ def reasoning_gym_rows(
             "answer": entry["answer"],
             "data_source": task,
             # As text, since each task's metadata has its own shape, and a table's column only one.
-            "reasoning_gym": json.dumps({"task": task, "options": options, "entry": entry}, default=str),
+            "reasoning_gym": json.dumps(
+                {"task": task, "options": options, "entry": _tuples_marked(entry)}, default=str
+            ),
         }
         for entry in map(problems.__getitem__, range(size))
     ]
@@ -65,10 +68,24 @@ def reasoning_gym_reward(
         elif (answer := _library().utils.extract_answer(after_reasoning(turn))) is None:
             scores.append(0.0)
         else:
-            problem = json.loads(column)
+            problem = json.loads(column, object_hook=_tuples_restored)
             scorer = _scorer(problem["task"], json.dumps(problem["options"]))
             scores.append(float(scorer.score_answer(answer, problem["entry"])))
     return scores
+
+
+def _tuples_marked(value: Any) -> Any:
+    """JSON would make lists of them, and the ARC tasks' scorers compare grids of tuples."""
+    if isinstance(value, dict):
+        return {key: _tuples_marked(item) for key, item in value.items()}
+    if not isinstance(value, list | tuple):
+        return value
+    items = list(map(_tuples_marked, value))
+    return {_TUPLE: items} if isinstance(value, tuple) else items
+
+
+def _tuples_restored(fields: dict[str, Any]) -> Any:
+    return tuple(fields[_TUPLE]) if _TUPLE in fields else fields
 
 
 def _library() -> Any:
