@@ -25,7 +25,7 @@ from support import (
     weights_of,
 )
 from test_live import assert_engine_follows
-from test_plan import record_kept_bytes
+from test_plan import full_microbatches, record_kept_bytes
 
 from megatron_grpo import InputError, cli
 from megatron_grpo.cli.memory import Planner
@@ -303,11 +303,9 @@ def test_a_float32_run_holds_a_bfloat16_base_as_it_is_stored(parallel, tmp_path,
 @cases("limit", [("cuda", 0.85), ("te-image", 0.95)])
 def test_an_adapter_keeps_fewer_activations_than_full_training(limit, tmp_path, wide_models):
     """It computes a norm's output again, and without Transformer Engine also SwiGLU's."""
-    completion = {"token_ids": [7] * 21, "logprobs": [-5] * 21, "finish_reason": "stop"}
-    group = {"prompt_ids": [9] * 192, "completions": [completion | {"rewards": {"r": i}} for i in range(16)]}
     sections = {"model": {"dtype": "bfloat16"}, "rollout": {"max_completion_length": 21}}
     sections["parallel"] = {"max_tokens_per_microbatch": 512}
-    full = replay_settings(tmp_path, wide_models("llama"), [group | {"step": step} for step in (1, 2)], **sections)
+    full = replay_settings(tmp_path, wide_models("llama"), full_microbatches(1, 2), **sections)
     train_on_stack(settings := full | {"lora": {"r": 2}}, functools.partial(record_kept_bytes, tmp_path))
     jobs = (prepare_job(load_config(each)) for each in (settings, full))
     planned, whole = (Planner(job.architecture, 2**30).plan(job.config).stages[0].activations for job in jobs)

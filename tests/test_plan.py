@@ -90,6 +90,13 @@ def record_kept_bytes(folder):
     PackedGPT.hidden_states = lambda *arguments: (forward(*arguments), used.append(bytes_in_use()))[0]
 
 
+def full_microbatches(*steps):
+    """For each of these steps, a group that packs into 512 tokens: a long prompt with 16 short, unlike completions."""
+    scored = {"logprobs": [-5] * 21, "finish_reason": "stop"}
+    completions = [{"token_ids": [7 + i] * 21, "rewards": {"r": i}, **scored} for i in range(16)]
+    return [{"step": step, "prompt_ids": [9 + i] * 192, "completions": completions} for i, step in enumerate(steps)]
+
+
 @cases(
     "family, recipe, parallel",
     [
@@ -106,13 +113,10 @@ def record_kept_bytes(folder):
     ],
 )
 def test_the_plan_has_what_forward_passes_keep(family, recipe, parallel, tmp_path, wide_models):
-    """Each group fills a micro-batch of 512 tokens: a long prompt with 16 short completions."""
-    completion = {"token_ids": [7] * 21, "logprobs": [-5] * 21, "finish_reason": "stop"}
-    group = {"prompt_ids": [9] * 192, "completions": [completion | {"rewards": {"r": i}} for i in range(16)]}
     settings = replay_settings(
         tmp_path,
         wide_models(family),
-        [group | {"step": step} for step in (1, 1, 2, 2)],
+        full_microbatches(1, 1, 2, 2),
         model=fp8_model(recipe) if recipe else {"dtype": "bfloat16"},
         rollout={"max_completion_length": 21},
         parallel=parallel | {"max_tokens_per_microbatch": 512},

@@ -43,7 +43,7 @@ def _needs(config: Config) -> Iterator[tuple[str, str, object]]:
     yield f"{selection} {filtering}", "sampling.dynamic: true", sampling.dynamic
     yield "sampling.buffer_*", "sampling.buffer_size", sampling.buffer_size
     yield "sampling.*skip*", "sampling.skip_probability", sampling.skip_probability
-    yield "environment.*", "environment.agent, factory or tools", config.environment.active
+    yield "environment.*", "environment.agent, environment.factory or environment.tools", config.environment.active
     yield "environment.host", "environment.agent", config.environment.agent
     yield "advantage.step_separator advantage.max_value_steps", "advantage.value_samples", advantage.continuations
     yield "advantage.overlong_penalty", "advantage.overlong_buffer_length", advantage.overlong_buffer_length
