@@ -27,6 +27,7 @@ from support import (
 )
 
 import megatron_grpo
+from megatron_grpo.errors import InputError
 from megatron_grpo.launch.placement import Placement, prepare_rank
 from megatron_grpo.training.learner import Learner
 
@@ -116,6 +117,12 @@ def test_ranks_take_their_place_from_slurm(tmp_path, tiny):
     assert [task.wait(300) for task in tasks] == [0, 0]
     assert len(training_steps(tmp_path / "run")) == 1
     assert "  data: 2\n" in (tmp_path / "run" / "config.yaml").read_text()
+
+
+def test_a_first_node_without_an_address_is_refused_at_once(monkeypatch):
+    monkeypatch.setattr(os, "environ", {"MASTER_ADDR": "no such node", "MASTER_PORT": "9", "VLLM_HOST_IP": "127.0.0.1"})
+    with pytest.raises(InputError, match=r"no such node has no address .*set MASTER_ADDR"):
+        prepare_rank(Placement(0, 2, 0, 1))
 
 
 @pytest.mark.parametrize("local_size", [2, 1], ids=["one node", "two nodes"])

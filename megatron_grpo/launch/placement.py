@@ -3,8 +3,10 @@
 import ctypes
 import os
 import re
+import shutil
 import signal
 import socket
+import subprocess
 import sys
 import tempfile
 from dataclasses import dataclass
@@ -79,6 +81,8 @@ def prepare_rank(placement: Placement) -> None:
     if one_node:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    else:
+        os.environ["MASTER_ADDR"] = _resolvable(os.environ["MASTER_ADDR"])
     # Without an address, vLLM finds one by opening a socket toward a public host.
     if not os.environ.get("VLLM_HOST_IP"):
         os.environ["VLLM_HOST_IP"] = "127.0.0.1" if one_node else _address_toward(os.environ["MASTER_ADDR"])
@@ -98,6 +102,19 @@ def order_kernel_launches(parallel: ParallelConfig) -> None:
     """megatron-core overlaps a layer's collectives with its products only if CUDA starts them in the order given."""
     if parallel.tensor > 1 or parallel.context > 1:
         os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
+
+
+def _resolvable(host: str) -> str:
+    """`host`, or its `NodeAddr` if only SLURM knows the name. torch would retry an unknown one until the timeout."""
+    try:
+        socket.getaddrinfo(host, None)
+    except socket.gaierror as error:
+        if "SLURM_JOB_ID" in os.environ and shutil.which("scontrol"):
+            node = subprocess.run(["scontrol", "show", "node", host], capture_output=True, text=True).stdout
+            if (found := re.search(r"\bNodeAddr=(\S+)", node)) and found[1] != host:
+                return found[1]
+        raise InputError(f"{host} has no address ({error.strerror}): set MASTER_ADDR to the first node's") from None
+    return host
 
 
 def _address_toward(host: str) -> str:
