@@ -21,12 +21,11 @@ import contest
 from megatron_grpo.cli.memory import GIB, Plan, Planner
 from megatron_grpo.config import Config, load_config
 from megatron_grpo.launch.placement import disable_telemetry
+from megatron_grpo.metrics.speed import published_tflops
 from megatron_grpo.model.families import read_architecture
 
 QWEN3 = {"hidden_size": 2048, "intermediate_size": 6144, "num_attention_heads": 16, "num_key_value_heads": 8}
 QWEN3 |= {"head_dim": 128, "vocab_size": 151936, "tie_word_embeddings": True, "max_position_embeddings": 40960}
-# NVIDIA's dense bfloat16 TFLOP/s, by the end of a card's name. Other cards' rate is measured.
-PEAKS = {"H100 80GB HBM3": 989, "H200": 989}
 RECIPES = ["delayed", "tensorwise", "blockwise", "mxfp8"]
 GROUP_SIZE = 8
 WARM_UP_STEPS = 2  # These compile, and make Adam's state.
@@ -142,7 +141,7 @@ def main() -> None:
         card, card_bytes, has_te, obstacles = apart(survey, folder, arguments.layers)
         write_rollouts(rollouts, arguments)
         rollout = {"replay": rollouts, "prompts_per_step": arguments.groups, "num_generations": GROUP_SIZE}
-        peak_tflops = next((tflops for name, tflops in PEAKS.items() if card.endswith(name)), None)
+        peak_tflops = published_tflops(card)
         config = load_config(
             {
                 "max_steps": WARM_UP_STEPS + arguments.steps,
@@ -151,7 +150,6 @@ def main() -> None:
                 "rewards": [{"name": "r"}],
                 "rollout": rollout | {"max_completion_length": arguments.completion},
                 "loss": {"vllm_importance_sampling_correction": False},
-                "profile": {"peak_tflops": peak_tflops},
             }
         )
         print(f"On {card}. MFU is of {f'{peak_tflops} TFLOP/s' if peak_tflops else 'a measured bfloat16 product'}.")

@@ -63,4 +63,4 @@ class ProfileConfig(Section):
     ranks: list[Natural] = [0]
     """The ranks that record it."""
     peak_tflops: Positive | None = None
-    """One device's rate, of which `speed/mfu` is a share. Default: that of a matrix product, measured at the start."""
+    """One device's rate, of which `speed/mfu` is a share. Default: as published for the GPU, or else measured."""

@@ -1,5 +1,7 @@
 """Tokens a second, and model FLOPs utilisation."""
 
+import re
+import statistics
 import timeit
 from collections.abc import Mapping, Sequence
 
@@ -10,16 +12,37 @@ from megatron_grpo.config.model import ModelConfig
 from megatron_grpo.config.training import ProfileConfig
 from megatron_grpo.model.families import Architecture
 
+# NVIDIA's data sheets, for bfloat16 without sparsity. The first pattern that a card's name matches counts.
+_PUBLISHED_TFLOPS = {
+    r"\bA[18]00\b": 312,
+    r"\bH[12]00 NVL\b": 835,
+    r"\bH100 PCIe\b": 756,
+    r"\bH100 80GB HBM3\b|\bH200\b": 989,
+    r"\bB200\b": 2250,
+    r"\bGB200\b": 2500,
+}
+_MEASURE_SECONDS, _GPU_MATRIX, _CPU_MATRIX = 1.5, 8192, 1024
+
+
+def published_tflops(card: str) -> float | None:
+    """By the name that CUDA gives. A MIG slice has only a part of its card's."""
+    found = (tflops for pattern, tflops in _PUBLISHED_TFLOPS.items() if re.search(pattern, card))
+    return None if "MIG" in card else next(found, None)
+
 
 def peak_flops(profile: ProfileConfig, model: ModelConfig, device: torch.device) -> float:
-    """One device's FLOP/s: as the user gave it, or that of the fastest of a few large products."""
-    if profile.peak_tflops:
-        return 1e12 * profile.peak_tflops
-    size = 8192 if device.type == "cuda" else 1024
+    """One device's FLOP/s: as the user gave it, as its maker publishes it, or as measured on large products."""
+    on_gpu = device.type == "cuda"
+    published = published_tflops(torch.cuda.get_device_name()) if on_gpu and model.dtype == "bfloat16" else None
+    if tflops := profile.peak_tflops or published:
+        return 1e12 * tflops
+    size, times = _GPU_MATRIX if on_gpu else _CPU_MATRIX, list[float]()
     left, right, result = torch.ones(3, size, size, dtype=getattr(torch, model.dtype), device=device)
     with matmul_types(model.dtype):
-        times = timeit.repeat(lambda: torch.mm(left, right.T, out=result)[0, 0].item(), number=1, repeat=8)
-    return 2 * size**3 / min(times)
+        while sum(times) < _MEASURE_SECONDS:
+            times.append(timeit.timeit(lambda: torch.mm(left, right.T, out=result)[0, 0].item(), number=1))
+    # At first a CPU's threads share one core, and a GPU's clock is still rising.
+    return 2 * size**3 / statistics.median(times[len(times) // 2 :])
 
 
 def forward_flops(model: Architecture, prompt: int, lengths: Sequence[int], targets: int) -> float:
