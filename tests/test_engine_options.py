@@ -67,6 +67,14 @@ def test_expandable_segments_switch_off_the_custom_all_reduce(variable, tmp_path
     assert arguments(tmp_path, tiny, 2).disable_custom_all_reduce
 
 
+@pytest.mark.parametrize(("dynamic", "sequences"), [(False, 16), (True, 100)])
+def test_a_cpus_cache_is_for_the_sequences_that_can_run(dynamic, sequences, tmp_path, tiny):
+    settings = live_settings(tmp_path, tiny, rollout={"vllm_max_num_seqs": 100}, sampling={"dynamic": dynamic})
+    options = engine_options(prepare_job(load_config(settings)), 64, on_gpu=False)
+    # 3 blocks of 32 tokens, and in each of 4 layers a key and a value of 4 heads of 32 floats
+    assert options["kv_cache_memory_bytes"] == sequences * 96 * 4 * 2 * 4 * 32 * 4
+
+
 def check_defaults_and_environment():
     from vllm import EngineArgs
 

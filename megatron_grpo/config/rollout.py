@@ -166,7 +166,7 @@ class RolloutConfig(Section):
     vllm_gpu_memory_utilization: Number | None = Field(default=None, gt=0, le=1)
     """Share of each GPU's memory for the engine. Default: 0.7, 0.3 without `offload`, 0.85 with `engine_devices`."""
     vllm_kv_cache_gib: Positive | None = None
-    """Size of the engine's cache on each rank. Default: from the share above on a GPU, at most 2 GiB on a CPU."""
+    """Size of the engine's cache on each rank. Default: by the share above, or on a CPU by need, up to 2 GiB."""
     vllm_kwargs: dict[str, Any] = {}
     """Further arguments of vLLM's `EngineArgs`. Those that training depends on are refused."""
 
