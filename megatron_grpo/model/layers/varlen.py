@@ -102,11 +102,12 @@ class _Cpu(_Kernel):
         return self._join([kernel(*sequence, 0.0, **options) for sequence, options in sequences])
 
     def backward(self, call: Call, grad: Tensor, query: Tensor, key: Tensor, value: Tensor, *results: Tensor) -> Any:
-        sequences = zip(
-            self._split(call, [grad, query], [key, value], results), self._options(call, query), strict=True
-        )
+        """In bfloat16 the kernel's backward pass takes three times as long, so this one is in float32."""
+        wide = [each.float() for each in (grad, query, key, value, *results)]
+        sequences = zip(self._split(call, wide[:2], wide[2:4], wide[4:]), self._options(call, wide[1]), strict=True)
         kernel = _aten._scaled_dot_product_flash_attention_for_cpu_backward
-        return self._join([kernel(*sequence, 0.0, **options) for sequence, options in sequences])
+        gradients = self._join([kernel(*sequence, 0.0, **options) for sequence, options in sequences])
+        return [each.to(query.dtype) for each in gradients]
 
     def _options(self, call: Call, like: Tensor) -> Iterator[dict[str, Any]]:
         for queries, keys in zip(call.queries.lengths, call.keys.lengths, strict=True):
