@@ -5,6 +5,7 @@ start a command of their own, with `support.command`, also cover the launcher's 
 """
 
 import functools
+import gc
 import importlib
 import multiprocessing
 import os
@@ -19,10 +20,13 @@ from megatron_grpo.launch.children import ChildProcesses
 
 _FORKS = multiprocessing.get_context("forkserver")
 _TRAINER = ["megatron_grpo.training.evaluate", "megatron_grpo.training.loop", "torch.utils.tensorboard"]
+_TRAINER += ["pandas", "transformers.models.auto.configuration_auto", "transformers.modeling_rope_utils", "support"]
 _ENGINE = [
     "transformers.models.auto.tokenization_auto",
     "vllm.v1.engine.llm_engine",
     "vllm.v1.worker.cpu_worker",
+    "vllm.v1.core.sched.scheduler",
+    "vllm.model_executor.layers.quantization.online.base",
     "vllm.model_executor.models.llama",
 ]
 stack = None
@@ -41,7 +45,7 @@ def _server(chosen):
     server = forkserver.ForkServer()
     # Some of the libraries start CUDA as they are imported, and it does not survive a fork.
     libraries = ["torch"] if chosen.cards else ["preload", *_TRAINER, *_ENGINE * (chosen.name in ("cpu", "te-image"))]
-    server.set_forkserver_preload(libraries)
+    server.set_forkserver_preload(["no_collection", *libraries])
     environment = _FIRST_ENVIRONMENT | chosen.environment
     environment["PYTHONPATH"] += os.pathsep + os.path.dirname(__file__)
     with mock.patch.dict(os.environ, environment, clear=True):
@@ -60,6 +64,8 @@ def _fork(function, *arguments):
 
 
 def _on_stack(paths, module, function, arguments):
+    gc.freeze()
+    gc.enable()
     sys.path[:0] = paths  # A fork is given its parent's path.
     importlib.import_module("preload")
     getattr(importlib.import_module(module), function)(*arguments)
@@ -119,6 +125,7 @@ class Rank:
 def _run(group, folder, rank, environment, console, prepare):
     import torch
 
+    from megatron_grpo.metrics import speed
     from megatron_grpo.training.rank import main
 
     os.setpgid(0, group)
@@ -126,6 +133,8 @@ def _run(group, folder, rank, environment, console, prepare):
     os.environ.clear()
     os.environ.update(environment | started_with)
     torch.set_num_threads(1)
+    gc.unfreeze = lambda: None  # As it shuts down, vLLM would search all the libraries' objects twice.
+    speed._MEASURE_SECONDS, speed._CPU_MATRIX = 1e-9, 64  # One small product
     os.dup2(os.open(console or os.devnull, os.O_WRONLY | os.O_APPEND), 1)
     if prepare:
         prepare()

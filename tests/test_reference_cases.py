@@ -53,6 +53,7 @@ def test_every_case_on_two_data_ranks(name, tmp_path, shared):
         ("te-image", "reference-sync", "tp2,pp2"),
         ("te-image", "gspo", "cp2"),
         ("te-image", "qwen3-moe", "dp2,ep2"),
+        *(("cpu", name, "mb64") for name in ("top-entropy", "mask-truncated", "reference-sync", "qwen3-moe")),
         ("cuda", "qwen3-moe", "mb64"),
         ("cpu-image", "qwen3-moe", "tp2,pp2"),
     ],

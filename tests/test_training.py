@@ -161,9 +161,9 @@ def test_on_exhausted_error_saves_the_model_first(tmp_path, tiny):
     assert not torch.equal(*(weights_of(folder)["model.norm.weight"] for folder in (tiny, tmp_path / "run" / "hf")))
 
 
-def test_recorded_trl_runs_are_reproduced(shared):
-    cases = ["grpo-kl", "top-entropy", "mask-truncated", "reference-sync", "qwen3-moe"]
-    check = [sys.executable, shared / "reference" / "check.py", *cases, "-l", "mb64"]
+def test_the_command_reproduces_a_recorded_trl_run(shared):
+    """test_reference_cases.py has the others, in forked ranks."""
+    check = [sys.executable, shared / "reference" / "check.py", "grpo-kl", "-l", "mb64"]
     result = subprocess.run(check, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
 
