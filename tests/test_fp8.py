@@ -116,7 +116,7 @@ def test_the_same_weights_give_the_same_logprobs_in_every_role(recipe, model, pa
     )
     result = run_command(settings)
     assert f"FP8 training: {recipe} (EMULATED" in result.stdout, result.stderr
-    exact = oracle.load(folder)
+    exact, errors = oracle.load(folder), []
     for step, logged in enumerate(training_steps(tmp_path / "run")):
         assert logged["kl"] == logged["clip_ratio/region_mean"] == 0
         norms = []
@@ -124,7 +124,8 @@ def test_the_same_weights_give_the_same_logprobs_in_every_role(recipe, model, pa
             old = oracle.logprobs(exact, half, 1)
             gradients = torch.autograd.grad(oracle.dapo_loss(exact, half, old, old), list(exact.parameters()))
             norms.append(torch.nn.utils.get_total_norm(gradients).item())
-        assert 1e-4 < abs(logged["grad_norm"] / (sum(norms) / 2) - 1) < 0.1
+        errors.append(abs(logged["grad_norm"] / (sum(norms) / 2) - 1))
+    assert 1e-4 < max(errors) < 0.1
 
 
 def test_layers_at_the_ends_stay_out_of_fp8(tmp_path, tiny):

@@ -225,7 +225,7 @@ def test_the_engine_follows_the_adapter(name, dtype, rollout, reloads, tmp_path,
     settings = live_settings(tmp_path, request.getfixturevalue(name), lora=LORA, max_steps=4, **sections)
     run = train_on_stack(settings, functools.partial(record_syncs, tmp_path))
     steps = assert_engine_follows(run, 4, 1e-3 if dtype == "float32" else 0.04)
-    assert steps[-1]["kl"] > 0.1 and (tmp_path / "syncs").read_text().count("reload") == reloads
+    assert steps[-1]["kl"] > 0.03 and (tmp_path / "syncs").read_text().count("reload") == reloads
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from megatron_grpo.data.tokenizer import load_tokenizer
 from megatron_grpo.data.tool_calls import ToolCall, read_reply
 from megatron_grpo.rollout.environments.conversation import Conversations
 from megatron_grpo.rollout.environments.pool import EnvironmentPool
+from megatron_grpo.rollout.environments.turns import TurnReader
 from megatron_grpo.rollout.records import NO_IDS, Completion, Group
 
 TOOLS = [{"function": {"name": "f", "parameters": {"properties": {"a": {"type": "integer"}, "b": {"type": "string"}}}}}]
@@ -27,7 +28,7 @@ def pool():
 def converse(pool, tokenizer, prompt, replies):
     """Play the model's part in a conversation. Returns the completion, and what it read before each reply."""
     completion, contexts, replies = Completion.started(), [], iter(replies)
-    conversations = Conversations(pool, tokenizer, {tokenizer.end_id}, 10_000, 8)
+    conversations = Conversations(pool, TurnReader(tokenizer, {tokenizer.end_id}), 10_000, 8)
     script, sent = (
         conversations.script("key", {"prompt": prompt}, Group(1, NO_IDS, [completion]), completion, 999),
         None,
