@@ -123,6 +123,16 @@ def test_the_routers_loss_and_the_share_saved_count_a_shared_token_for_each_sequ
     assert step["train_tokens_saved"] == pytest.approx(1 - (32 + 2 * (9 + 20 + 3)) / (2 * (3 * 41 + 21 + 21 + 1)))
 
 
+def test_a_history_that_forks_at_each_turn_is_one_causal_sequence():
+    (group := group_of([1] * 20, [2] * 12))["completions"][0]["turns"] = [
+        {"start": 3 * n, "token_ids": list(range(10, 10 + 30 * n)), "follows": "prompt"} for n in (1, 2, 3)
+    ]
+    causal, *back = build_pack(packed([group]), 1, torch.device("cpu")).segments.row.calls()
+    # The last turn's 30 tokens and its reply are a leaf. Each reply has 2 inputs, and reads the nodes above its fork.
+    assert causal.queries.lengths == [20 + 30 + 30, 2, 30 + 2, 2, 2]
+    assert [(*call.queries.lengths, *call.keys.lengths) for call in back] == [(38, 20), (36, 30), (34, 30)]
+
+
 @pytest.mark.parametrize(("common", "tail", "saved"), [(15, 5, 0), (16, 5, 16), (20, 400, 0), (40, 400, 40)])
 def test_a_prefix_too_short_to_pay_is_not_split_off(common, tail, saved):
     tree = PrefixTree(packed([group_of([1], *([*range(common), *[n] * tail] for n in (98, 99)))]))

@@ -1,7 +1,7 @@
 """Core attention over packs, whose sequences share their prefixes.
 
-One causal call lets every node of the prefix tree attend to itself. In one more for each depth, all tokens below a node
-attend to it together, so its keys and values are never copied. The calls are merged exactly by their softmax sums.
+One causal call lets every node or trunk of the prefix tree attend to itself. In one more for each depth, the other
+tokens below a node attend to it together, so no key is copied. The calls are merged exactly by their softmax sums.
 Context parallelism puts an all-gather of the keys and values before that, and adds a call for each cut sequence.
 A sliding window takes a single call, with a copy of the few keys that each sequence reaches back to.
 """

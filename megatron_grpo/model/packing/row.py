@@ -113,9 +113,19 @@ class Row:
             self._recurrences[reach] = self._recurrence(reach)
         return self._recurrences[reach]
 
+    def _trunks(self) -> list[Span]:
+        """The spans, of which one with children is joined to its parent if it stands right after it."""
+        parents, joined = {span.prefix[-1] for span in self._spans if span.prefix}, list[Span]()
+        for span in self._spans:
+            if span.prefix and span.tokens in parents and span.prefix[-1].stop == span.tokens.start:
+                joined[-1] = Span(joined[-1].prefix, range(joined[-1].tokens.start, span.tokens.stop))
+            else:
+                joined.append(span)
+        return joined
+
     def _segments(self) -> Iterator[tuple[Span, range]]:
-        """This rank's parts of the spans."""
-        for chunk, span in itertools.product(self.chunks, self._spans):
+        """This rank's parts of the trunks."""
+        for chunk, span in itertools.product(self.chunks, self._trunks()):
             if own := range(max(chunk.start, span.tokens.start), min(chunk.stop, span.tokens.stop)):
                 yield span, own
 

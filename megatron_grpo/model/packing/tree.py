@@ -57,7 +57,7 @@ class Node:
     run: Run
     parent: "Node | None"
     number: int
-    """Siblings stand in the row in this order."""
+    """Siblings of the same height stand in the row in this order."""
     latest: "dict[bytes, Node]" = field(default_factory=dict)
     """Its latest child with each first block."""
 
@@ -99,9 +99,12 @@ class PrefixTree:
         self.tokens = sum(len(node.run.ids) for node in self._nodes)
 
     def depth_first(self) -> Iterator[Node]:
-        """Each node, and then all below it."""
-        children = defaultdict(list)
-        for node in sorted(self._nodes, key=lambda node: -node.number):
+        """Each node, and then all below it. The highest child is first, so that a trunk's tokens stand together."""
+        children, heights = defaultdict(list), defaultdict[Node, int](int)
+        for node in self._nodes:
+            for height, above in enumerate(reversed(node.path())):
+                heights[above] = max(heights[above], height)
+        for node in sorted(self._nodes, key=lambda node: (heights[node], -node.number)):
             children[node.parent].append(node)
         waiting = children[self._root]
         while waiting:
