@@ -20,9 +20,13 @@ Lines = list[dict[str, float]]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--trl-python", help="a Python that has TRL (default: one is installed in .venv-trl)")
+    parser.add_argument(
+        "--trl-python", default=sys.executable, help="by default this one, with tools/fetch_sources.sh's TRL"
+    )
     parser.add_argument("--trl-microbatch", type=int, default=4, help="sequences")
-    parser.add_argument("--trl-vllm", action="store_true", help="TRL generates with vLLM, which its Python must have")
+    parser.add_argument(
+        "--trl-vllm", action=argparse.BooleanOptionalAction, default=True, help="TRL generates with vLLM"
+    )
 
 
 def ours(config: Config) -> Lines:
@@ -39,11 +43,12 @@ def ours(config: Config) -> Lines:
 
 def trl(config: Config, arguments: argparse.Namespace) -> Lines:
     disable_telemetry()
-    engine = {"VLLM_HOST_IP": "127.0.0.1", "MASTER_ADDR": "127.0.0.1", "VLLM_CPU_KVCACHE_SPACE": "2"}
+    engine = {"VLLM_HOST_IP": "127.0.0.1", "MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    engine["PYTHONPATH"] = os.pathsep.join(map(str, [ROOT / "build" / "sources" / "trl", ROOT]))
     settings = config.model_dump(mode="json") | {"microbatch": arguments.trl_microbatch, "vllm": arguments.trl_vllm}
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "settings.json").write_text(json.dumps(settings))
-        command = [arguments.trl_python or _install_trl(), ROOT / "benchmarks" / "trl_side.py", folder]
+        command = [arguments.trl_python, ROOT / "benchmarks" / "trl_side.py", folder]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL, env=os.environ | engine)
         return json.loads(Path(folder, "results.json").read_text())
 
@@ -54,17 +59,3 @@ def steps_of(lines: Lines) -> Lines:
 
 def table(header: list[str], rows: list[list[Any]]) -> str:
     return "\n".join(f"| {' | '.join(map(str, row))} |" for row in (header, ["---"] * len(header), *rows))
-
-
-def _install_trl() -> Path:
-    import torch
-    import transformers
-
-    python = ROOT / ".venv-trl" / "bin" / "python"
-    subprocess.run([sys.executable, "-m", "venv", ROOT / ".venv-trl"], check=True)
-    same = [f"torch=={torch.__version__}", f"transformers=={transformers.__version__}"]
-    pip = [python, "-m", "pip", "--quiet", "install"]
-    if subprocess.run([*pip, same[0]], stderr=subprocess.DEVNULL).returncode:
-        subprocess.run([*pip, same[0], "--index-url", "https://download.pytorch.org/whl/cpu"], check=True)
-    subprocess.run([*pip, *same, "trl==1.20.0"], check=True)
-    return python

@@ -1,4 +1,4 @@
-"""TRL's side of contest.py, which runs this in TRL's own environment: python trl_side.py FOLDER"""
+"""TRL's side of contest.py, which runs this in a process of its own: python trl_side.py FOLDER"""
 
 import functools
 import json
@@ -21,6 +21,7 @@ from trl import GRPOConfig, GRPOTrainer
 FOLDER = Path(sys.argv[1])
 SETTINGS = json.loads((FOLDER / "settings.json").read_text())
 ROLLOUT, SIZE = SETTINGS["rollout"], SETTINGS["rollout"]["num_generations"]
+LONGEST = 320  # A prompt with its completion
 
 
 def read(path: str) -> list[dict[str, Any]]:
@@ -92,12 +93,31 @@ class Recorder(TrainerCallback):
             self.lines.append({"step": state.global_step, "eval/reward": evaluate(self.trainer)})
 
 
+def use_vllm() -> dict[str, Any]:
+    """Give TRL's engine our settings for a CPU, and a weight sync that works there. Returns TRL's own settings."""
+    from trl.generation import vllm_generation
+
+    from megatron_grpo.compat.vllm import repack_output_layer
+
+    def sync_weights(self: Any) -> None:
+        """TRL would write into parameters that the CPU back end has replaced by packed copies."""
+        self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": self._iter_named_params()})
+        self.llm.apply_model(repack_output_layer)
+        self.llm.reset_prefix_cache()
+
+    blocks = SIZE * ROLLOUT["prompts_per_step"] * LONGEST // 32
+    cpu = {"dtype": SETTINGS["model"]["dtype"], "enforce_eager": True, "block_size": 32}
+    cpu |= {"num_gpu_blocks_override": blocks, "kv_cache_memory_bytes": 2**30}
+    vllm_generation.LLM = functools.partial(vllm_generation.LLM, **cpu)
+    vllm_generation.VLLMGeneration.sync_weights = sync_weights
+    return {"use_vllm": True, "vllm_max_model_length": LONGEST, "vllm_importance_sampling_correction": False}
+
+
 def main() -> None:
     dtype, optimizer = SETTINGS["model"]["dtype"], SETTINGS["optimizer"]
-    engine = {"use_vllm": True, "vllm_mode": "colocate", "vllm_max_model_length": 1024} if SETTINGS["vllm"] else {}
     arguments = GRPOConfig(
         output_dir=str(FOLDER),
-        model_init_kwargs={"dtype": dtype},
+        model_init_kwargs={"dtype": "float32"},  # Its default. `bf16` then means autocast.
         use_cpu=True,
         bf16=dtype == "bfloat16",
         gradient_checkpointing=False,  # On by default, which costs TRL a second forward pass.
@@ -114,7 +134,7 @@ def main() -> None:
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,
-        **({} if ROLLOUT["replay"] else engine),
+        **(use_vllm() if SETTINGS["vllm"] and not ROLLOUT["replay"] else {}),
     )
     trainer = GRPOTrainer(SETTINGS["model"]["path"], args=arguments, **(replayed() if ROLLOUT["replay"] else live()))
     trainer.add_callback(recorder := Recorder(trainer))
