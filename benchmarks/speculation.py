@@ -12,7 +12,9 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from megatron_grpo.launch.placement import disable_telemetry
+import contest
+
+from megatron_grpo.launch.placement import Placement, prepare_rank
 
 MODEL, GROUPS, GROUP_SIZE, ROUNDS, DRAFT, MATCH = "HuggingFaceTB/SmolLM2-135M-Instruct", 2, 8, 3, 2, 3
 DRAFTS = {
@@ -46,7 +48,7 @@ class GroupProposer:
         return tail[MATCH:]
 
 
-def generate(drafts: dict[str, Any] | None, questions: list[str], dtype: str) -> str:
+def generate(drafts: dict[str, Any] | None, questions: list[str], dtype: str) -> list[str]:
     """Tokens a second after a round that warms up, and what became of the drafts."""
     from vllm import LLM, SamplingParams
 
@@ -66,7 +68,7 @@ def generate(drafts: dict[str, Any] | None, questions: list[str], dtype: str) ->
         tokens.append(sum(len(output.outputs[0].token_ids) for output in outputs))
     counts = {metric.name: getattr(metric, "value", 0) for metric in engine.get_metrics()}
     drafted, accepted = (counts.get(f"vllm:spec_decode_num_{kind}_tokens", 0) for kind in ("draft", "accepted"))
-    return f"{sum(tokens[1:]) / sum(seconds[1:]):.0f} | {drafted / sum(tokens):.0%} | {accepted / sum(tokens):.0%}"
+    return [f"{sum(tokens[1:]) / sum(seconds[1:]):.0f}", *(f"{n / sum(tokens):.0%}" for n in (drafted, accepted))]
 
 
 def main() -> None:
@@ -74,15 +76,14 @@ def main() -> None:
     parser.add_argument("--gsm8k", type=Path, required=True, help="GSM8K's train.jsonl")
     parser.add_argument("--dtype", default="bfloat16", choices=["float32", "bfloat16"])
     arguments = parser.parse_args()
-    disable_telemetry()
-    os.environ.update(VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo", VLLM_LOGGING_LEVEL="ERROR")
-    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    prepare_rank(Placement(0, 1, 0, 1))
+    os.environ["VLLM_LOGGING_LEVEL"] = "ERROR"
     lines = arguments.gsm8k.read_text().splitlines()[: GROUPS * (1 + ROUNDS)]
-    questions = [json.loads(line)["question"] for line in lines]
-    print("| drafts | tokens a second | drafted, of the tokens | accepted, of the tokens |\n|---|---|---|---|")
+    questions, rows = [json.loads(line)["question"] for line in lines], []
     for name, drafts in DRAFTS.items():
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            print(f"| {name} | {pool.submit(generate, drafts, questions, arguments.dtype).result()} |", flush=True)
+            rows.append([name, *pool.submit(generate, drafts, questions, arguments.dtype).result()])
+    print(contest.table(["drafts", "tokens a second", "drafted, of the tokens", "accepted, of the tokens"], rows))
 
 
 if __name__ == "__main__":

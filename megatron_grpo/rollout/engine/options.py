@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from megatron_grpo.config import Config
 from megatron_grpo.errors import InputError
 from megatron_grpo.launch.job import Job
 from megatron_grpo.model.families import Architecture
@@ -132,12 +131,12 @@ def _cpu_cache_bytes(job: Job, max_length: int) -> int:
     width = getattr(torch, engine_dtype(job)).itemsize
     sequence = model.cache_bytes(tokens, rollout.vllm_tensor_parallel_size, width, windows=False)
     least = sequence * (4 if len(model.pair_flops) > 1 or model.part(DeltaNet) else 1)  # Unlike layers are padded.
-    return max(least, min(sequence * _most_running(job.config), _CPU_CACHE_LIMIT))
+    return max(least, min(sequence * _most_running(job), _CPU_CACHE_LIMIT))
 
 
-def _most_running(config: Config) -> int:
+def _most_running(job: Job) -> int:
     """The sequences that an engine can have at once: one step's, unless something else also asks for some."""
-    rollout = config.rollout
+    config, rollout = job.config, job.config.rollout
     others = config.sampling.dynamic or config.eval.datasets or config.advantage.continuations or rollout.engine_devices
     step = rollout.prompts_per_step * rollout.num_generations
     return rollout.vllm_max_num_seqs if others or config.environment.agent else min(step, rollout.vllm_max_num_seqs)
