@@ -23,7 +23,7 @@ _PAGED_STASH = "megatron.core.transformer.moe.ops.paged_stash"
 _DEVICE_USERS = (
     "distributed.param_and_grad_buffer",  # 783-806: the buffers' device
     "models.common.embeddings.rotary_pos_embedding",  # 78: the frequencies' device
-    "optimizer.clip_grads",  # 103, 115, 174: device="cuda"
+    "optimizer.clip_grads",  # 103, 115: device="cuda"
     "optimizer.optimizer",  # 473-485: device="cuda"
     "pipeline_parallel.p2p_communication",  # 313, 321: receive buffers
     "pipeline_parallel.schedules",  # 596, 983, 2138: device="cuda"
@@ -109,7 +109,7 @@ def hide_gpu_libraries() -> None:
 def patch_megatron() -> None:
     from megatron.core.distributed import param_and_grad_buffer
     from megatron.core.models.common.language_module.language_module import LanguageModule
-    from megatron.core.optimizer import DistributedOptimizer, clip_grads
+    from megatron.core.optimizer import DistributedOptimizer
     from megatron.core.tensor_parallel import layers, random
     from megatron.core.transformer.moe import token_dispatcher
 
@@ -126,7 +126,6 @@ def patch_megatron() -> None:
     torch.compiler.set_stance("force_eager")
     _with_cuda_methods(LanguageModule, "setup_embeddings_and_output_layer")  # language_module.py 244
     _with_cuda_methods(DistributedOptimizer, "__init__")  # distrib_optimizer.py 361, 420
-    _with_cuda_methods(clip_grads, "clip_grad_by_total_norm_fp32")  # clip_grads.py 167
 
     # The rest only saves time and memory. layers.py 44-48: Apex's product that adds to the gradient in place.
     layers._grad_accum_fusion_available = True

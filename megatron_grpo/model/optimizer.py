@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
-from megatron.core.optimizer import OptimizerConfig, clip_grads, get_megatron_optimizer
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 
 from megatron_grpo.compat.megatron import allow_all_gather, owned_range
 from megatron_grpo.config import training
@@ -80,9 +80,10 @@ class Optimizer:
         if math.isfinite(norm):
             for group in self._optimizer.param_groups:
                 group["lr"] = learning_rate
-            if limit := self._settings.max_grad_norm:
-                for part in self._parts:
-                    clip_grads.clip_grad_by_total_norm_fp32(part.get_parameters(), limit, norm)
+            if 0 < (limit := self._settings.max_grad_norm) < norm:
+                # In place. Without Transformer Engine or Apex, megatron's clipping copies each gradient.
+                masters = [master for master, _ in self._masters()]
+                torch.nn.utils.clip_grads_with_norm_(masters, limit, torch.tensor(norm))
             self._optimizer.step_with_ready_grads()
             self.updates += 1
             for wrapper in self._wrappers if self._overlap else ():
