@@ -22,7 +22,7 @@ SHAPES = {"long": (256, 16, 128), "short": (32, 32, 256)}
 
 def settings(arguments: argparse.Namespace, groups: int, longest: int, **rollout: Any) -> dict[str, Any]:
     return {
-        "max_steps": arguments.steps,
+        "max_steps": arguments.warmup + arguments.steps,
         "model": {"path": arguments.model, "dtype": arguments.dtype},
         "data": {"shuffle": False},
         "rewards": [{"name": "r", "function": f"{Path(__file__).with_name('alternating.py')}:reward"}],
@@ -65,7 +65,7 @@ def replay(folder: Path, arguments: argparse.Namespace, shape: str, copies: int 
         return {"token_ids": tokens, "logprobs": [0.0] * len(tokens), "finish_reason": "stop", "rewards": {"r": reward}}
 
     with path.open("w") as file:
-        for step in range(1, arguments.steps + 1):
+        for step in range(1, arguments.warmup + arguments.steps + 1):
             for _ in range(arguments.groups):
                 group = {
                     "step": step,
@@ -78,7 +78,7 @@ def replay(folder: Path, arguments: argparse.Namespace, shape: str, copies: int 
 
 def whole_step(folder: Path, arguments: argparse.Namespace) -> Config:
     with (folder / "prompts.jsonl").open("w") as file:
-        for line in arguments.gsm8k.read_text().splitlines()[: arguments.steps * arguments.groups]:
+        for line in arguments.gsm8k.read_text().splitlines()[: (arguments.warmup + arguments.steps) * arguments.groups]:
             print(
                 json.dumps({"prompt": [{"role": "user", "content": json.loads(line)["question"]}], "answer": ""}),
                 file=file,
@@ -90,26 +90,27 @@ def spread(values: list[float], style: str = ".1f") -> str:
     return f"{statistics.median(values):{style}} ({min(values):{style}} to {max(values):{style}})"
 
 
-def compare(name: str, first: contest.Lines, second: contest.Lines) -> list[str]:
+def compare(name: str, first: contest.Lines, second: contest.Lines, warmup: int) -> list[str]:
     """The ratio is taken step by step, as the steps' work differs."""
-    times = [[step["time/step"] for step in steps] for steps in (first, second)]
+    times = [[step["time/step"] for step in steps[warmup:]] for steps in (first, second)]
     peaks = [steps[-1]["memory/peak_host_gib"] for steps in (first, second)]
     ratios = spread([b / a for a, b in zip(*times, strict=True)], ".2f")
     norms = f"{first[0]['grad_norm']:.4f}, {second[0]['grad_norm']:.4f}"
-    mfu = spread([step["speed/mfu"] for step in first], ".0%")
+    mfu = spread([step["speed/mfu"] for step in first[warmup:]], ".0%")
     return [name, *map(spread, times), ratios, f"{peaks[0]:.2f}, {peaks[1]:.2f}", norms, mfu]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     contest.add_arguments(parser)
-    parser.add_argument("--only", nargs="+", default=[*SHAPES, "step", "scale"], choices=[*SHAPES, "step", "scale"])
+    parser.add_argument("--only", nargs="+", default=[*SHAPES, "step"], choices=[*SHAPES, "step", "scale"])
     parser.add_argument("--model", default=MODEL, help="a name or folder, or qwen3.5 for a random one")
     parser.add_argument("--gsm8k", type=Path, help="GSM8K's train.jsonl, for the whole step")
     parser.add_argument("--tokens", type=int, default=1536, help="our micro-batch; the default is 4 x (256 + 128)")
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
     parser.add_argument("--groups", type=int, default=2)
     parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--warmup", type=int, default=2, help="untimed steps, in which both trainers' memory grows")
     arguments, rows, notes = parser.parse_args(), [], []
     if "step" in arguments.only and not arguments.gsm8k:
         parser.error("the whole step needs --gsm8k")
@@ -128,11 +129,12 @@ def main() -> None:
                 second = contest.ours(replay(folder, arguments, "long", copies=10))
             else:
                 second = contest.trl(config, arguments)
-            rows.append(compare(work, first, second))
+            rows.append(compare(work, first, second, arguments.warmup))
             print(rows[-1], flush=True)
             if work == "step":
+                timed = first[max(1, arguments.warmup) :]
                 for name, parts in {"generation": ["generate"], "the rest": ["sync", "controller", "between"]}.items():
-                    shares = [sum(step[f"time/{part}"] for part in parts) / step["time/step"] for step in first[1:]]
+                    shares = [sum(step[f"time/{part}"] for part in parts) / step["time/step"] for step in timed]
                     notes.append(f"Share of our whole step beside training, {name}: {spread(shares, '.1%')}")
                 tokens = [sum(step["sampling/tokens_generated"] for step in steps) for steps in (first, second)]
                 notes.append(f"Tokens generated: {tokens[0]:.0f} and {tokens[1]:.0f}")
