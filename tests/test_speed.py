@@ -31,4 +31,4 @@ def test_neither_a_slow_start_nor_one_fast_product_moves_a_measured_rate(monkeyp
     seconds = itertools.chain([0.04] * 20, [0.01] * 50, [0.005], itertools.repeat(0.01))
     monkeypatch.setattr(speed.timeit, "timeit", lambda *_, **__: next(seconds))
     config = make_config()
-    assert speed.peak_flops(config.profile, config.model, torch.device("cpu")) == pytest.approx(2 * 1024**3 / 0.01)
+    assert speed.peak_flops(config.profile, config.model, torch.device("cpu")) == pytest.approx(2 * 2048**3 / 0.01)

@@ -4,13 +4,16 @@ import contextlib
 import ctypes
 import functools
 import os
+import warnings
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _PRODUCTS = (torch.ops.aten.mm, torch.ops.aten._grouped_mm)
+_ONEDNN_MIN_SIDE = 128  # Below it, oneDNN's set-up costs more than it saves.
 
 
 def keep_freed_memory() -> None:
@@ -31,6 +34,40 @@ def limit_kernel_cache() -> None:
     They take over 200 MiB, and their turnover fragments the heap. vLLM keeps those in use in a cache of its own.
     """
     os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
+
+
+@functools.cache
+def speed_up_float32_products() -> torch.library.Library | None:
+    """torch gives float32 products to MKL, which leaves an AMD's AVX-512 unused. oneDNN takes half the time there.
+
+    The kernels stay in place for as long as the cache holds the result.
+    """
+    features = torch.cpu.get_capabilities()
+    if not (features.get("avx512_f") and "AMD" in features["cpu_name"] and torch.backends.mkl.is_available()):
+        return None
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings(action="ignore"):  # That a kernel is replaced.
+        library.impl("mm", onednn_mm, "CPU")
+        library.impl("addmm_", onednn_addmm_, "CPU")
+    return library
+
+
+def onednn_mm(left: Tensor, right: Tensor) -> Tensor:
+    """`torch.mm`, by oneDNN where the matrices are large and in float32."""
+    if _suits_onednn(left, right):
+        return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
+    return torch.mm(left, right, out=left.new_empty(0))
+
+
+def onednn_addmm_(total: Tensor, left: Tensor, right: Tensor, **factors: float) -> Tensor:
+    """`Tensor.addmm_`, by oneDNN where the matrices are large and in float32."""
+    if _suits_onednn(left, right) and not factors:
+        return total.add_(onednn_mm(left, right))
+    return torch.addmm(total, left, right, **factors, out=total)
+
+
+def _suits_onednn(*matrices: Tensor) -> bool:
+    return all(x.dtype == torch.float32 and x.dim() == 2 and min(x.shape) >= _ONEDNN_MIN_SIDE for x in matrices)
 
 
 @functools.cache

@@ -21,7 +21,7 @@ _PUBLISHED_TFLOPS = {
     r"\bB200\b": 2250,
     r"\bGB200\b": 2500,
 }
-_MEASURE_SECONDS, _GPU_MATRIX, _CPU_MATRIX = 1.5, 8192, 1024
+_MEASURE_SECONDS, _GPU_MATRIX, _CPU_MATRIX = 1.5, 8192, 2048
 
 
 def published_tflops(card: str) -> float | None:
@@ -37,10 +37,10 @@ def peak_flops(profile: ProfileConfig, model: ModelConfig, device: torch.device)
     if tflops := profile.peak_tflops or published:
         return 1e12 * tflops
     size, times = _GPU_MATRIX if on_gpu else _CPU_MATRIX, list[float]()
-    left, right, result = torch.ones(3, size, size, dtype=getattr(torch, model.dtype), device=device)
+    left, right = torch.ones(2, size, size, dtype=getattr(torch, model.dtype), device=device)
     with matmul_types(model.dtype):
         while sum(times) < _MEASURE_SECONDS:
-            times.append(timeit.timeit(lambda: torch.mm(left, right.T, out=result)[0, 0].item(), number=1))
+            times.append(timeit.timeit(lambda: (left @ right.T)[0, 0].item(), number=1))
     # At first a CPU's threads share one core, and a GPU's clock is still rising.
     return 2 * size**3 / statistics.median(times[len(times) // 2 :])
 

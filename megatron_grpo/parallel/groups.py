@@ -9,7 +9,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 
 from megatron_grpo.compat import megatron_cpu
-from megatron_grpo.compat.processor import keep_freed_memory, limit_kernel_cache
+from megatron_grpo.compat.processor import keep_freed_memory, limit_kernel_cache, speed_up_float32_products
 from megatron_grpo.config import Config
 from megatron_grpo.errors import InputError
 from megatron_grpo.launch.layout import scoring_layout
@@ -61,6 +61,7 @@ def _device(placement: Placement) -> torch.device:
         megatron_cpu.patch_megatron()
         keep_freed_memory()
         limit_kernel_cache()
+        speed_up_float32_products()
         return torch.device("cpu")
     if placement.local_rank >= torch.cuda.device_count():
         seen = f"local rank {placement.local_rank} has no GPU: it sees {torch.cuda.device_count()}"
