@@ -1,10 +1,9 @@
 """Log-probs and entropy from hidden states, a block of the vocabulary at a time.
 
 Blocks run along the vocabulary, so each part of the weight's gradient is written once, and other
-ranks' shards are only more blocks. The backward pass computes a block's logits again.
+ranks' shards are only more blocks. The backward pass computes a block's logits again, but for the last blocks.
 """
 
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +15,8 @@ from megatron_grpo.model.layers.elementwise import fused
 # Logits in a block: what keeps a GPU busy, and what stays near a CPU's cache.
 _GPU_BLOCK, _CPU_BLOCK = 2**26, 2**20
 _MIN_BLOCK_WIDTH = 256
+# Logits that wait for the backward pass. On a GPU they fit the memory of one block.
+_SAVED_LOGITS = _GPU_BLOCK
 
 
 class Scores(NamedTuple):
@@ -45,7 +46,7 @@ def token_logprobs(
     """
     first = group.rank() * len(weight) if group else 0
     real_rows = max(0, min(len(weight), vocab - first))
-    options = temperature, real_rows, group, total
+    options = temperature, real_rows, group, total, _SAVED_LOGITS if torch.is_grad_enabled() else 0
     columns = None if kept is None else kept.long() - first
     logprobs, entropy, likeliest, logit_sum, logits = _LogProbs.apply(
         hidden, weight, targets - first, columns, *options
@@ -56,13 +57,11 @@ def token_logprobs(
     return Scores(logprobs, entropy, likeliest, logit_sum / vocab)
 
 
-def _blocks(hidden: Tensor, weight: Tensor, targets: Tensor, real_rows: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """Each block's rows, its logits [n, width] before temperature, and each target's column [n], if it is inside."""
+def _blocks(hidden: Tensor, real_rows: int) -> list[slice]:
+    """The output layer's rows in each block."""
     elements = _GPU_BLOCK if hidden.is_cuda else _CPU_BLOCK
     width = max(_MIN_BLOCK_WIDTH, elements // max(1, len(hidden)) // 128 * 128)
-    for start in range(0, real_rows, width):
-        rows = slice(start, min(start + width, real_rows))
-        yield rows, hidden @ weight[rows].T, targets - start
+    return [slice(start, min(start + width, real_rows)) for start in range(0, real_rows, width)]
 
 
 def _inside(columns: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
@@ -110,12 +109,16 @@ def _merge(parts: Tensor) -> Tensor:
 class _LogProbs(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, *options: Any) -> tuple[Tensor, ...]:
-        kept, temperature, real_rows, group, total = options
+        kept, temperature, real_rows, group, total, room = options
         # Float64 keeps the rounding of hundreds of merges out of the entropy.
         merged = hidden.new_zeros(5, len(hidden), dtype=torch.float64)
         merged[0] = merged[3] = torch.finfo(torch.float32).min
         kept_logits = hidden.new_zeros(0 if kept is None else kept.shape, dtype=torch.float32)
-        for rows, logits, columns in _blocks(hidden, weight, targets, real_rows):
+        ctx.logits = {}
+        for rows in _blocks(hidden, real_rows):
+            logits, columns = hidden @ weight[rows].T, targets - rows.start
+            if len(hidden) * (real_rows - rows.start) <= room:  # The statistics overwrite logits in float32.
+                ctx.logits[rows.start] = logits.clone() if logits.dtype == torch.float32 else logits
             if kept is not None:
                 places, inside = _inside(kept, rows)
                 kept_logits += logits.gather(1, places) * inside
@@ -140,7 +143,9 @@ class _LogProbs(torch.autograd.Function):
         by_logprob = torch.zeros_like(normalizer) if by_logprob is None else by_logprob
         grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         grad_weight = torch.zeros_like(weight) if ctx.total is None and ctx.needs_input_grad[1] else ctx.total
-        for rows, logits, columns in _blocks(hidden, weight, targets, ctx.real_rows):
+        for rows in reversed(_blocks(hidden, ctx.real_rows)):
+            logits = ctx.logits.pop(rows.start) if rows.start in ctx.logits else hidden @ weight[rows].T
+            columns = targets - rows.start
             grad = _block_gradient(logits, columns, ctx.temperature, normalizer, expected, by_logprob, by_entropy)
             if by_kept is not None:
                 places, inside = _inside(kept, rows)
@@ -148,7 +153,7 @@ class _LogProbs(torch.autograd.Function):
             _add_product(grad_hidden, grad, weight[rows])
             if grad_weight is not None:
                 _add_product(grad_weight[rows], grad.T, hidden)
-        return grad_hidden.to(hidden.dtype), grad_weight if ctx.total is None else None, *[None] * 6
+        return grad_hidden.to(hidden.dtype), grad_weight if ctx.total is None else None, *[None] * 7
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
