@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import megatron_grpo
 from megatron_grpo.config import Config
+from megatron_grpo.launch.events import Callback
 from megatron_grpo.launch.placement import disable_telemetry
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -29,11 +31,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def ours(config: Config) -> Lines:
+def ours(config: Config, callbacks: Sequence[Callback] = ()) -> Lines:
     """The lines of metrics.jsonl. `time/between` is all that lies between two steps, logging included."""
     with tempfile.TemporaryDirectory() as folder:
         settings = config.changed("checkpoint", save=False).model_dump(mode="json") | {"output_dir": folder}
-        run = megatron_grpo.train(settings)
+        run = megatron_grpo.train(settings, callbacks=callbacks)
         lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
         ends = [event.wall_time for event in EventAccumulator(str(run / "tensorboard")).Reload().Scalars("loss")]
     for line, before, end in zip(steps_of(lines)[1:], ends, ends[1:], strict=False):

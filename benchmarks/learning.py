@@ -1,4 +1,4 @@
-"""Held-out accuracy against time and generated tokens, for TRL, this trainer, and this with dynamic sampling.
+"""Held-out accuracy against time and generated tokens, for TRL and this trainer.
 
 python benchmarks/learning.py [--plot docs/learning.png]
 """
@@ -16,7 +16,6 @@ from megatron_grpo.config import load_config
 ARMS = {
     "TRL": "--eval.steps 3",  # Its evaluation takes longer than a step.
     "megatron-grpo": "--eval.steps 2",
-    "megatron-grpo, dynamic sampling": "--eval.steps 2 --sampling.dynamic true --sampling.lookahead 0",
 }
 COMMON = "--rollout.prompts_per_step 4 --optimizer.lr_scheduler_type constant --eval.num_generations 1"
 
