@@ -46,7 +46,8 @@ def token_logprobs(
     """
     first = group.rank() * len(weight) if group else 0
     real_rows = max(0, min(len(weight), vocab - first))
-    options = temperature, real_rows, group, total, _SAVED_LOGITS if torch.is_grad_enabled() else 0
+    saves = torch.is_grad_enabled() and weight.requires_grad  # With LoRA, memory counts for more than time.
+    options = temperature, real_rows, group, total, _SAVED_LOGITS if saves else 0
     columns = None if kept is None else kept.long() - first
     logprobs, entropy, likeliest, logit_sum, logits = _LogProbs.apply(
         hidden, weight, targets - first, columns, *options
