@@ -1,6 +1,6 @@
 """Held-out accuracy with and without dynamic sampling, given the same time, on reasoning-gym's chain_sum.
 
-python benchmarks/dynamic_sampling.py [--dtype bfloat16] [--plot docs/dynamic_sampling.png]
+python benchmarks/dynamic_sampling.py [--dtype bfloat16] [--plot docs/dynamic_sampling.png] [--section.key VALUE ...]
 """
 
 import argparse
@@ -87,10 +87,10 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=72, help="for each run's steps")
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
-    parser.add_argument("--arms", type=int, default=len(ARMS), help="run only the first so many")
+    parser.add_argument("--only", nargs="+", default=list(ARMS), choices=list(ARMS), metavar="RUN")
     parser.add_argument("--plot", type=Path)
-    arguments = parser.parse_args()
-    names = list(ARMS)[: arguments.arms]
+    arguments, settings = parser.parse_known_args()
+    names = arguments.only
     curves, steps = {name: [] for name in names}, {name: [] for name in names}
     with tempfile.TemporaryDirectory() as folder:
         task = write_task(Path(folder))
@@ -98,12 +98,12 @@ def main() -> None:
             before = None  # All arms start from one model, which is scored once.
             for name in names:
                 own = f"--seed {seed} --model.dtype {arguments.dtype} --eval.on_start {before is None}"
-                lines = run(task, f"{COMMON} {ARMS[name]} {own}", arguments.seconds)
+                lines = run(task, f"{COMMON} {ARMS[name]} {own} {' '.join(settings)}", arguments.seconds)
                 before = lines[0]["eval/reward"] if before is None else before
                 points = curve(lines, before)
                 curves[name].append(at_marks(points, arguments.seconds))
                 steps[name] += contest.steps_of(lines)
-                print(json.dumps({"arm": name, "seed": seed, "curve": points, "lines": lines}), flush=True)
+                print(json.dumps({"arm": name, "seed": seed, "curve": points}), flush=True)
 
     curves = {name: np.array(each) for name, each in curves.items()}
     goal, rows = curves[names[0]][:, -1, 2].mean(), []
@@ -112,9 +112,11 @@ def main() -> None:
         flat = statistics.fmean(step["frac_reward_zero_std"] for step in steps[name])
         result = f"{accuracy:.2f} ({finals.min():.2f} to {finals.max():.2f})"
         counts = f"{len(steps[name]) / arguments.seeds:.0f}", f"{tokens:,.0f}", f"{flat:.0%}"
-        rows.append([name, result, time_to_reach(each.mean(0), goal), *counts])
-    header = ["run", "final accuracy", "seconds to the plain run's", "steps", "generated tokens", "flat groups"]
-    print(contest.table(header, rows))
+        phases = [sum(step[f"time/{phase}"] for step in steps[name]) for phase in ("generate", "train")]
+        seconds = ", ".join(f"{total / arguments.seeds:.0f}" for total in phases)
+        rows.append([name, result, time_to_reach(each.mean(0), goal), *counts, seconds])
+    header = ["run", "final accuracy", "seconds to the first run's", "steps", "generated tokens", "flat groups"]
+    print(contest.table([*header, "s generating, training"], rows))
     if arguments.plot:
         plot(curves, arguments.plot)
 
