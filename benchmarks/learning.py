@@ -45,8 +45,9 @@ def plot(curves: dict[str, np.ndarray], path: Path) -> None:
         axes[column].plot(x, accuracy.mean(0), "o-", markersize=3, label=name)
         axes[column].fill_between(x, accuracy.min(0), accuracy.max(0), alpha=0.15)
         axes[column].set_xlabel(label)
+        axes[column].locator_params("x", nbins=5)
     axes[0].set_ylabel("held-out accuracy")
-    axes[0].legend(frameon=False, loc="lower right")
+    figure.legend(*axes[0].get_legend_handles_labels(), frameon=False, loc="outside upper center", ncols=len(curves))
     figure.savefig(path, dpi=100)
 
 
