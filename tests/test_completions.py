@@ -88,6 +88,13 @@ def test_a_resumed_run_drops_later_steps_and_leaves_other_files(tmp_path):
     assert list(read(tmp_path).judged) == ["first", "second"] and "old" not in read(tmp_path) and mine.exists()
 
 
+def test_small_steps_do_not_rewrite_an_ever_larger_file(tmp_path):
+    job(tmp_path, map(make_log, range(1, 121)))
+    job(tmp_path, map(make_log, range(111, 206)), steps_done=110)
+    parts = [list(pd.read_parquet(path)["step"]) for path in sorted(tmp_path.glob("completions/part-*"))]
+    assert parts == [list(range(1, 101)), list(range(101, 201)), list(range(201, 206))]
+
+
 def test_earlier_steps_are_thinned_evenly_across_jobs(tmp_path):
     def logs(steps):
         for step in steps:

@@ -21,6 +21,7 @@ from megatron_grpo.rollout.records import CompletionLog
 # Training and evaluation jobs may run at once, so each kind keeps to a share of the size and to its own files.
 _SHARES = {"part": 0.75, "standalone": 0.24}
 _MOST_COMPRESSION = 16
+_FILE_STEPS = 100  # Where steps are small, the newest file would otherwise take ever more time and memory.
 
 
 @dataclass
@@ -75,7 +76,7 @@ class CompletionFolder:
         self._folder, self._notice = folder, notice
         self._kind = "standalone" if steps_done is None else "part"
         self._limit = max_gib * 2**30 * _SHARES[self._kind]
-        # The newest file is written again at each step, so files are small, but there are at most about a thousand.
+        # The newest file is written again at each step, so files are small, but about a thousand fill the folder.
         self._file_size = min(self._limit / 16, max(2 * 2**20, self._limit / 500))
         self._parts, self._schema = list_parts(folder, self._kind), pa.schema([])
         if steps_done is not None:
@@ -88,7 +89,8 @@ class CompletionFolder:
             return
         self._folder.mkdir(parents=True, exist_ok=True)
         self._declare(table.schema)
-        if self._kind == "part" and self._parts and self._has_room(self._parts[-1], stride=1):
+        recent = self._kind == "part" and self._parts and log.step < self._parts[-1].first_step + _FILE_STEPS
+        if recent and self._has_room(self._parts[-1], stride=1):
             self._parts[-1] = self._write(self._parts[-1].path, concatenate(self._parts[-1].read(), table), 1)
         else:
             self._parts.append(self._write(self._folder / f"{self._kind}-{number:08}.parquet", table, 1))
