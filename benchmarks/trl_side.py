@@ -65,7 +65,8 @@ def evaluate(trainer: GRPOTrainer) -> float:
     inputs = tokenizer.apply_chat_template(
         [row["prompt"] for row in rows], add_generation_prompt=True, padding=True, return_tensors="pt"
     )
-    output = trainer.model.generate(**inputs, generation_config=trainer.generation_config)
+    sampling = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0}
+    output = trainer.model.generate(**inputs, **sampling, max_new_tokens=ROLLOUT["max_completion_length"])
     ids, end = output[:, inputs["input_ids"].shape[1] :].tolist(), tokenizer.eos_token_id
     ids = [each[: each.index(end) + 1] if end in each else each for each in ids]
     texts = [[{"content": text}] for text in tokenizer.batch_decode(ids, skip_special_tokens=True)]
