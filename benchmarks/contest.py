@@ -37,6 +37,8 @@ def ours(config: Config, callbacks: Sequence[Callback] = ()) -> Lines:
         settings = config.changed("checkpoint", save=False).model_dump(mode="json") | {"output_dir": folder}
         run = megatron_grpo.train(settings, callbacks=callbacks)
         lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+        for operators in run.glob("profile/*.txt"):
+            print(operators.read_text())
         ends = [event.wall_time for event in EventAccumulator(str(run / "tensorboard")).Reload().Scalars("loss")]
     for line, before, end in zip(steps_of(lines)[1:], ends, ends[1:], strict=False):
         line["time/between"] = end - before - line["time/step"]

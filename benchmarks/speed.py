@@ -111,6 +111,7 @@ def main() -> None:
     parser.add_argument("--groups", type=int, default=2)
     parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--warmup", type=int, default=2, help="untimed steps, in which both trainers' memory grows")
+    parser.add_argument("--profile", action="store_true", help="print our last step's slowest operators, without TRL")
     arguments, rows, notes = parser.parse_args(), [], []
     if "step" in arguments.only and not arguments.gsm8k:
         parser.error("the whole step needs --gsm8k")
@@ -124,6 +125,9 @@ def main() -> None:
                 if work == "step"
                 else replay(folder, arguments, work.replace("scale", "long"))
             )
+            if arguments.profile:
+                contest.ours(config.changed("profile", steps=[config.max_steps]))
+                continue
             first = contest.ours(config)
             if work == "scale":
                 second = contest.ours(replay(folder, arguments, "long", copies=10))
@@ -139,7 +143,8 @@ def main() -> None:
                 tokens = [sum(step["sampling/tokens_generated"] for step in steps) for steps in (first, second)]
                 notes.append(f"Tokens generated: {tokens[0]:.0f} and {tokens[1]:.0f}")
     header = ["work", "our s", "TRL's s (scale: ours at 10 x)", "ratio", "peak GiB", "first gradient norms", "our MFU"]
-    print(contest.table(header, rows), *notes, sep="\n")
+    if rows:
+        print(contest.table(header, rows), *notes, sep="\n")
 
 
 if __name__ == "__main__":
