@@ -1,6 +1,6 @@
 """Held-out accuracy against time and generated tokens, for TRL and this trainer.
 
-python benchmarks/learning.py [--plot docs/learning.png]
+python benchmarks/learning.py [--plot learning.png]
 """
 
 import argparse
