@@ -197,10 +197,10 @@ def test_a_new_adapter_learns_beside_fp8_and_the_base_is_its_reference(recipe, t
 
 
 def record_syncs(folder, adapts_experts=False):
-    from megatron_grpo.rollout.engine.vllm_engine import Engine
+    from megatron_grpo.rollout.engine.loading import WeightLoader
 
-    reload = Engine._reload
-    Engine._reload = lambda *arguments: (reload(*arguments), print("reload", file=(folder / "syncs").open("a")))
+    reload = WeightLoader._reload
+    WeightLoader._reload = lambda *given: (reload(*given), print("reload", file=(folder / "syncs").open("a")))
     if adapts_experts and not torch.cuda.is_available():
         adapted_experts.install()
 

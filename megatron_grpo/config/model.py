@@ -61,6 +61,8 @@ class LoraConfig(Section):
 class ParallelConfig(Section):
     """The layout. It changes speed and memory, never the result."""
 
+    auto: bool = False
+    """Take `plan`'s best layout for the job's devices, for all that is left unset here and in the engine's layout."""
     tensor: Count = 1
     """Ranks that share each layer."""
     sequence: bool = False

@@ -161,6 +161,8 @@ class RolloutConfig(Section):
     """The weight sync goes in buckets of this size, or one tensor where that is larger."""
     vllm_tensor_parallel_size: Count = 1
     """Ranks that form one engine replica."""
+    vllm_expert_parallel_size: Count = 1
+    """Ranks over which the engines' experts are spread: several whole replicas, which may be on several nodes."""
     vllm_max_num_seqs: Count = 256
     """Completions that a replica works on at a time."""
     vllm_gpu_memory_utilization: Number | None = Field(default=None, gt=0, le=1)

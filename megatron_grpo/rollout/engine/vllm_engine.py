@@ -1,34 +1,22 @@
 """vLLM inside the trainer's process, driven request by request."""
 
 import contextlib
-import itertools
-import tempfile
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from megatron_grpo.compat.vllm import (
-    cpu_executor,
-    do_without_torchvision,
-    forget_expert_kernels,
-    inspect_in_process,
-    loading_sinks,
-    repack_output_layer,
-)
+from megatron_grpo.compat.vllm import cpu_executor, do_without_torchvision, inspect_in_process
 from megatron_grpo.compat.vllm_outputs import RouteRecorder, drop_impossible_logprobs
 from megatron_grpo.errors import GRPOError, InputError
 from megatron_grpo.launch.job import Job
 from megatron_grpo.launch.watchdog import Watchdog
 from megatron_grpo.model.families.routes import routed_layers
-from megatron_grpo.model.weights.adapter import merged, without_adapter
-from megatron_grpo.model.weights.fusion import engine_tensors
+from megatron_grpo.model.weights.update import WeightUpdate
+from megatron_grpo.rollout.engine.loading import WeightLoader
 from megatron_grpo.rollout.engine.options import engine_config
 from megatron_grpo.rollout.engine.request import Decoding, Generated, Request, StopStrings, logprobs_needed
-from megatron_grpo.rollout.engine.weights import engine_files, takes_adapter
 from megatron_grpo.rollout.records import FinishReason
 from megatron_grpo.serialization import Ints
 
@@ -50,17 +38,15 @@ class Engine:
         from vllm.v1.executor.uniproc_executor import ExecutorWithExternalLauncher
 
         self._watchdog, self._stop_ids, self._model = watchdog, sorted(stop_ids), job.architecture
-        self._asleep, self._on_cpu = False, not torch.cuda.is_available()
+        self._on_cpu = not torch.cuda.is_available()
         self._requests: dict[str, Request] = {}
         self._stop = stop
-        self._takes_adapter = takes_adapter(job)
-        self._adapter: Any = None
-        """vLLM's `LoRARequest` for the latest adapter."""
         _check_build("cpu" if self._on_cpu else "cuda")
         inspect_in_process()
         do_without_torchvision()
         with cpu_executor(name) if self._on_cpu else contextlib.nullcontext(ExecutorWithExternalLauncher) as executor:
             self._engine = LLMEngine(engine_config(job, max_length, not self._on_cpu), executor, log_stats=False)
+        self._weights = WeightLoader(self._engine, job)
         self._routes = RouteRecorder(self._engine) if job.config.rollout.routing_replay and job.training else None
         if job.config.rollout.most_kept:
             drop_impossible_logprobs()
@@ -74,7 +60,8 @@ class Engine:
         outputs: dict[str, Any] = {"flat_logprobs": True, "detokenize": False, "output_kind": RequestOutputKind.DELTA}
         parameters = SamplingParams(**sampling, **outputs, logprobs=top, seed=seed, stop_token_ids=self._stop_ids)
         ids = context.tolist()
-        name = self._engine.add_request(request, {"prompt_token_ids": ids}, parameters, lora_request=self._adapter)
+        adapter = self._weights.adapter
+        name = self._engine.add_request(request, {"prompt_token_ids": ids}, parameters, lora_request=adapter)
         routes = self._routes.chunks(name) if self._routes and decoding.trained else None
         self._requests[request] = Request(version, ids[-written - 1 :] if self._stop else [], bool(top), routes)
 
@@ -102,24 +89,11 @@ class Engine:
 
     def sleep(self) -> None:
         """Give up the memory of the weights and the cache, until the next `load_weights`. A CPU keeps it."""
-        if not self._asleep:
-            self._engine.sleep(level=2)
-            self._asleep = True
+        self._weights.sleep()
 
-    def load_weights(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
-        """The weight sync: each rank keeps its shard of the table's whole tensors. No request may be running."""
-        if self._asleep:
-            self._engine.wake_up(tags=["weights"])
-        adapter: dict[str, Tensor] = {}
-        base = without_adapter(tensors, adapter) if self._takes_adapter else merged(tensors, self._model, adapter)
-        if first := next(base, None):  # A later sync may have only the adapter.
-            self._reload(itertools.chain([first], base))
-        if self._takes_adapter:
-            self._load_adapter(adapter)
-        if self._asleep:  # Only now, when the weight sync's buckets no longer need the room.
-            torch.cuda.empty_cache()
-            self._engine.wake_up(tags=["kv_cache"])
-            self._asleep = False
+    def load_weights(self, update: WeightUpdate) -> None:
+        """The weight sync. No request may be running."""
+        self._weights.load(update)
         self.clear_cache()
 
     def clear_cache(self) -> None:
@@ -130,30 +104,8 @@ class Engine:
 
     def close(self) -> None:
         """Shut vLLM down, which also destroys torch's default process group."""
-        if self._asleep:  # Freeing its tensors would unmap their memory a second time.
-            self._engine.wake_up()
+        self._weights.wake()  # Freeing a sleeping engine's tensors would unmap their memory a second time.
         self._engine.engine_core.shutdown()
-
-    def _reload(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
-        if self._on_cpu:
-            self._engine.apply_model(forget_expert_kernels)
-        (named,) = self._engine.apply_model(lambda model: loading_sinks(model, engine_tensors(tensors, self._model)))
-        self._engine.collective_rpc("reload_weights", kwargs={"weights_iterator": named})
-        if self._on_cpu:
-            self._engine.apply_model(repack_output_layer)
-
-    def _load_adapter(self, adapter: dict[str, Tensor]) -> None:
-        """vLLM reads an adapter only from a PEFT folder, and again only under a new number."""
-        from vllm.lora.request import LoRARequest
-
-        number = self._adapter.lora_int_id + 1 if self._adapter else 1
-        if self._adapter:
-            self._engine.remove_lora(self._adapter.lora_int_id)
-        with tempfile.TemporaryDirectory() as folder:
-            for name, content in engine_files(adapter, self._model).items():
-                Path(folder, name).write_bytes(content)
-            self._adapter = LoRARequest(f"policy-{number}", number, folder)
-            self._engine.add_lora(self._adapter)
 
     def _take(self, name: str, finish_reason: FinishReason | None) -> Generated:
         request, routes = self._requests.pop(name), None

@@ -2,18 +2,17 @@
 
 import itertools
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import msgspec
 import numpy as np
-from torch import Tensor
 
 from megatron_grpo.launch.job import Job
 from megatron_grpo.launch.watchdog import Watchdog
 from megatron_grpo.metrics.reporter import Listener
-from megatron_grpo.model.fp8.emulation import rounded_weights
+from megatron_grpo.model.weights.update import WeightUpdate
 from megatron_grpo.parallel.world import World
 from megatron_grpo.rewards.answers import vote
 from megatron_grpo.rewards.pool import check_failure_rate
@@ -151,12 +150,9 @@ class ColocatedSource(BatchSource):
         self._partial.load_state_dict(saved)
         self._metrics.load_state_dict(saved)
 
-    def load_weights(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
-        model = self._config.model
-        if self._config.rollout.fp8 and model.fp8_emulate:
-            tensors = rounded_weights(tensors, model.fp8 or "tensorwise")
+    def load_weights(self, update: WeightUpdate) -> None:
         self._replica.pause()
-        self._engine.load_weights(tensors)
+        self._engine.load_weights(update)
         self._reward_models.restore()
 
     def sleep(self) -> None:
