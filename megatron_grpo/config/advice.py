@@ -54,6 +54,7 @@ _THEIRS: dict[str, str | None] = {
     "vllm_enable_sleep_mode": "rollout.offload",
     "gpu_memory_utilization": "rollout.vllm_gpu_memory_utilization",
     "rollout.tensor_model_parallel_size": "rollout.vllm_tensor_parallel_size",
+    "rollout.expert_parallel_size rollout.data_parallel_size": "rollout.vllm_expert_parallel_size",
     "vllm_mode": "rollout.engine_devices, which is 0 for a colocated engine",
     "save_freq": "checkpoint.save_steps",
     "save_total_limit": "checkpoint.keep",

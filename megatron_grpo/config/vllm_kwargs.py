@@ -11,6 +11,7 @@ _SETTINGS = {
     "dtype": "model.dtype",
     "seed": "seed",
     "tensor_parallel_size": "rollout.vllm_tensor_parallel_size",
+    "enable_expert_parallel data_parallel_size": "rollout.vllm_expert_parallel_size",
     "gpu_memory_utilization": "rollout.vllm_gpu_memory_utilization",
     "max_num_seqs": "rollout.vllm_max_num_seqs",
     "kv_cache_memory_bytes": "rollout.vllm_kv_cache_gib",
@@ -22,7 +23,8 @@ _SETTINGS = {
     "*generation_config return_sampling_mask": "rollout.temperature, top_p, top_k and min_p",
 }
 _REASONS = {
-    "load_format model_impl runner convert hf_overrides enable_eplb *offload_* *_transfer_config": "the weight sync",
+    "load_format model_impl runner convert hf_overrides *offload_* *_transfer_config": "the weight sync",
+    "enable_eplb enable_elastic_ep expert_placement_strategy": "the placement of the experts",
     "logprobs_mode max_logprobs logits_processors speculative_config spec_* watermark_config": "the log-probs",
     "distributed_executor_backend worker_cls *parallel_size data_parallel_* nnodes": "the layout of the engine's ranks",
     "async_scheduling stream_interval scheduler_cls": "the handling of partial rollouts",

@@ -27,11 +27,7 @@ def layout_errors(config: Config, model: Architecture, frozen: Mapping[str, Arch
         yield "reference.path has another shape than the policy, so the policy cannot be mixed into it"
     if not config.generates:
         return
-    engine = rollout.vllm_tensor_parallel_size
-    if (ranks := rollout.engine_devices or parallel.ranks) % engine:
-        whose = "engines'" if rollout.engine_devices else "job's"
-        yield f"rollout.vllm_tensor_parallel_size is {engine}, which does not divide the {whose} {ranks} ranks"
-    yield from _tensor_errors("rollout.vllm_tensor_parallel_size", engine, model, engine=True)
+    yield from _engine_errors(config, model)
     for name, section in (("rollout", rollout), ("eval", config.eval)):
         length = section.max_completion_length or 0
         if (config.data.max_prompt_length or 1) + length > model.context:
@@ -80,8 +76,37 @@ def _split_errors(parallel: ParallelConfig, model: Architecture) -> Iterator[str
         yield f"parallel.layers_per_stage is {layers}: it needs {chunks} numbers that add up to {model.layers} layers"
 
 
-def _tensor_errors(key: str, ranks: int, model: Architecture, engine: bool) -> Iterator[str]:
-    split = {item for part in model.parts for item in part.split_sizes(engine).items()}
+def _engine_errors(config: Config, model: Architecture) -> Iterator[str]:
+    rollout = config.rollout
+    tensor = rollout.vllm_tensor_parallel_size
+    expert = rollout.vllm_expert_parallel_size
+    ranks = rollout.engine_devices or config.parallel.ranks
+    whose = "engines'" if rollout.engine_devices else "job's"
+    if ranks % tensor:
+        yield f"rollout.vllm_tensor_parallel_size is {tensor}, which does not divide the {whose} {ranks} ranks"
+    yield from _tensor_errors("rollout.vllm_tensor_parallel_size", tensor, model, engine=True, whole_experts=expert > 1)
+    if expert == 1:
+        return
+
+    setting = f"rollout.vllm_expert_parallel_size is {expert}"
+    if not model.experts:
+        yield f"{setting}, but the model has no experts"
+    if model.experts % expert:
+        yield f"{setting}, which does not divide the model's {model.experts} experts"
+    if ranks % expert:
+        yield f"{setting}, which does not divide the {whose} {ranks} ranks"
+    if expert % tensor:
+        yield f"{setting}, but it spans whole replicas: use a multiple of rollout.vllm_tensor_parallel_size, {tensor}"
+
+
+def _tensor_errors(
+    key: str, ranks: int, model: Architecture, engine: bool, whole_experts: bool = False
+) -> Iterator[str]:
+    """With `whole_experts`, an engine leaves each routed expert unsplit, as the trainer always does."""
+    split: set[tuple[str, int]] = set()
+    for part in model.parts:
+        as_trainer = whole_experts and isinstance(part, Experts)
+        split.update(part.split_sizes(engine and not as_trainer).items())
     split |= {(what, n) for part in model.parts for what, n in part.replicated_sizes(engine).items() if ranks % n}
     for what, size in sorted(split):
         if size % ranks:
