@@ -16,7 +16,7 @@ def layout(ranks, tensor, expert):
 @pytest.mark.parametrize(
     ("family", "ranks", "tensor", "expert", "message"),
     [
-        ("qwen3", 2, 1, 2, "is 2, but the model has no experts"),
+        ("mistral", 2, 1, 2, "is 2, but the model has no experts"),
         ("qwen3_moe", 3, 1, 3, r"is 3, which does not divide the model's \d+ experts"),
         ("qwen3_moe", 6, 1, 4, "is 4, which does not divide the job's 6 ranks"),
         ("qwen3_moe", 4, 4, 2, "use a multiple of rollout.vllm_tensor_parallel_size, 4"),
