@@ -1,0 +1,153 @@
+"""Count a training step and a weight sync at real size with no GPU, and estimate their time on H100s.
+
+    python benchmarks/cost.py Qwen3-8B --gpus 16 --parallel.tensor 2 --rollout.max_completion_length 4096
+
+Further words are settings, as for `train`. Counts are those of the real code. Times are estimates.
+"""
+
+import argparse
+import dataclasses
+import json
+import logging
+import shutil
+import tempfile
+import warnings
+from pathlib import Path
+from typing import Any
+
+from costs import meta_device
+
+GIB = 2**30
+LAUNCH_KINDS = ("product", "attention", "element-wise", "collective", "upload")
+
+
+def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
+    )
+    parser.add_argument("model", help="a folder with config.json, or the name of a published config, such as Qwen3-8B")
+    parser.add_argument("--gpus", type=int, required=True)
+    parser.add_argument("--rank", type=int, default=0, help="the one to count")
+    parser.add_argument("--prompt", type=int, default=256, help="tokens")
+    parser.add_argument("--completions", type=int, default=4, help="that each data rank trains on in the count")
+    parser.add_argument(
+        "--without", nargs="*", default=[], help="libraries to do without, as tools/rehearse_gpu.sh has"
+    )
+    parser.add_argument("--no-sync", action="store_true", help="leave out the weight sync")
+    parser.add_argument("--top", type=int, default=0, help="also show this many of the costliest lines of each phase")
+    parser.add_argument("--json", action="store_true", help="print the counts as JSON")
+    return parser.parse_known_args()
+
+
+def config_folder(model: str, scratch: str) -> Path:
+    if Path(model).is_dir():
+        return Path(model)
+    published = meta_device.SOURCES / "model_configs"
+    for file in published.glob(f"*--{model}_config.json"):
+        shutil.copy(file, Path(scratch, "config.json"))
+        return Path(scratch)
+    raise SystemExit(f"{model} is neither a folder nor the name of a config in {published}")
+
+
+def read_job(folder: Path, gpus: int, settings: list[str]) -> tuple[Any, Any]:
+    """The settings and the model's shape."""
+    from megatron_grpo.config import load_config
+    from megatron_grpo.errors import InputError
+    from megatron_grpo.launch.job import read_models
+    from megatron_grpo.launch.layout import layout_errors, with_sequence_for_experts
+
+    try:
+        config = load_config({"model": {"path": str(folder)}, "rewards": ["math"]}, settings)
+        model, _ = read_models(config)
+    except InputError as error:
+        raise SystemExit(error) from None
+    data, spare = divmod(gpus, config.parallel.model_ranks)
+    if spare:
+        raise SystemExit(f"the model's {config.parallel.model_ranks} ranks do not divide --gpus {gpus}")
+    config = with_sequence_for_experts(config.changed("parallel", data=data), model)
+    for error in layout_errors(config, model):
+        raise SystemExit(error)
+    return config, model
+
+
+def summarise(counter: Any, microbatches: dict[str, int]) -> dict[str, dict[str, float]]:
+    """Each phase's counts: for one micro-batch where it runs micro-batches, and else for the step."""
+    from costs.counter import Cost
+
+    phases = {}
+    for phase in ("train", "score", "reference", "update", "sync"):
+        kinds = dict.fromkeys([*LAUNCH_KINDS, "host sync"], Cost())
+        for place, cost in counter.costs.items():
+            if place.phase == phase:
+                kinds[place.kind] = kinds[place.kind] + cost
+        kinds = {kind: cost / microbatches.get(phase, 1) for kind, cost in kinds.items()}
+        if phase in counter.peaks:
+            phases[phase] = {
+                "launches": sum(kinds[kind].calls for kind in LAUNCH_KINDS),
+                "tflop": sum(cost.flops for cost in kinds.values()) / 1e12,
+                "elementwise_gb": kinds["element-wise"].bytes / 1e9,
+                "collectives": kinds["collective"].calls,
+                "collective_gb": kinds["collective"].bytes / 1e9,
+                "host_syncs": kinds["host sync"].calls,
+                "peak_gib": counter.peaks[phase] / GIB,
+                "estimated_seconds": sum(cost.seconds for cost in kinds.values()),
+                "estimated_attention_seconds": kinds["attention"].seconds,
+            }
+    return phases
+
+
+def print_phases(phases: dict[str, dict[str, float]], microbatches: dict[str, int]) -> None:
+    header = ["launches", "TFLOP", "element-wise GB", "collectives", "their GB", "host syncs", "peak GiB"]
+    print("| phase | " + " | ".join([*header, "estimated s", "of those, attention"]) + " |")
+    print("|---" * 10 + "|")
+    for phase, counts in phases.items():
+        label = f"{phase}, each of {microbatches[phase]} micro-batches" if phase in microbatches else phase
+        cells = [f"{value:,.0f}" if value >= 100 else f"{value:.3g}" for value in counts.values()]
+        print(f"| {label} | " + " | ".join(cells) + " |")
+
+
+def print_lines(counter: Any, phase: str, microbatches: int, top: int) -> None:
+    """The lines with the most estimated time, those with the most calls, and all that wait for the device."""
+    costs = {place: cost / microbatches for place, cost in counter.costs.items() if place.phase == phase}
+    slowest = sorted(costs, key=lambda place: -costs[place].seconds)[:top]
+    busiest = sorted(costs, key=lambda place: -costs[place].calls)[:top]
+    waiting = [place for place in costs if place.kind == "host sync"]
+    print(f"\n{phase}: calls, TFLOP, GB, estimated ms")
+    for place in dict.fromkeys(slowest + busiest + waiting):
+        calls, flops, size, seconds = dataclasses.astuple(costs[place])
+        print(f"{calls:9.1f} {flops / 1e12:8.2f} {size / 1e9:8.2f} {seconds * 1e3:8.1f}  {'  '.join(place[1:])}")
+
+
+def main() -> None:
+    arguments, settings = parse_arguments()
+    logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore")
+    meta_device.install(arguments.without)
+    with tempfile.TemporaryDirectory() as scratch:
+        config, model = read_job(config_folder(arguments.model, scratch), arguments.gpus, settings)
+
+    # The order matters: the libraries must find the counted kernels when they are imported.
+    from costs import kernels
+    from costs.counter import Counter
+
+    counter = Counter(model.experts)
+    kernels.install(counter)
+    from costs.step import CountedRank
+
+    with counter:
+        rank = CountedRank(config, model, arguments.rank, counter)
+        rank.train(arguments.prompt, arguments.completions)
+        if not arguments.no_sync:
+            rank.sync()
+
+    phases = summarise(counter, rank.microbatches)
+    if arguments.json:
+        print(json.dumps({"phases": phases}))
+        return
+    print_phases(phases, rank.microbatches)
+    for phase in phases if arguments.top else ():
+        print_lines(counter, phase, rank.microbatches.get(phase, 1), arguments.top)
+
+
+if __name__ == "__main__":
+    main()

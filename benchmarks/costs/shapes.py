@@ -1,0 +1,64 @@
+"""Run operators on the meta device. torch works out their shapes in Python, so each answer is remembered."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_layouts: dict[Any, Any] = {}
+
+
+def device_tensors(value: Any) -> Iterator[Tensor]:
+    """The device's tensors in nested arguments or results. An FP8 tensor gives its data."""
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from device_tensors(item)
+    elif isinstance(value, dict):
+        yield from device_tensors(list(value.values()))
+    elif hasattr(value, "get_data_tensors"):
+        yield from device_tensors(value.get_data_tensors())
+    elif isinstance(value, Tensor) and value.is_meta:
+        yield value
+
+
+def byte_count(value: Any) -> int:
+    """The bytes that it takes to read or write these tensors once. An expanded axis has no memory."""
+    total = 0
+    for tensor in device_tensors(value):
+        sizes = [size for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride or not size]
+        total += math.prod(sizes) * tensor.element_size()
+    return total
+
+
+def run(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    schema = operator._schema
+    in_place = schema.name.endswith("_") and len(schema.returns) == 1 and torch.Tag.inplace_view not in operator.tags
+    makes_tensors = not schema.is_mutable and not operator.is_view and "view" not in schema.name
+    if not (in_place or makes_tensors) or schema.name == "aten::unsafe_split":
+        return operator(*args, **kwargs)
+
+    key = (operator, _describe(args), _describe(list(kwargs.items())))
+    if key in _layouts:
+        return args[0] if in_place else _make(_layouts[key])
+    result = operator(*args, **kwargs)
+    outputs = result if isinstance(result, tuple) else (result,)
+    if all(type(each) in (Tensor, torch.nn.Parameter) and each.is_meta for each in outputs):
+        _layouts[key] = [(each.shape, each.stride(), each.dtype) for each in outputs]
+    return result
+
+
+def _describe(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        if not value.is_meta and value.dtype == torch.bool:
+            return object()  # The result's shape may depend on a mask's values.
+        return value.shape, value.stride(), value.dtype, value.is_meta
+    if isinstance(value, list | tuple):
+        return tuple(_describe(item) for item in value)
+    return type(value), value
+
+
+def _make(layouts: list[Any]) -> Any:
+    tensors = [torch.empty_strided(shape, stride, dtype=dtype, device="meta") for shape, stride, dtype in layouts]
+    return tensors[0] if len(tensors) == 1 else tuple(tensors)

@@ -1,0 +1,128 @@
+"""Run one rank's real training phase and weight sync on the meta device, with torch's fake process group."""
+
+import collections
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state, tensor_parallel
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from costs import kernels
+from costs.counter import Counter
+from megatron_grpo.config import Config
+from megatron_grpo.launch.job import Job
+from megatron_grpo.model import kernel_trial, optimizer, sharded
+from megatron_grpo.model.families import Architecture
+from megatron_grpo.parallel.world import World
+from megatron_grpo.rollout.records import Batch, Completion, Group
+from megatron_grpo.training.learner import Learner
+
+
+class _LoneRank(World):
+    """One rank of many, with nobody to exchange objects with. It holds every group itself."""
+
+    def all_to_all_object(self, outgoing: Sequence[Any], kind: Any) -> list[Any]:
+        return [outgoing[self.rank]]
+
+    def all_gather_object(self, item: Any, kind: Any) -> list[Any]:
+        return [item] * (1 if isinstance(item, dict) else self.size)
+
+    def all_reduce(self, metrics: dict[str, float], reduce: Any = sum) -> dict[str, float]:
+        """Only the last pipeline stage has the metrics."""
+        return collections.defaultdict(lambda: 1.0, metrics)
+
+
+class _EmptyWeights:
+    def read(self, mapping: Any, _rank: int, ranks: int) -> torch.Tensor:
+        return torch.empty(mapping.shard_shape(ranks), device="meta")
+
+
+class CountedRank:
+    """One rank's learner, as from a run's second step on. `counter` must be entered while it is made and used."""
+
+    def __init__(self, config: Config, model: Architecture, rank: int, counter: Counter) -> None:
+        self._config = config
+        self._model = model
+        self._counter = counter
+        self.microbatches: collections.Counter[str] = collections.Counter()
+        """How many each phase has run."""
+        _leave_out_what_needs_a_machine()
+        kernels.install_attention(counter)
+        _join_fake_group(config, rank)
+        folder = Path(config.model.path)
+        job = Job(config, model, folder, folder, {}, True, math.inf)
+        world = _LoneRank(rank, config.parallel.ranks, torch.device("meta"), None, timedelta())
+        self._learner = Learner(job, world, _EmptyWeights(), None)
+        self._learner.optimizer.reset()  # This makes Adam's moments.
+        self._name_phase(self._learner.policy, "backpropagate", "train")
+        self._name_phase(self._learner.policy, "score", "score")
+        if self._learner.reference:
+            self._name_phase(self._learner.reference, "score", "reference")
+
+    def train(self, prompt_length: int, completions: int) -> None:
+        """One step, on a group for each data rank whose completions are all as long as they may be."""
+        random = np.random.default_rng(0)
+        length = self._config.rollout.max_completion_length
+        updates = self._config.optimizer.steps_per_generation
+        groups = []
+        for _ in range(self._config.parallel.data * updates):
+            members = []
+            for member in range(completions):
+                token_ids = random.integers(self._model.vocab, size=length, dtype=np.int32)
+                rewards = {reward.name: float(member % 2) for reward in self._config.rewards}
+                logprobs = np.zeros(length, np.float32)
+                members.append(Completion(token_ids, logprobs, finish_reason="stop", rewards=rewards))
+            groups.append(Group(1, random.integers(self._model.vocab, size=prompt_length, dtype=np.int32), members))
+        batch = Batch([group.summary() for group in groups], dict(enumerate(groups)))
+        with self._counter.setting(phase="update"):
+            self._learner.learn(1, 1, batch, self._config.loss.beta)
+
+    def sync(self) -> None:
+        """The trainer's side of a weight sync to a colocated engine."""
+        with self._counter.setting(phase="sync"):
+            collections.deque(self._learner.stream_weights(), maxlen=0)
+
+    def _name_phase(self, model: Any, method: str, phase: str) -> None:
+        run: Callable[..., Any] = getattr(model, method)
+
+        def run_in_phase(microbatches: Sequence[Any], *args: Any) -> Any:
+            self.microbatches[phase] += len(microbatches)
+            with self._counter.setting(phase=phase):
+                return run(microbatches, *args)
+
+        setattr(model, method, run_in_phase)
+
+
+def _leave_out_what_needs_a_machine() -> None:
+    kernel_trial.passes_trial = lambda *_, **__: True
+    sharded.matmul_types = lambda _: contextlib.nullcontext()  # It is for processors without bfloat16.
+    optimizer.get_megatron_optimizer = functools.partial(
+        optimizer.get_megatron_optimizer, use_gloo_process_groups=False
+    )
+
+
+def _join_fake_group(config: Config, rank: int) -> None:
+    def all_gather_object(gathered: list[Any], item: Any, group: Any = None) -> None:
+        gathered[:] = [item] * len(gathered)
+
+    parallel = config.parallel
+    dist.init_process_group("cpu:fake,meta:fake", store=FakeStore(), rank=rank, world_size=parallel.ranks)
+    dist.all_gather_object = all_gather_object
+    parallel_state.initialize_model_parallel(
+        tensor_model_parallel_size=parallel.tensor,
+        pipeline_model_parallel_size=parallel.pipeline,
+        virtual_pipeline_model_parallel_size=parallel.interleaving,
+        context_parallel_size=parallel.context,
+        expert_model_parallel_size=parallel.expert,
+        expert_tensor_parallel_size=1,
+        create_gloo_process_groups=False,
+    )
+    tensor_parallel.model_parallel_cuda_manual_seed(config.seed)
