@@ -131,7 +131,7 @@ class Counter(TorchDispatchMode):
             return NotImplemented  # An FP8 tensor turns this into operators on its data.
         if operator.namespace == "c10d":
             return self._collective(operator, name, args)
-        inputs = list(device_tensors([args, kwargs]))
+        inputs = device_tensors([args, kwargs])
         target = kwargs.get("device")
         if not inputs and not (target and target.type == "meta"):
             return operator(*args, **kwargs)
@@ -183,8 +183,8 @@ class Counter(TorchDispatchMode):
         if name != "barrier":
             self.add_collective(_operation(name), max(byte_count(each) for each in buffers), group)
         if "allgather" in name or name == "alltoall_base_":
-            source = next(device_tensors(args[1]), None)
-            own = None if source is None else self.values.get(source)
+            sources = device_tensors(args[1])
+            own = self.values.get(sources[0]) if sources else None
             for gathered in device_tensors(args[0]):
                 if own is not None and own.numel() and gathered.numel() % own.numel() == 0:
                     copies = own.flatten().repeat(gathered.numel() // own.numel())

@@ -1,7 +1,6 @@
 """Run operators on the meta device. torch works out their shapes in Python, so each answer is remembered."""
 
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,17 +9,20 @@ from torch import Tensor
 _layouts: dict[Any, Any] = {}
 
 
-def device_tensors(value: Any) -> Iterator[Tensor]:
+def device_tensors(value: Any) -> list[Tensor]:
     """The device's tensors in nested arguments or results. An FP8 tensor gives its data."""
-    if isinstance(value, list | tuple):
-        for item in value:
-            yield from device_tensors(item)
-    elif isinstance(value, dict):
-        yield from device_tensors(list(value.values()))
-    elif hasattr(value, "get_data_tensors"):
-        yield from device_tensors(value.get_data_tensors())
-    elif isinstance(value, Tensor) and value.is_meta:
-        yield value
+    found = []
+    waiting = [value]
+    for item in waiting:
+        if isinstance(item, (list, tuple)):
+            waiting += item
+        elif isinstance(item, dict):
+            waiting += item.values()
+        elif hasattr(item, "get_data_tensors"):
+            waiting.append(item.get_data_tensors())
+        elif isinstance(item, Tensor) and item.is_meta:
+            found.append(item)
+    return found
 
 
 def byte_count(value: Any) -> int:

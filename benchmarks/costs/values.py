@@ -18,7 +18,8 @@ _MOST_NUMBERS = 2**25
 _MOST_FLOATS = 256
 _INDEX_TYPES = (torch.bool, torch.int8, torch.int32, torch.int64)
 # These read only the shape of their first argument.
-_LIKE = {"zeros_like", "ones_like", "full_like", "empty_like", "new_zeros", "new_ones", "new_full", "new_empty"}
+_IGNORE_FIRST = {"zeros_like", "ones_like", "full_like", "empty_like", "new_zeros", "new_ones", "new_full", "new_empty"}
+_IGNORE_FIRST |= {"copy_", "zero_", "fill_"}
 _SHAPED_BY_VALUES = {"nonzero", "masked_select", "bincount", "_unique2", "unique_consecutive"}
 
 
@@ -59,15 +60,16 @@ class KnownValues:
         result = shapes.run(operator, args, kwargs)
         if operator.is_view:
             return result
-        outputs = list(shapes.device_tensors(result))
+        outputs = shapes.device_tensors(result)
         if name == "topk":
             self.set(result[1], _even_choice(result[1].shape, args[0].shape[-1]))
             return result
 
-        read = args[1:] if name in _LIKE or name in ("copy_", "zero_", "fill_") else args
-        known = all(self.get(each) is not None for each in shapes.device_tensors([read, kwargs]))
+        skipped = 1 if name in _IGNORE_FIRST else 0
+        known = all(self._knows(each) for each in shapes.device_tensors([args[skipped:], kwargs]))
         if known and outputs and all(self._worth_following(each) for each in outputs) and name != "set_":
-            computed = operator(*self._on_host(args), **self._on_host(kwargs))
+            unread = [torch.empty(each.shape, dtype=each.dtype) for each in args[:skipped]]
+            computed = operator(*unread, *self._on_host(args[skipped:]), **self._on_host(kwargs))
             computed = computed if isinstance(computed, list | tuple) else [computed]
             for tensor, values in zip(outputs, computed, strict=True):
                 self.set(tensor, values.zero_() if "empty" in name else values)
@@ -76,17 +78,20 @@ class KnownValues:
                 self.forget(tensor)
         return result
 
+    def _knows(self, tensor: Tensor) -> bool:
+        return id(tensor.untyped_storage()) in self._twins
+
     def _run_on_twins(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """For an operator whose result has no shape until a mask or some counts are known."""
         name = operator.overloadpacket.__name__
-        if name == "index" and self.get(args[0]) is None:
+        if name == "index" and not self._knows(args[0]):
             places = []
             for index in self._on_host(args[1]):
                 is_mask = index is not None and index.dtype == torch.bool
                 places += index.nonzero(as_tuple=True) if is_mask else [index]
             return operator(args[0], places)
         computed = operator(*self._on_host(args), **self._on_host(kwargs))
-        known = all(self.get(each) is not None for each in shapes.device_tensors(args))
+        known = all(self._knows(each) for each in shapes.device_tensors(args))
 
         def to_device(values: Tensor) -> Tensor:
             tensor = torch.empty_like(values, device="meta")
