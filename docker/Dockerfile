@@ -21,6 +21,9 @@ RUN pip install --no-deps vllm==0.32.0 \
 # Else each node would compile FlashInfer's kernels. This is `vllm download-kernels`, whose command line needs a GPU.
 RUN python -c "from vllm.entrypoints.cli import download_kernels as d; exit(d._download_flashinfer_kernels(False))"
 
+# FlashAttention-3, as PyTorch builds it against torch's stable ABI. The copy in vLLM's wheel has no backward pass.
+RUN pip install --no-deps --index-url https://download.pytorch.org/whl/cu130 flash-attn-3==3.0.0
+
 COPY . .
 # hadolint ignore=DL3013
 RUN pip install ".[test]" fla-core==0.6.2
@@ -29,7 +32,7 @@ RUN pip install ".[test]" fla-core==0.6.2
 RUN mkdir /tmp/stubs && ln -s /usr/local/cuda/lib64/stubs/libcuda.so /tmp/stubs/libcuda.so.1 \
     && LD_LIBRARY_PATH="${LD_LIBRARY_PATH}:/tmp/stubs" python /opt/base/keep_base.py check \
         torch transformer_engine.pytorch apex.optimizers amp_C fused_weight_gradient_mlp_cuda \
-        vllm._C_stable_libtorch vllm.v1.engine.llm_engine megatron.core megatron_grpo \
+        flash_attn_3._C vllm._C_stable_libtorch vllm.v1.engine.llm_engine megatron.core megatron_grpo \
     && rm -r /tmp/stubs
 
 CMD ["megatron-grpo", "doctor"]

@@ -120,9 +120,12 @@ def test_context_ranks_share_a_pack_and_each_token_keeps_its_keys(groups, ranks,
     for pack in shares:
         visible = [[] for _ in pack.token_ids]
         calls = pack.segments.row.calls(window)
-        assert len(calls) <= 4
+        assert len(calls) <= 2 + len(pack.segments.row.chunks)
         for queries, keys, causal, size in calls:
-            (rows,), (tokens,) = queries.take(torch.arange(len(visible))), keys.take(gathered)
+            (rows,), (tokens,) = (
+                queries.take(torch.arange(len(visible))),
+                keys.take(gathered[pack.segments.row.key_rows]),
+            )
             for own, theirs in zip(rows.split(queries.lengths), tokens.split(keys.lengths), strict=True):
                 for place, row in enumerate(own.tolist()):
                     visible[row] += theirs[: len(theirs) - len(own) + place + 1 if causal else None].tolist()[
@@ -134,3 +137,4 @@ def test_context_ranks_share_a_pack_and_each_token_keeps_its_keys(groups, ranks,
     whole = {c[i]: p + c[:i] for p, completions in sequences for c in completions for i in range(len(c))}
     assert seen == {target: before[-(window or 0) :] for target, before in whole.items()}
     assert (sum(pack.own.int() for pack in shares) == 1).all()
+    assert sum(len(pack.segments.row.chunks) for pack in shares) < 2 * ranks

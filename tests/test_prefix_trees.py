@@ -70,8 +70,9 @@ def test_each_target_is_predicted_from_exactly_its_own_context(seed, ranks, wind
     expected = [list(enumerate(c + written[:n]))[-(window or 0) :] for c, written in turns for n in range(len(written))]
     for pack in shares:
         visible = [[] for _ in pack.token_ids]
+        read = gathered[pack.segments.row.key_rows] if ranks > 1 else gathered
         for queries, keys, causal, size in pack.segments.row.calls(window):
-            (rows,), (tokens,) = queries.take(torch.arange(len(visible))), keys.take(gathered)
+            (rows,), (tokens,) = queries.take(torch.arange(len(visible))), keys.take(read)
             for own, theirs in zip(rows.split(queries.lengths), tokens.split(keys.lengths), strict=True):
                 seen = list(map(tuple, theirs.tolist()))
                 for place, row in enumerate(own.tolist(), start=len(theirs) - len(own) + 1):

@@ -2,7 +2,8 @@
 
 One causal call lets every node or trunk of the prefix tree attend to itself. In one more for each depth, the other
 tokens below a node attend to it together, so no key is copied. The calls are merged exactly by their softmax sums.
-Context parallelism puts an all-gather of the keys and values before that, and adds a call for each cut sequence.
+Context parallelism puts an all-gather of the keys and values before that, of which a rank keeps those that it reads,
+and adds a call for each cut sequence.
 A sliding window takes a single call, with a copy of the few keys that each sequence reaches back to.
 """
 
@@ -15,9 +16,9 @@ from torch import Tensor
 
 from megatron_grpo.model.families.parts.attention import Attention
 from megatron_grpo.model.layers.elementwise import Rotation, fused
-from megatron_grpo.model.layers.varlen import kernel_for
+from megatron_grpo.model.layers.varlen import SoftmaxAttention, kernel_for
 from megatron_grpo.model.packing.pack import Segments
-from megatron_grpo.model.packing.row import Call, Sequences
+from megatron_grpo.model.packing.row import Call, Row, Sequences
 
 _FEW_CALLS = 4  # Over more, sums are kept in float32, or a deep tree would round them again and again.
 
@@ -29,7 +30,6 @@ class SharedPromptAttention(torch.nn.Module):
         if part.sinks:
             heads = part.heads // config.tensor_model_parallel_size
             self.sinks = torch.nn.Parameter(torch.empty(heads, dtype=config.params_dtype))
-        self._context = parallel_state.get_context_parallel_group() if config.context_parallel_size > 1 else None
 
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, attention_mask: None, packed_seq_params: Segments, **_: Any
@@ -39,13 +39,30 @@ class SharedPromptAttention(torch.nn.Module):
         query, key, value = query.squeeze(1), key.squeeze(1), value.squeeze(1)
         if part.rope in segments.rotations:
             query, key = (Rotation.apply(tensor, *segments.rotations[part.rope]) for tensor in (query, key))
-        if self._context:
-            both = torch.cat([key, value], dim=1)
-            key, value = tensor_parallel.gather_from_sequence_parallel_region(both, group=self._context).chunk(2, dim=1)
-        else:
+        key_rows = segments.row.key_rows
+        if key_rows is None:
             value = value.contiguous()  # As a view, it would keep the whole projection alive.
-        calls = segments.row.calls(part.window)
-        return _MergedAttention.apply(query, key, value, self.sinks, calls, part.scale).view(len(query), 1, -1)
+        else:
+            both = gather_context(torch.cat([key, value], dim=1))
+            key, value = both.index_select(0, key_rows).chunk(2, dim=1)
+        return attend(part, segments.row, query, key, value, self.sinks)
+
+
+def gather_context(values: Tensor) -> Tensor:
+    """[own tokens, ...] -> [all context ranks' tokens, ...]. The ranks' gradients for a token are added up."""
+    group = parallel_state.get_context_parallel_group()
+    return tensor_parallel.gather_from_sequence_parallel_region(values, group=group)
+
+
+def attend(
+    part: SoftmaxAttention, row: Row, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None = None
+) -> Tensor:
+    """This rank's queries [tokens, heads, size], and the keys and values that they read -> [tokens, 1, all values]."""
+    kernel = kernel_for(part, query.dtype, query.is_cuda)
+    output = _MergedAttention.apply(*kernel.padded(query, key, value), sinks, row.calls(part.window), kernel)
+    if output.shape[2] > value.shape[2]:
+        output = output[..., : value.shape[2]]
+    return output.reshape(len(query), 1, -1)
 
 
 class _MergedAttention(torch.autograd.Function):
@@ -53,9 +70,8 @@ class _MergedAttention(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, calls: list[Call], scale: float
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, calls: list[Call], kernel: Any
     ) -> Tensor:
-        kernel = kernel_for(query, scale)
         results = (kernel.forward(call, *call.queries.take(query), *call.keys.take(key, value)) for call in calls)
         output, log_sums = next(results)
         output = output.float() if len(calls) > _FEW_CALLS else output

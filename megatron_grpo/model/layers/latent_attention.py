@@ -1,17 +1,21 @@
 """DeepSeek's multi-head latent attention, over the same core attention as any other.
 
 megatron-core's own takes its rotary angles from a sequence's length, where a pack has a position for each token.
+
+Context ranks trade the latent, which for DeepSeek-V3 is 576 numbers a token where its keys and values are 40,960. Each
+then expands the tokens that it attends to, so a token's keys may be computed on several ranks. Their gradients for
+`linear_kv` and its adapter add up like those of any other tokens.
 """
 
 from typing import Any
 
 import torch
-import torch.nn.functional as F
+from megatron.core import parallel_state
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
-from megatron_grpo.model.families.parts.attention import Attention, LatentAttention
-from megatron_grpo.model.layers.attention import SharedPromptAttention
+from megatron_grpo.model.families.parts.attention import LatentAttention
+from megatron_grpo.model.layers.attention import attend, gather_context
 from megatron_grpo.model.layers.elementwise import RMSNorm, Rotation
 from megatron_grpo.model.layers.linear import ReplicatedLinear, column_parallel, row_parallel, to_tensor_ranks
 from megatron_grpo.model.packing.pack import Segments
@@ -30,9 +34,6 @@ class LatentSelfAttention(torch.nn.Module):
         self.kv_down = ReplicatedLinear(config, hidden, part.kv_rank + part.rope.rope_dim)
         self.kv_norm = RMSNorm(config, part.kv_rank, _EPSILON)
         self.linear_kv = column_parallel(config, part.kv_rank, part.heads * (part.plain_dim + part.value_dim))
-        self._width = max(part.head_dim, part.value_dim)  # The kernels take one size for keys and values.
-        core = Attention(heads=part.heads, kv_heads=part.heads, head_dim=self._width, scale=part.scale)
-        self.core_attention = SharedPromptAttention(core, config)
         self.linear_proj = row_parallel(config, part.heads * part.value_dim, hidden)
 
     def forward(self, hidden: Tensor, packed_seq_params: Segments, **_: Any) -> tuple[Tensor, None]:
@@ -41,9 +42,6 @@ class LatentSelfAttention(torch.nn.Module):
         query = self.linear_q(self.q_norm(self.q_down(hidden)) if part.query_rank else hidden)[0]
         plain_query, rotary_query = query.view(len(query), -1, part.head_dim).split([part.plain_dim, rope_dim], 2)
         latent, rotary_key = self.kv_down(hidden).split([part.kv_rank, rope_dim], 2)
-        both = self.linear_kv(self.kv_norm(latent))[0].view(*plain_query.shape[:2], -1)
-        plain_key, value = both.split([part.plain_dim, part.value_dim], 2)
-        rotary_key = to_tensor_ranks(rotary_key, gather=self._sequence_parallel)
 
         def turned(values: Tensor) -> Tensor:
             if part.interleaved:  # Queries and keys are reordered alike, which leaves their products as they are.
@@ -51,9 +49,29 @@ class LatentSelfAttention(torch.nn.Module):
             return Rotation.apply(values, *packed_seq_params.rotations[part.rope])
 
         query = torch.cat([plain_query, turned(rotary_query)], 2)
-        key = torch.cat([plain_key, turned(rotary_key).expand_as(rotary_query)], 2)
-        inputs = (
-            F.pad(x, (0, self._width - x.shape[2])) if x.shape[2] < self._width else x for x in (query, key, value)
-        )
-        output = self.core_attention(*(x.unsqueeze(1) for x in inputs), None, packed_seq_params)
-        return self.linear_proj(output.unflatten(2, (-1, self._width))[..., : part.value_dim].flatten(2))
+        latent = self.kv_norm(latent)
+        rotary_key = turned(to_tensor_ranks(rotary_key, gather=self._sequence_parallel))
+        row = packed_seq_params.row
+        if row.key_rows is not None:
+            latent, rotary_key = self._from_context_ranks(latent, rotary_key, row.key_rows)
+
+        heads = query.shape[1]
+        both = self.linear_kv(latent)[0].view(len(rotary_key), heads, -1)
+        plain_key, value = both.split([part.plain_dim, part.value_dim], 2)
+        key = torch.cat([plain_key, rotary_key.expand(-1, heads, -1)], 2)
+        value = value.contiguous()  # As a view, it would keep the whole projection alive.
+        return self.linear_proj(attend(part, row, query, key, value))
+
+    def _from_context_ranks(self, latent: Tensor, rotary_key: Tensor, key_rows: Tensor) -> tuple[Tensor, Tensor]:
+        """[tokens, 1, size] each, for this context rank's own tokens -> the same for the tokens that it attends to.
+
+        With sequence parallelism, the latent comes and goes as this tensor rank's share of them, as `linear_kv` wants.
+        """
+        latent_rows = key_rows
+        if self._sequence_parallel:
+            latent = to_tensor_ranks(latent, gather=True)
+            group = parallel_state.get_tensor_model_parallel_group()
+            latent_rows = key_rows.chunk(group.size())[group.rank()]
+        both = gather_context(torch.cat([latent, rotary_key], 2))
+        latent, rotary_key = both.split([latent.shape[2], rotary_key.shape[2]], 2)
+        return latent.index_select(0, latent_rows), rotary_key.index_select(0, key_rows)

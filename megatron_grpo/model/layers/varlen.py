@@ -5,33 +5,116 @@ query's scores is [tokens, heads] in float32. A backward pass takes the output a
 keys, also where the call covers only some of them, and then gives exactly that call's share of the gradients.
 """
 
+import functools
+import importlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from megatron_grpo.model.families.parts.attention import Attention, LatentAttention
 from megatron_grpo.model.packing.row import Call
 
+SoftmaxAttention = Attention | LatentAttention
 _aten = torch.ops.aten
 
+flash3_parts: set[SoftmaxAttention] = set()
+"""The kinds of layers for which FlashAttention-3 has passed its trial. `attention_choice` sets them at start-up."""
 
-def kernel_for(query: Tensor, scale: float | None) -> Any:
-    """A kernel whose `forward` and `backward` take one call's tensors."""
-    if not query.is_cuda:
-        return _Cpu(scale)
-    fits = query.dtype == torch.bfloat16 and query.shape[2] % 8 == 0 and query.shape[2] <= 256
-    return (_Flash if fits and torch.cuda.get_device_capability() >= (8, 0) else _MemoryEfficient)(scale)
+
+def kernel_for(part: SoftmaxAttention, dtype: torch.dtype, on_gpu: bool) -> Any:
+    """A kernel whose `forward` and `backward` take one call's tensors. It is the same with gradients and without."""
+    kernel = plain_kernel_for(part, dtype, on_gpu)
+    if isinstance(kernel, Flash2) and part in flash3_parts:
+        return Flash3(part.scale)
+    return kernel
+
+
+def plain_kernel_for(part: SoftmaxAttention, dtype: torch.dtype, on_gpu: bool) -> Any:
+    """The best of those that come with torch."""
+    if not on_gpu:
+        return _Cpu(part.scale)
+    width = max(head_sizes(part))
+    fits = dtype == torch.bfloat16 and width % 8 == 0 and width <= 256  # These are FlashAttention-3's limits too.
+    if fits and torch.cuda.get_device_capability() >= (8, 0):
+        return Flash2(part.scale)
+    return _MemoryEfficient(part.scale)
+
+
+def head_sizes(part: SoftmaxAttention) -> tuple[int, int]:
+    """The size of a head's query and key, and that of its value."""
+    return part.head_dim, part.value_dim if isinstance(part, LatentAttention) else part.head_dim
+
+
+def pad_heads(values: Tensor, width: int) -> Tensor:
+    """[tokens, heads, size] -> [tokens, heads, width], with zeros."""
+    missing = width - values.shape[2]
+    return F.pad(values, (0, missing)) if missing else values
 
 
 @dataclass
 class _Kernel:
+    name: ClassVar[str]
     scale: float | None
 
+    def padded(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+        """With heads of the sizes that this kernel takes. Most take only one size for keys and values."""
+        width = max(key.shape[2], value.shape[2])
+        return [pad_heads(each, width) for each in (query, key, value)]
 
-class _Flash(_Kernel):
+
+class Flash3(_Kernel):
+    """FlashAttention-3 for Hopper, from the package flash-attn-3, by the operators that torch's own adapter calls.
+
+    That adapter would replace the kernel for the whole process, which leaves none to compare with or fall back on.
+    """
+
+    name = "FlashAttention-3"
+
+    def padded(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+        """It also takes values narrower than the keys, in a range around DeepSeek's sizes of 192 and 128."""
+        if 128 < key.shape[2] <= 192 and 96 < value.shape[2] <= 128 and value.shape[2] % 8 == 0:
+            return [query, key, value]
+        return super().padded(query, key, value)
+
+    def forward(self, call: Call, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        # By default it may split the keys, as suits decoding, and keep a float32 output for each split.
+        output, log_sums, *_ = _flash3_operators().fwd(query, key, value, num_splits=1, **self._options(call))
+        return output, log_sums.T
+
+    def backward(self, call: Call, grad: Tensor, query: Tensor, key: Tensor, value: Tensor, *results: Tensor) -> Any:
+        output, log_sums = results
+        log_sums = log_sums.T.contiguous()  # The kernel does not read this one's strides.
+        gradients = [each.new_empty(each.shape) for each in (query, key, value)]
+        _flash3_operators().bwd(grad, query, key, value, output, log_sums, *gradients, **self._options(call))
+        return gradients
+
+    def _options(self, call: Call) -> dict[str, Any]:
+        """Its causal mask lines up the last query with the last key. Its window does not count the query's own key."""
+        return {
+            "cu_seqlens_q": call.queries.bounds,
+            "cu_seqlens_k": call.keys.bounds,
+            "max_seqlen_q": max(call.queries.lengths),
+            "max_seqlen_k": max(call.keys.lengths),
+            "softmax_scale": self.scale,
+            "is_causal": call.causal,
+            "window_size_left": call.window - 1 if call.window else -1,
+        }
+
+
+@functools.cache
+def _flash3_operators() -> Any:
+    importlib.import_module("flash_attn_3._C")  # This registers them.
+    return torch.ops.flash_attn_3
+
+
+class Flash2(_Kernel):
     """torch's FlashAttention."""
+
+    name = "FlashAttention-2"
 
     def forward(self, call: Call, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         layout, options = self._layout(call), self._options(call)
@@ -57,6 +140,8 @@ class _Flash(_Kernel):
 
 class _MemoryEfficient(_Kernel):
     """torch's kernel for float32 and for older cards. It needs a key for each head, and pads the log-sum-exp."""
+
+    name = "torch's memory-efficient kernel"
 
     def forward(self, call: Call, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         inputs = *self._widened(query, key, value), None, *self._layout(call), 0.0, self._mask(call), True
@@ -95,6 +180,8 @@ class _MemoryEfficient(_Kernel):
 
 class _Cpu(_Kernel):
     """torch's CPU kernel takes one sequence at a time, as [1, heads, tokens, ...]."""
+
+    name = "torch"
 
     def forward(self, call: Call, query: Tensor, key: Tensor, value: Tensor) -> Any:
         sequences = zip(self._split(call, [query], [key, value], []), self._options(call, query), strict=True)

@@ -78,10 +78,10 @@ def build_pack(groups: Sequence[Packed], alignment: int, device: torch.device, r
     completions = [each for _, own, *_ in groups for each in own]
     targets = np.concatenate([NO_IDS, *(each.token_ids for each in completions)], dtype=np.int64)
 
-    row = Row([*spans.values(), Span((), range(start, tokens))], device, rank, ranks)
+    row = Row([*spans.values(), Span((), range(start, tokens))], device, rank, ranks, alignment // ranks)
+    own_rows = np.concatenate([np.arange(chunk.start, chunk.stop) for chunk in row.chunks])
     place = np.full(tokens, -1)
-    for number, chunk in enumerate(row.chunks):
-        place[chunk.start : chunk.stop] = np.arange(number * len(chunk), (number + 1) * len(chunk))
+    place[own_rows] = np.arange(len(own_rows))
     local = place.take(np.concatenate(rows))
     own = local >= 0
     inputs = np.concatenate([table[:, chunk.start : chunk.stop] for chunk in row.chunks], axis=1)

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from megatron_grpo.model.packing.context import equal_shares
+
 # For each of several sequences, the runs of the row's tokens that make it up.
 _Runs = list[list[range]]
 
@@ -60,7 +62,7 @@ class Call(NamedTuple):
 
     queries: Sequences
     keys: Sequences
-    """Among all context ranks' tokens, as an all-gather leaves them."""
+    """Among this rank's tokens, or with several context ranks among `Row.key_rows`."""
     causal: bool
     window: int | None = None
     """With a window, the keys may begin before the queries, and only then may a key stand in several sequences."""
@@ -84,17 +86,28 @@ class Recurrence(NamedTuple):
 
 
 class Row:
-    """With several context ranks, the row is cut into twice as many chunks.
+    """One context rank's view of a row, in which all ranks have as many tokens and about as much attention."""
 
-    Each rank takes an early and a late one, as late tokens have more keys to attend to.
-    """
-
-    def __init__(self, spans: list[Span], device: torch.device, rank: int, ranks: int) -> None:
-        self._spans, self._device, tokens = [span for span in spans if span.tokens], device, spans[-1].tokens.stop
-        size, shares = tokens // (2 * ranks), [[range(tokens)]]
+    def __init__(self, spans: list[Span], device: torch.device, rank: int, ranks: int, key_multiple: int = 1) -> None:
+        self._spans = [span for span in spans if span.tokens]
+        self._device = device
+        tokens = spans[-1].tokens.stop
+        shares = [[range(tokens)]]
         if ranks > 1:
-            shares = [[range(i * size, (i + 1) * size) for i in (r, 2 * ranks - 1 - r)] for r in range(ranks)]
-        self.chunks, self._gathered = shares[rank], [chunk for share in shares for chunk in share]
+            positions = np.concatenate([span.position + np.arange(len(span.tokens)) for span in self._spans])
+            shares = equal_shares(positions + 1, ranks)
+        self.chunks = shares[rank]
+        """The runs of the row that are this rank's tokens, in order."""
+        self._gathered = [chunk for share in shares for chunk in share]
+        self._key_runs = self._read_runs()
+        self.key_rows: Tensor | None = None
+        """With several context ranks, the tokens that this one attends to, as places in an all-gather of all tokens.
+
+        They are in the row's order, and padded to `key_multiple` with a token that no call reads.
+        """
+        if ranks > 1:
+            rows = self._gathered_places()[_indices(self._key_runs)]
+            self.key_rows = to_device(device, np.pad(rows, (0, -len(rows) % key_multiple), mode="edge"))
         self.tokens = tokens
         self._longest = max(span.position + len(span.tokens) for span in spans)
         self._calls: dict[int | None, list[Call]] = {None: self._whole_calls()}
@@ -112,6 +125,27 @@ class Row:
         if reach not in self._recurrences:
             self._recurrences[reach] = self._recurrence(reach)
         return self._recurrences[reach]
+
+    def _read_runs(self) -> list[range]:
+        """The runs of the row that this rank's tokens attend to, in order."""
+        wanted = set[range]()
+        for span, own in self._segments():
+            wanted.update(span.prefix)
+            wanted.add(range(span.tokens.start, own.stop))
+        runs: list[range] = []
+        for run in sorted(wanted, key=lambda run: run.start):
+            if runs and run.start <= runs[-1].stop:
+                runs[-1] = range(runs[-1].start, max(runs[-1].stop, run.stop))
+            else:
+                runs.append(run)
+        return runs
+
+    def _gathered_places(self) -> np.ndarray:
+        """[tokens] Where each of the row's tokens stands after an all-gather over the context ranks."""
+        rows = _indices(self._gathered)
+        places = np.empty_like(rows)
+        places[rows] = np.arange(len(rows))
+        return places
 
     def _trunks(self) -> list[Span]:
         """The spans, of which one with children is joined to its parent if it stands right after it."""
@@ -151,11 +185,14 @@ class Row:
         return self._call([[own] for _, own in pieces], keys, True)._replace(window=window)
 
     def _call(self, queries: _Runs, keys: _Runs, causal: bool) -> Call:
-        return Call(self._sequences(queries, self.chunks), self._sequences(keys, self._gathered), causal)
+        return Call(self._sequences(queries, self.chunks), self._sequences(keys, self._key_runs), causal)
 
     def _sequences(self, runs: _Runs, chunks: list[range]) -> Sequences:
-        """Find runs of the row's tokens among these equal chunks of it, laid end to end."""
-        shifts = sorted((chunk.start, chunk.stop, n * len(chunk) - chunk.start) for n, chunk in enumerate(chunks))
+        """Find runs of the row's tokens among these rising chunks of it, laid end to end."""
+        offsets = itertools.accumulate(map(len, chunks), initial=0)
+        shifts = [
+            (chunk.start, chunk.stop, offset - chunk.start) for chunk, offset in zip(chunks, offsets, strict=False)
+        ]
         pieces = itertools.product(itertools.chain(*runs), shifts)
         found = [(max(run.start, start) + shift, min(run.stop, stop) + shift) for run, (start, stop, shift) in pieces]
         found, lengths = [(low, high) for low, high in found if low < high], [sum(map(len, each)) for each in runs]
@@ -166,7 +203,7 @@ class Row:
         return Sequences(to_device(self._device, rows), lengths, bounds)
 
     def _recurrence(self, reach: int) -> Recurrence:
-        place = np.concatenate([np.arange(chunk.start, chunk.stop) for chunk in self._gathered]).argsort()
+        place = self._gathered_places()
         spans = sorted(self._spans, key=lambda span: len(span.prefix))
         inputs, outputs, filled = [], [], 0
         for span in spans:
@@ -187,6 +224,10 @@ class Row:
             to_device(self._device, x) for x in (reads, starts, order, order.argsort())
         )
         return Recurrence(reading, beginning, ordered, inverse, levels, parents)
+
+
+def _indices(runs: list[range]) -> np.ndarray:
+    return np.concatenate([np.arange(run.start, run.stop) for run in runs])
 
 
 def to_device(device: torch.device, values: np.ndarray) -> Tensor:

@@ -1,11 +1,16 @@
-"""CPU kernels for torch's variable-length attention operators, from the formulas.
+"""CPU kernels for torch's variable-length attention operators and for FlashAttention-3's, from the formulas.
 
 The dispatcher holds the calls to the operators' schemas, and torch's meta kernels give the shapes of the results.
 """
 
+import importlib.machinery
+import importlib.util
 import itertools
+import sys
 
 import torch
+
+from stand_in import cuda
 
 aten = torch.ops.aten
 _LIBRARY = torch.library.Library("aten", "IMPL")
@@ -36,7 +41,7 @@ def _sequences(query, key, value, bounds, longest, causal, scale):
 def _forward(query, key, value, *layout):
     """The output, and each sequence's log-sum-exp [heads, queries]."""
     wide = value.float().repeat_interleave(query.shape[1] // value.shape[1], 1)
-    output, sums = torch.empty_like(query), []
+    output, sums = query.new_empty(*query.shape[:2], value.shape[2]), []
     for queries, keys, scores in _sequences(query, key, value, *layout):
         output[queries] = torch.einsum("hqk,khd->qhd", scores.softmax(2), wide[keys])
         sums.append(scores.logsumexp(2))
@@ -81,6 +86,7 @@ def _empty_results(operator, *arguments):
 def _flash_forward(*arguments, **options):
     query, key, value, *bounds, longest_query, longest_key, dropout, causal, debug = arguments
     assert query.dtype == torch.bfloat16 and query.shape[2] % 8 == 0 and not dropout and not debug
+    assert query.shape[2] == key.shape[2] == value.shape[2] <= 256
     _, log_sums, *rest = _empty_results(aten._flash_attention_forward, *arguments)
     output, sums = _forward(
         query, key, value, bounds, (longest_query, longest_key), *_flash_options(query, causal, **options)
@@ -130,3 +136,96 @@ def _efficient_backward(grad, query, key, value, bias, output, *arguments, **opt
     inputs = (each[0] for each in (grad, query, key, value, output))
     layout = bounds, (longest_query, longest_key), *_efficient_options(query, mask, **options)
     return *(each[None] for each in _backward(*inputs, log_sums, *layout)), None
+
+
+# FlashAttention-3 3.0.0. These are the arguments that the product gives, so the dispatcher refuses any other.
+_FLASH3_OPTIONS = (
+    "Tensor? cu_seqlens_q=None, Tensor? cu_seqlens_k=None, int? max_seqlen_q=None, int? max_seqlen_k=None, "
+    "float? softmax_scale=None, bool is_causal=False, int window_size_left=-1"
+)
+_FLASH3_SCHEMAS = [
+    f"fwd(Tensor q, Tensor k, Tensor v, *, {_FLASH3_OPTIONS}, int num_splits=0) -> (Tensor, Tensor, Tensor, Tensor)",
+    "bwd(Tensor dout, Tensor q, Tensor k, Tensor v, Tensor out, Tensor softmax_lse, "
+    f"Tensor(a!)? dq=None, Tensor(b!)? dk=None, Tensor(c!)? dv=None, *, {_FLASH3_OPTIONS}) -> ()",
+]
+_FLASH3 = torch.library.Library("flash_attn_3", "FRAGMENT")
+
+
+def _check_flash3(given, *others):
+    """What `mha_fwd` and `mha_bwd` check, and the alignment to 16 bytes that Hopper's tensor copies need."""
+    query, key, value = given["q"], given["k"], given["v"]
+    assert cuda.get_device_capability()[0] == 9
+    for each in (query, key, value, *others):
+        assert each.dtype == torch.bfloat16 and each.dim() == 3 and each.stride(2) == 1
+        assert each.storage_offset() % 8 == each.stride(0) % 8 == each.stride(1) % 8 == 0
+    size, value_size = query.shape[2], value.shape[2]
+    assert size % 8 == value_size % 8 == 0 and size <= 256
+    assert size == value_size or (128 < size <= 192 and 96 < value_size <= 128)
+    assert key.shape == (*value.shape[:2], size) and query.shape[1] % key.shape[1] == 0
+    for bounds in (given["cu_seqlens_q"], given["cu_seqlens_k"]):
+        assert bounds.dtype == torch.int32 and bounds.is_contiguous() and len(bounds) == len(given["cu_seqlens_q"])
+
+
+def _flash3_layout(given):
+    """Its causal mask ends at the last key, and a window that reaches over the longest keys is dropped."""
+    longest, left = (given["max_seqlen_q"], given["max_seqlen_k"]), given["window_size_left"]
+    assert given["is_causal"] or left == -1, "this window would be open to the right"
+    window = left + 1 if 0 <= left < longest[1] - 1 else longest[1]
+    scale = given["softmax_scale"] or given["q"].shape[2] ** -0.5
+    return (given["cu_seqlens_q"], given["cu_seqlens_k"]), longest, given["is_causal"] and window, scale
+
+
+def flash3_forward(given):
+    query, key, value = given["q"], given["k"], given["v"]
+    _check_flash3(given)
+    if query.is_meta:
+        output = query.new_empty(*query.shape[:2], value.shape[2])
+        log_sums = query.new_empty(query.shape[1], len(query), dtype=torch.float32)
+    else:
+        output, sums = _forward(query, key, value, *_flash3_layout(given))
+        log_sums = torch.cat(sums, 1)
+    return output, log_sums, None, None
+
+
+def flash3_backward(given):
+    """It writes into the gradients that it is given, and reads the log-sum-exp as if it were contiguous."""
+    grad, query, key, value, output, log_sums = (given[name] for name in ("dout", "q", "k", "v", "out", "softmax_lse"))
+    gradients = given["dq"], given["dk"], given["dv"]
+    _check_flash3(given, grad, output, *gradients)
+    assert grad.shape == output.shape == (*query.shape[:2], value.shape[2])
+    assert [each.shape for each in gradients] == [query.shape, key.shape, value.shape]
+    assert log_sums.dtype == torch.float32 and log_sums.is_contiguous() and log_sums.T.shape == query.shape[:2]
+    if not query.is_meta:
+        sums = log_sums.split(given["cu_seqlens_q"].diff().tolist(), 1)
+        found = _backward(grad, query, key, value, output, sums, *_flash3_layout(given))
+        for gradient, values in zip(gradients, found, strict=True):
+            gradient.copy_(values)
+
+
+def _register_flash3(name, kernel):
+    """`kernel` takes the operator's arguments by name. The real schema serves too, where the package came first."""
+    schema = getattr(torch.ops.flash_attn_3, name).default._schema
+
+    def call(*arguments, **options):
+        given = {each.name: each.default_value for each in schema.arguments}
+        given |= dict(zip(given, arguments, strict=False)) | options
+        return kernel(given) or (None,) * len(schema.returns) or None
+
+    for device in ("CPU", "Meta"):
+        _FLASH3.impl(name, call, device)
+
+
+def _install_flash3():
+    """Pose as the package, unless the rehearsal is without it."""
+    if "flash_attn_3" not in sys.modules:
+        for name in ("flash_attn_3", "flash_attn_3._C"):
+            spec = importlib.machinery.ModuleSpec(name, None, is_package=name == "flash_attn_3")
+            sys.modules[name] = importlib.util.module_from_spec(spec)
+    if not hasattr(torch.ops.flash_attn_3, "fwd"):
+        for schema in _FLASH3_SCHEMAS:
+            _FLASH3.define(schema)
+    _register_flash3("fwd", flash3_forward)
+    _register_flash3("bwd", flash3_backward)
+
+
+_install_flash3()
