@@ -5,7 +5,9 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
 from megatron_grpo.launch.job import Job
@@ -19,7 +21,6 @@ from megatron_grpo.objective.advantages import completion_advantages
 from megatron_grpo.objective.base import Metrics, Objective, Unit, Update
 from megatron_grpo.objective.inputs import LossInputs
 from megatron_grpo.parallel.world import World
-from megatron_grpo.rollout.delivery import deliver
 from megatron_grpo.rollout.records import Batch, Completion, Group
 
 
@@ -34,6 +35,15 @@ class Minibatch:
     """Of a forward pass on all ranks together: over those micro-batches, and over all."""
     microbatches: list[Microbatch] = field(default_factory=list)
     inputs: list[LossInputs] = field(default_factory=list)
+
+
+class _GroupPart(NamedTuple):
+    """As much of a group as one data rank trains on."""
+
+    group: Group
+    """Without its completions."""
+    completions: dict[int, Completion]
+    """By their place in the whole group."""
 
 
 def build_minibatches(
@@ -72,8 +82,8 @@ def build_minibatches(
         minibatches.append(Minibatch(update, len(first[0]), flops))
         all_units |= units
 
-    needs = [{item.group for plan in plans for part in plan[rank] for item in part} for rank in range(ranks)]
-    groups = deliver(world, batch.held, [needs[rank] for rank in world.all_gather_object(model.data_rank, int)])
+    needs = [[item for plan in plans for part in plan[rank] for item in part] for rank in range(ranks)]
+    groups = _fetch(batch.held, needs, all_units, world, model.data_rank)
     for minibatch, plan in zip(minibatches, plans, strict=True):
         for part in plan[model.data_rank]:
             microbatch, inputs = _assemble(part, all_units, groups, job, model)
@@ -89,7 +99,8 @@ def pack_probes(groups: Sequence[Group], job: Job, model: ShardedModel) -> list[
         lengths = [len(each.token_ids) for each in group.completions]
         units |= _items(index, len(group.prompt_ids), lengths, ({member: 0.0} for member in range(len(lengths))))
     parts = _plan(list(units), job)[model.data_rank]
-    return [_assemble(part, units, dict(enumerate(groups)), job, model) for part in parts]
+    whole = {index: _group_part(group, range(len(group.completions))) for index, group in enumerate(groups)}
+    return [_assemble(part, units, whole, job, model) for part in parts]
 
 
 def total_metrics(parts: Iterable[Metrics], model: ShardedModel, world: World) -> dict[str, float]:
@@ -98,6 +109,31 @@ def total_metrics(parts: Iterable[Metrics], model: ShardedModel, world: World) -
     for part in parts if model.reports else ():
         sums.update({name: float(values.sum()) for name, values in part.items()})
     return world.all_reduce(dict(sums))
+
+
+def _fetch(
+    held: Mapping[int, Group], needs: list[list[Item]], units: Mapping[Item, Unit], world: World, data_rank: int
+) -> dict[int, _GroupPart]:
+    """One all-to-all, in which each rank gets the completions in `needs[its data rank]`, with their prompts.
+
+    Under expert parallelism a group is spread over many data ranks, so whole groups would be several times as large.
+    """
+    outgoing = []
+    for items in needs:
+        parts = {}
+        for run in by_group(items):
+            index = run[0].group
+            if index in held:
+                parts[index] = _group_part(held[index], [member for item in run for member in units[item]])
+        outgoing.append(parts)
+    data_ranks = world.all_gather_object(data_rank, int)
+    received = world.all_to_all_object([outgoing[rank] for rank in data_ranks], dict[int, _GroupPart])
+    return {index: part for parts in received for index, part in parts.items()}
+
+
+def _group_part(group: Group, members: Iterable[int]) -> _GroupPart:
+    completions = {member: group.completions[member] for member in members}
+    return _GroupPart(msgspec.structs.replace(group, completions=[]), completions)
 
 
 def _items(
@@ -114,12 +150,12 @@ def _packed(group: Group, completions: Sequence[Completion], stem: int, job: Job
 
 
 def _assemble(
-    part: Sequence[Item], units: Mapping[Item, Unit], groups: Mapping[int, Group], job: Job, model: ShardedModel
+    part: Sequence[Item], units: Mapping[Item, Unit], groups: Mapping[int, _GroupPart], job: Job, model: ShardedModel
 ) -> tuple[Microbatch, LossInputs]:
     microbatch, rows = [], []
     for run in by_group(part):
-        group = groups[run[0].group]
-        own = [(group, group.completions[m], advantage) for item in run for m, advantage in units[item].items()]
+        group, completions = groups[run[0].group]
+        own = [(group, completions[m], advantage) for item in run for m, advantage in units[item].items()]
         microbatch.append(_packed(group, [completion for _, completion, _ in own], run[0].stem, job))
         rows += own
     return microbatch, LossInputs(rows, job.config.advantage, model.device)

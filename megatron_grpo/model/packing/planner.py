@@ -12,6 +12,8 @@ from megatron_grpo.config.model import ParallelConfig
 
 _FP8_TOKENS = {None: 1, "delayed": 16, "tensorwise": 16, "mxfp8": 32, "blockwise": 128}
 _RESOLUTION = 0.01  # of a token's cost
+_ENOUGH_TO_MATCH = 16  # micro-batches on each rank
+_OVERHEAD = 512  # What one more micro-batch is taken to cost, in tokens.
 
 
 class Item(NamedTuple):
@@ -57,8 +59,7 @@ def _runs(items: Sequence[Item]) -> list[tuple[int, int]]:
 
 def pack_alignment(parallel: ParallelConfig, fp8: str | None) -> int:
     """What a pack's tokens must be a multiple of, so that every rank gets an equal share that suits the FP8 recipe."""
-    each = (parallel.tensor if parallel.sequence else 1) * _FP8_TOKENS[fp8]
-    return parallel.context * math.lcm(each, 2 if parallel.context > 1 else 1)
+    return parallel.context * (parallel.tensor if parallel.sequence else 1) * _FP8_TOKENS[fp8]
 
 
 def work(items: Sequence[Item], span: float) -> float:
@@ -67,26 +68,73 @@ def work(items: Sequence[Item], span: float) -> float:
 
 
 def plan_microbatches(
-    items: Sequence[Item], ranks: int, budget: int, multiple: int = 1, span: float = math.inf
+    items: Sequence[Item], ranks: int, budget: int, multiple: int = 1, span: float = math.inf, lockstep: int = 1
 ) -> list[list[list[Item]]]:
     """Each data rank's micro-batches, of about equal cost, so that neither ranks nor stages wait long.
 
     All ranks get the same number, a multiple of `multiple`, so none waits in a collective
     for another. Where there is too little to go round, some are empty.
+    Each run of `lockstep` ranks meets at every layer, so their micro-batches are also matched one by one.
     """
     shares = [_pieces(share, budget, span) for share in _spread(items, ranks, span)]
     sized = [[(token_count(piece), work(piece, span), piece) for piece in pieces] for pieces in shares]
     count = -(-max(1, *(len(_first_fit(pieces, budget)) for pieces in sized)) // multiple) * multiple
-    return [_split_up(_level(pieces, budget, count), count, span) for pieces in sized]
+    if lockstep == 1:
+        return [_split_up(_level(pieces, budget, count), count, span) for pieces in sized]
+
+    # A few large micro-batches are hard to match, so some more are tried.
+    levelled = [batch for pieces in sized for batch in _level(pieces, budget, count)]
+    most = max(count, min(2 * count, _ENOUGH_TO_MATCH))
+    deals = []
+    for tried in range(count, most + 1, multiple):
+        batches = _split_up(levelled, tried * ranks, span)
+        deals.append(_deal(batches, ranks, lockstep, span))
+    return min(deals, key=lambda plans: _lockstep_work(plans, lockstep, span))
 
 
 def plan_for_layout(
     items: Sequence[Item], parallel: ParallelConfig, fp8: str | None = None, span: float = math.inf
 ) -> list[list[list[Item]]]:
-    """`plan_microbatches` with the layout's data ranks, token budget and pipeline schedule."""
+    """`plan_microbatches` with the layout's data ranks, expert groups, token budget and pipeline schedule."""
     alignment, multiple = pack_alignment(parallel, fp8), parallel.pipeline if parallel.interleaving else 1
     budget = parallel.max_tokens_per_microbatch // alignment * alignment
-    return plan_microbatches(items, parallel.data or 1, budget, multiple, span)
+    return plan_microbatches(items, parallel.data or 1, budget, multiple, span, lockstep_ranks(parallel))
+
+
+def lockstep_ranks(parallel: ParallelConfig) -> int:
+    """How many neighbouring data ranks wait for each other at every layer, because they trade tokens with experts.
+
+    On each stage, megatron-core makes expert groups of consecutive ranks, and a data rank has tensor x context of them.
+    """
+    width = parallel.tensor * parallel.context
+    return math.gcd(math.lcm(parallel.expert, width) // width, parallel.data or 1)
+
+
+def _deal(batches: list[list[Item]], ranks: int, lockstep: int, span: float) -> list[list[list[Item]]]:
+    """Deal micro-batches in order of cost, so that the ranks of an expert group get like ones at the same time.
+
+    A round of `lockstep` micro-batches takes as long as its dearest. It goes to the group with the least work so far.
+    """
+    batches = sorted(batches, key=lambda batch: -work(batch, span))
+    count = len(batches) // ranks
+    plans: list[list[list[Item]]] = [[] for _ in range(ranks)]
+    groups = [(0.0, first) for first in range(0, ranks, lockstep)]  # a heap of each one's work and first rank
+    for start in range(0, len(batches), lockstep):
+        load, first = heapq.heappop(groups)
+        for rank, batch in enumerate(batches[start : start + lockstep], first):
+            plans[rank].append(batch)
+        if len(plans[first]) < count:
+            heapq.heappush(groups, (load + work(batches[start], span), first))
+    return plans
+
+
+def _lockstep_work(plans: list[list[list[Item]]], lockstep: int, span: float) -> float:
+    """The cost of the slowest expert group, in which each round of micro-batches takes as long as its dearest."""
+    totals = []
+    for first in range(0, len(plans), lockstep):
+        rounds = zip(*plans[first : first + lockstep], strict=True)
+        totals.append(sum(_OVERHEAD + max(work(batch, span) for batch in batches) for batches in rounds))
+    return max(totals)
 
 
 def _spread(items: Sequence[Item], parts: int, span: float) -> list[list[Item]]:
