@@ -151,7 +151,7 @@ def _attention(counter: Counter, direction: str, args: tuple[Any, ...], result: 
         widths = 3 * query.shape[2] + 2 * value.shape[2]
     flops = 2 * pairs * query.shape[1] * widths
     name = type(kernel).__name__.lstrip("_")
-    for_hopper = name not in ("Flash", "MemoryEfficient")
+    for_hopper = name not in ("Flash2", "MemoryEfficient")
     shape = (max(call.keys.lengths), query.shape[1], key.shape[1], query.shape[2])
     size = byte_count(tensors) + byte_count(result)
     seconds = max(flops / h100.attention_rate(for_hopper, direction, *shape), h100.memory_seconds(size))
