@@ -1,7 +1,6 @@
 """Estimated seconds on an H100 SXM, from the tables that NVIDIA's aiconfigurator has measured."""
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +19,8 @@ HOST_RATE = 64e9
 _FLOAT32_RATE = 45e12
 _FLASH_2_RATES = {"forward": 340e12, "backward": 300e12}
 _HOPPER_BACKWARD_RATE = 530e12
+# Assumed too: what a small collective of NCCL's takes longer across nodes.
+_NETWORK_LATENCY = 50e-6
 
 
 @functools.cache
@@ -30,10 +31,11 @@ def _table(name: str, columns: tuple[str, ...], **where: Any) -> np.ndarray:
     return np.stack([rows[column].to_numpy() for column in columns], axis=1).astype(float)
 
 
-def _nearest(name: str, shape: dict[str, float], others: Sequence[str] = (), **where: Any) -> np.ndarray:
+@functools.cache
+def _nearest(name: str, shape: tuple[tuple[str, float], ...], others: tuple[str, ...] = (), **where: Any) -> np.ndarray:
     """The rows whose shape is nearest on a log scale. Their columns: the shape's, the others, and the seconds."""
-    rows = _table(name, (*shape, *others, "latency"), **where)
-    wanted = np.maximum(1, list(shape.values()))
+    rows = _table(name, (*dict(shape), *others, "latency"), **where)
+    wanted = np.maximum(1, [size for _, size in shape])
     distances = np.abs(np.log(rows[:, : len(shape)] / wanted)).sum(axis=1)
     first = rows[distances.argmin(), : len(shape)]
     nearest = rows[(rows[:, : len(shape)] == first).all(axis=1)]
@@ -56,7 +58,7 @@ def product_seconds(m: int, n: int, k: int, dtype: str) -> float:
     """[m, k] times [k, n] in `float32`, `bfloat16`, `fp8` or `fp8_block`, at the rate of the nearest measured shape."""
     if dtype == "float32":
         return LAUNCH_SECONDS + 2 * m * n * k / _FLOAT32_RATE
-    rows = _nearest("gemm/vllm/0.24.0/gemm", {"m": m, "n": n, "k": k}, gemm_dtype=dtype)
+    rows = _nearest("gemm/vllm/0.24.0/gemm", (("m", m), ("n", n), ("k", k)), gemm_dtype=dtype)
     *measured, seconds = rows[0]
     return max(LAUNCH_SECONDS, float(seconds * m * n * k / np.prod(measured)))
 
@@ -70,7 +72,8 @@ def attention_rate(for_hopper: bool, direction: str, length: int, heads: int, kv
         return _HOPPER_BACKWARD_RATE
     shape = {"isl": length, "num_heads": heads, "num_key_value_heads": kv_heads, "head_dim": head_dim}
     where = {"kv_cache_dtype": "bfloat16", "window_size": 0, "batch_size": 1}
-    length, heads, _, head_dim, seconds = _nearest("attention/vllm/0.24.0/context_attention", shape, **where)[0]
+    rows = _nearest("attention/vllm/0.24.0/context_attention", tuple(shape.items()), **where)
+    length, heads, _, head_dim, seconds = rows[0]
     return float(2 * length * length * heads * head_dim / seconds)
 
 
@@ -78,6 +81,77 @@ def attention_rate(for_hopper: bool, direction: str, length: int, heads: int, kv
 def collective_seconds(operation: str, size: float, ranks: int, network_bytes: float) -> float:
     """`size` is the whole buffer's, and `network_bytes` what passes through this rank's network card."""
     where = {"op_name": operation, "nccl_dtype": "half"}
-    rows = _nearest("comm/nccl/2.29.2/nccl", {"num_gpus": ranks}, ["message_size"], **where)
+    rows = _nearest("comm/nccl/2.29.2/nccl", (("num_gpus", ranks),), ("message_size",), **where)
     in_node = _interpolate(rows[:, 1], rows[:, 2], size / 2)
     return max(in_node, network_bytes / NETWORK_RATE)
+
+
+def _by_batch_and_context(rows: np.ndarray, batch: int, context: int) -> float:
+    """From rows that end in batch size, context and seconds."""
+    batches = np.unique(rows[:, -3])
+    seconds = []
+    for measured in batches:
+        own = rows[rows[:, -3] == measured]
+        seconds.append(_interpolate(own[:, -2], own[:, -1], context))
+    return _interpolate(batches, np.array(seconds), batch)
+
+
+def decode_attention_seconds(batch: int, context: int, heads: int, kv_heads: int, head_dim: int) -> float:
+    shape = (("num_heads", heads), ("num_key_value_heads", kv_heads), ("head_dim", head_dim))
+    name = "attention/vllm/0.24.0/generation_attention"
+    rows = _nearest(name, shape, ("batch_size", "step"), kv_cache_dtype="bfloat16", window_size=0)
+    return _by_batch_and_context(rows, batch, context)
+
+
+def decode_latent_seconds(batch: int, context: int, heads: int, fp8: bool) -> float:
+    """DeepSeek-V3's latent attention, with its projections."""
+    where = {"kv_cache_dtype": "bfloat16", "gemm_type": "fp8_block" if fp8 else "bfloat16"}
+    rows = _nearest("mla/vllm/0.24.0/mla_generation_module", (("num_heads", heads),), ("batch_size", "step"), **where)
+    return _by_batch_and_context(rows, batch, context)
+
+
+def decode_experts_seconds(tokens: int, shape: tuple[int, int, int, int, int], fp8: bool) -> float:
+    """On the busiest rank, for tokens that have 8 experts each.
+
+    `shape` is the hidden size, the experts' width and number, and the ranks that split each expert and the set of them.
+    Decoding is bound by reading the weights, so a shape that was not measured takes the nearest one's time per byte.
+    """
+    columns = ("hidden_size", "inter_size", "num_experts", "moe_tp_size", "moe_ep_size")
+    wanted = tuple(zip(columns, shape, strict=True))
+    for dtype in ("fp8_block", "fp8", "fp8_block") if fp8 else ("bfloat16", "fp8_block"):
+        where = {"moe_dtype": dtype, "distribution": "power_law_1.01", "topk": 8}
+        rows = _nearest("moe/vllm/0.24.0/moe", wanted, ("num_tokens",), **where)
+        if tuple(rows[0, :5]) == shape:
+            break
+    size = np.prod(shape[:3]) / np.prod(shape[3:]) * (1 if fp8 else 2)
+    measured_size = rows[0, :3].prod() / rows[0, 3:5].prod() * (2 if dtype == "bfloat16" else 1)
+    return _interpolate(rows[:, -2], rows[:, -1], tokens) * float(size / measured_size)
+
+
+def decode_all_reduce_seconds(size: int, ranks: int) -> float:
+    """vLLM's own all-reduce, which works inside a node."""
+    if ranks == 1:
+        return 0.0
+    if ranks > NODE:
+        return _NETWORK_LATENCY + collective_seconds("all_reduce", size, ranks, 2 * size / NODE)
+    rows = _nearest(
+        "comm/vllm/0.24.0/custom_allreduce", (("num_gpus", ranks),), ("message_size",), backend="vllm_graph"
+    )
+    return _interpolate(rows[:, 1], rows[:, 2], size / 2)
+
+
+def decode_dispatch_seconds(tokens: float, hidden: int, ranks: int, deep_ep: bool) -> float:
+    """Each of `ranks` sends its tokens to their experts, and gets the results back.
+
+    DeepEP's low-latency kernels were measured on up to 8 nodes. Without it, vLLM gathers all tokens on every rank.
+    """
+    if not deep_ep:
+        size = 2 * tokens * ranks * hidden
+        far = ranks > NODE
+        one_way = collective_seconds("all_gather", size, ranks, far * size / NODE) + far * _NETWORK_LATENCY
+        return 2 * one_way
+    columns = ("node_num", "num_token", "dispatch_avg_t_us", "combine_avg_t_us")
+    rows = _table("comm/sglang/0.5.6.post2/wideep_deepep_ll", columns, num_experts=256, hidden_size=7168)
+    nodes = min(rows[:, 0], key=lambda measured: abs(measured - ranks / NODE))
+    rows = rows[rows[:, 0] == nodes]
+    return _interpolate(rows[:, 1], (rows[:, 2] + rows[:, 3]) / 1e6, tokens * hidden / 7168)

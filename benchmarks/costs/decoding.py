@@ -1,0 +1,70 @@
+"""The estimated GPU time of one of the engine's decode steps."""
+
+from costs import h100
+from megatron_grpo.config.rollout import RolloutConfig
+from megatron_grpo.model.families import Architecture
+from megatron_grpo.model.families.parts.attention import Attention, LatentAttention, Mixer
+from megatron_grpo.model.families.parts.mlp import MLP, Experts
+
+# In each half of a layer: the norm, and the rotation or the activation.
+_SMALL_KERNELS = 2.5
+
+
+class DecodeStep:
+    """Prices a step of one replica. The other replicas of its expert group are taken to have as many sequences."""
+
+    def __init__(self, model: Architecture, rollout: RolloutConfig, deep_ep: bool) -> None:
+        self._model = model
+        self._tensor = rollout.vllm_tensor_parallel_size
+        self._expert = rollout.vllm_expert_parallel_size
+        self._fp8 = rollout.fp8
+        self._deep_ep = deep_ep
+
+    def seconds(self, batch: int, context: int) -> float:
+        """For `batch` sequences whose mean length so far is `context`."""
+        model = self._model
+        total = h100.product_seconds(batch, model.vocab // self._tensor, model.hidden, "bfloat16")
+        between_parts = h100.decode_all_reduce_seconds(2 * batch * model.hidden, self._tensor)
+        between_parts += _SMALL_KERNELS * h100.LAUNCH_SECONDS
+        for part, layers in model.parts.items():
+            if isinstance(part, Mixer):
+                seconds = self._attention(part, batch, min(context, part.window or context))
+            elif isinstance(part, MLP):
+                seconds = self._mlp(part.width, batch)
+            else:
+                seconds = self._experts(part, batch)
+            total += layers * (seconds + between_parts)
+        return total
+
+    def _product(self, batch: int, outputs: int, inputs: int) -> float:
+        return h100.product_seconds(batch, outputs, inputs, "fp8_block" if self._fp8 else "bfloat16")
+
+    def _attention(self, part: Mixer, batch: int, context: int) -> float:
+        hidden = self._model.hidden
+        if isinstance(part, LatentAttention):
+            return h100.decode_latent_seconds(batch, context, part.heads // self._tensor, self._fp8)
+        # The projections in and out, as two products of half their size each.
+        width = part.token_flops(hidden) // (4 * hidden * self._tensor)
+        projections = self._product(batch, width, hidden) + self._product(batch, hidden, width)
+        if isinstance(part, Attention):
+            heads = part.heads // self._tensor
+            kv_heads = max(1, part.kv_heads // self._tensor)
+            return projections + h100.decode_attention_seconds(batch, context, heads, kv_heads, part.head_dim)
+        # A recurrent state is read and written.
+        return projections + h100.memory_seconds(2 * batch * part.cache_bytes(context, self._tensor, 2))
+
+    def _mlp(self, width: int, batch: int) -> float:
+        hidden = self._model.hidden
+        width //= self._tensor
+        return self._product(batch, 2 * width, hidden) + self._product(batch, hidden, width)
+
+    def _experts(self, part: Experts, batch: int) -> float:
+        hidden = self._model.hidden
+        seconds = self._mlp(part.shared_width, batch) if part.shared_width else 0.0
+        replicas = max(1, self._expert // self._tensor)
+        tensor = self._tensor if self._expert == 1 else 1
+        if replicas > 1:
+            seconds += h100.decode_dispatch_seconds(batch / self._tensor, hidden, self._expert, self._deep_ep)
+        tokens = batch * replicas * part.per_token // 8
+        shape = (hidden, part.width, part.count, tensor, self._expert)
+        return seconds + h100.decode_experts_seconds(tokens, shape, self._fp8)
