@@ -1,11 +1,14 @@
 import contextlib
 import functools
 import os
+import sys
 from pathlib import Path
 
 import pytest
+import skips
 import stacks
 from hypothesis import settings
+from torch_kernels import GPU_KERNEL_PACKAGES
 
 from megatron_grpo.launch import ranks
 from megatron_grpo.launch.placement import disable_telemetry
@@ -23,8 +26,13 @@ def pytest_addoption(parser):
     parser.addoption("--rehearse-gpu", action="store_true", help="use the CPU for the tests marked gpu, beside a GPU")
 
 
-def pytest_configure():
+def pytest_configure(config):
     import preload  # noqa: F401
+
+    # All models of transformers in this process are on the CPU. The ranks are other processes.
+    sys.modules.update(dict.fromkeys(GPU_KERNEL_PACKAGES))
+    if stacks.CARDS and not config.getoption("--rehearse-gpu"):
+        config.pluginmanager.register(skips.OnCard())
 
 
 @pytest.hookimpl(optionalhook=True)
@@ -45,11 +53,11 @@ def stack(request, monkeypatch):
 
     def need_engine():
         if not stacks.ENGINE_DEVICE:
-            pytest.skip("vLLM is not installed")
+            skips.not_installed("vLLM")
         if stacks.ENGINE_DEVICE == "cuda" and stacks.CARDS and name == "cpu":  # It can only run on the card.
             forked.use(stacks.Stack("cuda", stacks.CARDS), monkeypatch)
         elif (stacks.ENGINE_DEVICE == "cuda") != bool(chosen.cards):
-            pytest.skip(f"vLLM is built for {stacks.ENGINE_DEVICE} alone")
+            skips.not_installed(f"vLLM for {'CUDA' if chosen.cards else 'the CPU'}")
 
     forked.use(chosen, monkeypatch)
     monkeypatch.setattr(ranks, "ChildProcesses", forked.Group)
@@ -115,5 +123,5 @@ def shared():
     """Public data and recorded reference runs, which are kept beside the repository."""
     folder = Path(__file__).resolve().parents[2] / "shared"
     if not folder.is_dir():
-        pytest.skip("there is no folder of public data beside the repository")
+        skips.not_installed("the folder `shared` of public data and reference runs, beside the repository")
     return folder

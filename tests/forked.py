@@ -14,7 +14,7 @@ import traceback
 from multiprocessing import forkserver
 from unittest import mock
 
-import pytest
+import skips
 
 from megatron_grpo.launch.children import ChildProcesses
 
@@ -83,6 +83,9 @@ def call(function, *arguments):
 
 
 def _answer(module, function, arguments, connection):
+    import torch
+
+    torch.set_float32_matmul_precision("highest")  # As a rank does. In NGC's images the default is TF32.
     try:
         connection.send((None, getattr(importlib.import_module(module), function)(*arguments)))
     except BaseException:
@@ -92,7 +95,7 @@ def _answer(module, function, arguments, connection):
 class Group(ChildProcesses):
     def start(self, module, arguments, environment):
         if 0 < stack.cards <= arguments[1]:
-            pytest.skip(f"this layout needs more GPUs than {stack.cards}")
+            skips.hardware_lacks(f"GPUs: this layout needs more than {stack.cards}")
         self.members.append(rank := Rank(self.id, arguments, environment))
         return rank
 

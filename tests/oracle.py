@@ -6,11 +6,14 @@ import statistics
 
 import torch
 import transformers
+from torch_kernels import torch_kernels_only
 from transformers.models.qwen3_moe.modeling_qwen3_moe import load_balancing_loss_func
 
 
-def load(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+def load(folder, dtype=torch.float32, **options):
+    """On the CPU."""
+    with torch_kernels_only():
+        return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, **options)
 
 
 def distributions(model, prompt, completion, temperature):

@@ -9,7 +9,8 @@
 | `...-image` | with the megatron-core of docker/Dockerfile, and for `te` with Apex too |
 
 A GPU's path takes the card where there is one, and is rehearsed on the CPU where there is none. Transformer Engine
-is the installed one, or else tests/rehearsal stands in for its kernels.
+is the installed one, or else tests/rehearsal stands in for its kernels. A card needs nothing from build/sources: the
+image has no such folder, and a node may have no network.
 """
 
 import importlib.metadata
@@ -18,10 +19,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pytest
+import skips
 import torch
 
 _TESTS = Path(__file__).resolve().parent
 _SOURCES = _TESTS.parent / "build" / "sources"
+IMAGE_MEGATRON = "0.19.2"
 # The tests' own process must not hold the card, and CUDA would not survive its forks.
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 CARDS = torch.cuda.device_count()
@@ -55,11 +58,18 @@ class Stack(NamedTuple):
     @property
     def paths(self):
         """What goes in front of Python's path."""
-        paths = [_TESTS / "rehearsal"] * self.rehearses
-        paths += [_SOURCES / "transformer_engine"] * (self.rehearses and self.has_te)
-        paths += [_SOURCES / "megatron_core"] * self.name.endswith("-image")
-        if not all(path.exists() for path in paths):
-            pytest.skip("run tools/fetch_sources.sh")
+        paths = []
+        if self.rehearses:
+            paths.append(_TESTS / "rehearsal")
+        if self.rehearses and self.has_te:
+            if not (_SOURCES / "transformer_engine").exists():
+                skips.not_installed("Transformer Engine, or its source from tools/fetch_sources.sh")
+            paths.append(_SOURCES / "transformer_engine")
+        if self.name.endswith("-image") and installed("megatron-core") != IMAGE_MEGATRON:
+            if (_SOURCES / "megatron_core").exists():
+                paths.append(_SOURCES / "megatron_core")
+            elif not self.cards:  # A card runs the test with the version that it has.
+                skips.not_installed(f"megatron-core {IMAGE_MEGATRON}, or its source from tools/fetch_sources.sh")
         return list(map(str, paths))
 
     @property

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import forked
 import numpy as np
-import pytest
+import skips
 import yaml
 
 from megatron_grpo import cli
@@ -26,6 +26,7 @@ ROOT = Path(__file__).resolve().parents[1]
 FUNCTIONS = Path(__file__).with_name("user_functions.py")
 VOCAB, END = 203, 2  # The vocabulary is odd, so that every layout pads it.
 RECIPES = ["delayed", "tensorwise", "blockwise", "mxfp8"]
+_FIRST_CAPABILITY = {"delayed": (8, 9), "tensorwise": (8, 9), "blockwise": (9, 0), "mxfp8": (10, 0)}
 
 
 def make_model(folder, shard_size="1GB", family="llama", **changes):
@@ -236,19 +237,29 @@ def environment(**variables):
 
 
 def fp8_model(recipe):
-    """The model's settings for a recipe, unless this test's stack lacks it."""
-    if obstacle := _fp8_obstacles(forked.stack)[recipe]:
-        assert forked.stack.cards, obstacle
-        pytest.skip(obstacle)
+    """The model's settings for a recipe, unless the card lacks it."""
+    need_fp8(recipe)
     return {"dtype": "bfloat16", "fp8": recipe}
 
 
+def need_fp8(recipe):
+    """Decided by the card, not by the product, which also refuses FP8 where Transformer Engine is broken."""
+    if not forked.stack.cards:
+        return
+    capability, cuda = card_versions()
+    if capability < _FIRST_CAPABILITY[recipe] or (recipe == "mxfp8" and capability >= (12, 0)):
+        skips.hardware_lacks(f"{recipe} FP8, at compute capability {capability[0]}.{capability[1]}")
+    if recipe == "blockwise" and cuda < (12, 9):
+        skips.not_installed("CUDA 12.9, for blockwise FP8")
+
+
 @functools.cache
-def _fp8_obstacles(_stack):
-    return forked.call(ask_for_fp8)
+def card_versions():
+    """The card's compute capability, and CUDA's version."""
+    return forked.call(ask_the_card)
 
 
-def ask_for_fp8():
-    from megatron_grpo.model.kernels import fp8_obstacle
+def ask_the_card():
+    import torch
 
-    return {recipe: fp8_obstacle(recipe) for recipe in RECIPES}
+    return torch.cuda.get_device_capability(), tuple(map(int, torch.version.cuda.split(".")))

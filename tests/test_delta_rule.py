@@ -6,6 +6,7 @@ import sys
 
 import forked
 import pytest
+import skips
 import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
@@ -15,6 +16,8 @@ from support import ROOT, environment
 
 from megatron_grpo.model.layers.delta_rule import chunked_delta_rule, fused_delta_rule
 from megatron_grpo.model.packing.row import Sequences
+
+_FLA_SOURCE = ROOT / "build" / "sources" / "fla_core"
 
 
 def by_definition(query, key, value, g, beta, states, sequences):
@@ -61,7 +64,7 @@ def test_outputs_states_and_gradients_are_those_of_the_recurrence(lengths, with_
 
 
 def test_flash_linear_attention_is_called_so_that_it_gives_the_same():
-    paths = [ROOT / "build" / "triton", ROOT / "build" / "sources" / "fla_core"]
+    paths = [ROOT / "build" / "triton", _FLA_SOURCE]
     if not all(path.is_dir() for path in paths):
         pytest.skip("run tools/fetch_sources.sh, and pip install --no-deps --target build/triton triton")
     variables = environment(PYTHONPATH=os.pathsep.join([*map(str, paths), os.environ["PYTHONPATH"]]))
@@ -69,11 +72,14 @@ def test_flash_linear_attention_is_called_so_that_it_gives_the_same():
 
 
 def compare_on_the_card():
+    sys.path.append(str(_FLA_SOURCE))  # An installed one comes first.
     compare(fused_delta_rule, [200, 1, 64], True, dtype=torch.bfloat16, tolerance=0.03, size=64)
 
 
 @on("cuda")
 def test_flash_linear_attentions_kernels_on_a_card(stack):
-    if not (stack.cards and installed("fla-core")):
-        pytest.skip("this needs a GPU and fla-core")
+    if not stack.cards:
+        skips.hardware_lacks("a GPU")
+    if not (installed("fla-core") or _FLA_SOURCE.is_dir()):
+        skips.not_installed("fla-core")
     forked.call(compare_on_the_card)
