@@ -1,14 +1,17 @@
 """A GPU's path in bfloat16 and FP8: its gradients, resuming, and runs with a live engine. See `stacks` for where."""
 
 import functools
+import shutil
 import subprocess
 import sys
-from collections import defaultdict
 
 import forked
+import fp8_oracle
 import oracle
 import pytest
+import skips
 import torch
+from rounding import GROUPS, gradient_faults
 from stacks import cases, on
 from support import (
     RECIPES,
@@ -17,14 +20,15 @@ from support import (
     fp8_model,
     live_settings,
     merged,
+    need_fp8,
     random_groups,
+    read_lines,
     replay_settings,
-    run_command,
     train_on_stack,
     training_steps,
     weights_of,
 )
-from test_resume import STATEFUL, assert_same_run, kill_at
+from test_resume import STATEFUL, assert_same_run
 
 from megatron_grpo.config import load_config
 
@@ -32,25 +36,19 @@ BFLOAT16 = {"dtype": "bfloat16"}
 SEQUENCE, EXPERT = {"tensor": 2, "sequence": True}, {"data": 2, "expert": 2}
 
 
-def gradient_error(tmp_path, folder, model, parallel):
-    """Against transformers in float32: the largest over the parameters of the error's norm over the gradient's.
-
-    As in test_gradients, a huge epsilon makes the update the gradient times a gain.
-    """
-    groups, optimizer = random_groups(1, 8, 4), {"learning_rate": 1e12, "adam_epsilon": 1e8, "max_grad_norm": 0}
+def trained_gradients(tmp_path, folder, model, parallel, prepare=None):
+    """On `rounding.GROUPS`. As in test_gradients, a huge epsilon makes the update the gradient times a gain."""
+    optimizer = {"learning_rate": 1e12, "adam_epsilon": 1e8, "max_grad_norm": 0}
     parallel = parallel | {"max_tokens_per_microbatch": 128}
-    settings = replay_settings(tmp_path, folder, groups, model=model, parallel=parallel, optimizer=optimizer)
-    run = train_on_stack(merged(settings, loss={"beta": 0.1}))
+    settings = replay_settings(tmp_path, folder, GROUPS, model=model, parallel=parallel, optimizer=optimizer)
+    run = train_on_stack(merged(settings, loss={"beta": 0.1}), prepare)
     assert training_steps(run)[0]["kl"] < 1e-10, "the reference is rounded as the policy is"
-    exact, after = oracle.load(folder), oracle.load(run / "hf").state_dict()
-    old = oracle.logprobs(exact, groups, 1)
-    oracle.dapo_loss(exact, groups, old, old).backward()
-    pairs = defaultdict(list)
-    for name, p in ((name, p) for name, p in exact.named_parameters() if p.grad is not None):
-        # A gradient of a few numbers can be near zero by chance. Those of all layers are taken together.
-        key = name if p.numel() > 8 else name.partition("layers.")[2].partition(".")[2]
-        pairs[key].append(torch.stack([(p - after[name]) / 1e4 - p.grad, p.grad]).flatten(1))
-    return max(torch.div(*torch.cat(each, 1).norm(dim=1)).item() for each in pairs.values())
+    after = oracle.load(run / "hf").state_dict()
+    return {name: (before - after[name]) / 1e4 for name, before in oracle.load(folder).state_dict().items()}
+
+
+def check_gradients(tmp_path, folder, model, parallel):
+    assert gradient_faults(trained_gradients(tmp_path, folder, model, parallel), folder, model.get("fp8")) == []
 
 
 @cases(
@@ -66,7 +64,7 @@ def gradient_error(tmp_path, folder, model, parallel):
     ],
 )
 def test_bfloat16_gradients_are_near_those_of_transformers(family, parallel, tmp_path, wide_models):
-    assert gradient_error(tmp_path, wide_models(family), BFLOAT16, parallel) < 0.06
+    check_gradients(tmp_path, wide_models(family), BFLOAT16, parallel)
 
 
 def stack_for(recipe, usual):
@@ -86,9 +84,45 @@ def stack_for(recipe, usual):
         ]
     ],
 )
-def test_fp8_gradients_are_rounded_and_near(recipe, family, recompute, parallel, tmp_path, wide_models):
+def test_fp8_gradients_have_the_recipes_error(recipe, family, recompute, parallel, tmp_path, wide_models):
     model = fp8_model(recipe) | {"recompute": recompute}
-    assert 0.06 < gradient_error(tmp_path, wide_models(family), model, parallel) < 0.45
+    check_gradients(tmp_path, wide_models(family), model, parallel)
+
+
+def saturate_activations():
+    """Delayed scales for the layers' inputs that are 4 times too large, so that the largest values are halved."""
+    from megatron_grpo.model.fp8 import delayed_scaling
+
+    inputs, weights, gradients = delayed_scaling._TARGETS
+    delayed_scaling._TARGETS = (4 * inputs, weights, gradients)
+
+
+@on("te")
+def test_the_bound_catches_a_wrong_fp8_scale(tmp_path, wide_models):
+    folder = wide_models("qwen3")
+    gradients = trained_gradients(tmp_path, folder, fp8_model("delayed"), {}, saturate_activations)
+    assert gradient_faults(gradients, folder, "delayed")
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_the_bound_catches_faults_that_are_smaller_than_the_rounding(recipe, wide_models):
+    folder = wide_models("qwen3")
+    name = "model.layers.1.mlp.down_proj.weight"
+    right = fp8_oracle.gradients(folder, GROUPS, torch.float32, recipe)  # It rounds other values than in bfloat16.
+    assert gradient_faults(right, folder, recipe) == []
+
+    tokens = [sum(len(completion["token_ids"]) for completion in group["completions"]) for group in GROUPS]
+    first_group = fp8_oracle.gradients(folder, GROUPS[:1], torch.float32)[name] * tokens[0] / sum(tokens)
+    faulty = {
+        "all 5% too large": {key: 1.05 * gradient for key, gradient in right.items()},
+        "one weight's 15% too small": right | {name: 0.85 * right[name]},
+        "8% too small in all layers": right | {key: 0.92 * right[key] for key in right if "down_proj" in key},
+        "one weight's lacks a group of eight": right | {name: right[name] - first_group},
+        "one weight's lacks 32 rows of 256": right | {name: right[name].index_fill(0, torch.arange(32), 0)},
+        "a norm's is halved": right | {"model.norm.weight": right["model.norm.weight"] / 2},
+        "no FP8 at all": fp8_oracle.gradients(folder, GROUPS, torch.bfloat16),
+    }
+    assert [fault for fault, gradients in faulty.items() if not gradient_faults(gradients, folder, recipe)] == []
 
 
 @cases("recipe", [*((stack_for(recipe, "te-image"), recipe) for recipe in RECIPES), ("te", None), ("cuda", None)])
@@ -127,16 +161,40 @@ def test_layers_in_bfloat16_may_span_pipeline_stages(tmp_path, wide_models):
     train_on_stack(merged(settings, parallel={"pipeline": 2}), functools.partial(check_layers_in_fp8, [4]))
 
 
+def copy_run_in_step_three(run, copy):
+    """Keep what a kill in that step would leave."""
+    from megatron_grpo.training.learner import Learner
+
+    learn = Learner.learn
+
+    def copying(self, step, *arguments):
+        if step == 3:
+            shutil.copytree(run, copy)
+        return learn(self, step, *arguments)
+
+    Learner.learn = copying
+
+
 @on("te-image")
-def test_a_killed_run_in_delayed_fp8_with_grouped_experts_resumes(stack, tmp_path, wide_models):
+def test_a_run_in_delayed_fp8_with_grouped_experts_resumes(stack, tmp_path, wide_models):
+    """On a card, attention's backward pass adds in any order. So both runs take their last step from one state."""
     settings = replay_settings(tmp_path, wide_models("qwen3_moe"), random_groups(3, 2, 2), **STATEFUL)
     settings = merged(settings, model=fp8_model("delayed"), checkpoint={"save_steps": 1, "background": False})
-    unbroken = train_on_stack(merged(settings, output_dir=tmp_path / "unbroken"))
-    assert run_command(settings, prepare=functools.partial(kill_at, "training.learner:Learner.learn", 3)).returncode
+    settings = merged(settings, optimizer={"num_iterations": 1 if stack.cards else 2})
+    copy = functools.partial(copy_run_in_step_three, tmp_path / "unbroken", tmp_path / "run")
+    unbroken = train_on_stack(merged(settings, output_dir=tmp_path / "unbroken"), copy)
     run = train_on_stack(settings)
-    if stack.cards:  # Attention's backward pass adds in any order there.
-        assert training_steps(run)[2]["grad_norm"] == pytest.approx(training_steps(unbroken)[2]["grad_norm"], rel=0.1)
-    else:
+
+    last, expected = training_steps(run)[2], training_steps(unbroken)[2]
+    assert (last["entropy"], last["kl"]) == (expected["entropy"], expected["kl"]), "the weights or the scales differ"
+    assert last["grad_norm"] == pytest.approx(expected["grad_norm"], rel=0.02)
+    # Without Adam's state, a weight would be off by about the learning rate.
+    weights = weights_of(run / "hf")
+    differences = torch.cat(
+        [(weights[name] - weight).flatten() for name, weight in weights_of(unbroken / "hf").items()]
+    )
+    assert differences.abs().mean() < 0.05 * settings["optimizer"]["learning_rate"]
+    if not stack.cards:
         assert_same_run(run, unbroken)
 
 
@@ -153,6 +211,29 @@ def test_a_run_goes_on_alike_on_the_other_kind_of_layers(model, tmp_path, reques
     torch.testing.assert_close(oracle.load(run / "hf").state_dict(), expected, atol=1e-6, rtol=0)
 
 
+@torch.no_grad()
+def check_mismatch(run, folder, recipe):
+    """In all three steps, engine and trainer differ by about what rounding does to the first step's log-probs."""
+    exact = fp8_oracle.load(folder, torch.float32)
+    rows = {1: [], 2: [], 3: []}
+    for group in read_lines(run / "rollouts.jsonl"):
+        for completion in group["completions"]:
+            rows[group["step"]].append((group["prompt_ids"], completion["token_ids"], completion["logprobs"]))
+    temperature = load_config(run / "config.yaml").rollout.temperature
+
+    rounded = fp8_oracle.logprobs(fp8_oracle.load(folder, torch.bfloat16), rows[1], recipe, temperature)
+    usual = (rounded - fp8_oracle.logprobs(exact, rows[1], None, temperature)).abs().mean().item()
+    limit = 2.5 * usual  # Two independent errors of that size differ by 1.4 times as much.
+    mismatches = [step["rollout/logprob_mismatch"] for step in training_steps(run)]
+    assert len(mismatches) == 3 and max(mismatches) < limit
+    if recipe is not None:
+        assert mismatches[0] > usual / 2, "nothing is in FP8"
+
+    sampled = torch.tensor([logprob for *_, logprobs in rows[3] for logprob in logprobs])
+    stale = (sampled - fp8_oracle.logprobs(exact, rows[3], None, temperature)).abs().mean().item()
+    assert stale > limit, "the weights moved so little that an engine with the first ones would pass"
+
+
 @cases(
     "family, parallel, engine_ranks",
     [
@@ -165,10 +246,10 @@ def test_a_run_goes_on_alike_on_the_other_kind_of_layers(model, tmp_path, reques
 def test_the_engine_sleeps_wakes_and_follows_the_weights(family, parallel, engine_ranks, stack, tmp_path, wide_models):
     rollout = {"vllm_tensor_parallel_size": engine_ranks}
     settings = live_settings(tmp_path, wide_models(family), model=BFLOAT16, parallel=parallel, rollout=rollout)
-    steps = training_steps(train_on_stack(merged(settings, optimizer={"learning_rate": 1e-3})))
-    assert len(steps) == 3 and all(step["rollout/logprob_mismatch"] < 0.05 for step in steps)
+    run = train_on_stack(merged(settings, optimizer={"learning_rate": 1e-3}))
+    check_mismatch(run, wide_models(family), None)
     if stack.cards:  # The cache takes most of the device while the engine is awake.
-        assert all(step["memory/train_gib"] < step["memory/generate_gib"] / 2 for step in steps)
+        assert all(step["memory/train_gib"] < step["memory/generate_gib"] / 2 for step in training_steps(run))
 
 
 @cases("recipe", [(stack_for(recipe, "te-image"), recipe) for recipe in RECIPES])
@@ -179,9 +260,17 @@ def test_a_live_run_in_fp8_follows_the_weights_and_resumes(recipe, stack, tmp_pa
         tmp_path, folder, model=fp8_model(recipe), rollout=rollout, optimizer={"learning_rate": 1e-3}
     )
     train_on_stack(merged(settings, max_steps=2))
-    steps = training_steps(run := train_on_stack(settings))
-    assert len(steps) == 3 and all(0.02 < step["rollout/logprob_mismatch"] < 0.3 for step in steps)
-    assert not torch.equal(*(weights_of(each)["model.norm.weight"].bfloat16() for each in (folder, run / "hf")))
+    check_mismatch(train_on_stack(settings), folder, recipe)
+
+
+@on("cuda")
+def test_fp8_rollouts_follow_the_weights_without_transformer_engine(stack, tmp_path, wide_models):
+    if not stack.cards:
+        skips.hardware_lacks("a GPU, for vLLM's FP8 kernels")
+    need_fp8("tensorwise")
+    folder = wide_models("llama")
+    settings = live_settings(tmp_path, folder, model=BFLOAT16, rollout={"fp8": True}, optimizer={"learning_rate": 1e-3})
+    check_mismatch(train_on_stack(settings), folder, "tensorwise")
 
 
 def check_products_are_ieee():
@@ -254,5 +343,4 @@ def test_the_script_rehearses_any_command(tmp_path, wide_models):
     ],
 )
 def test_each_kind_of_layer_in_bfloat16_and_fp8(family, recipe, parallel, tmp_path, wide_models):
-    error = gradient_error(tmp_path, wide_models(family), fp8_model(recipe) if recipe else BFLOAT16, parallel)
-    assert 0.06 < error < 0.45 if recipe else error < 0.06
+    check_gradients(tmp_path, wide_models(family), fp8_model(recipe) if recipe else BFLOAT16, parallel)
