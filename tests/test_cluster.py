@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from stacks import ENGINE_DEVICE
+from stacks import ENGINE_DEVICE, IMAGE_MEGATRON
 from support import (
     ROOT,
     command,
@@ -83,6 +83,16 @@ def test_the_rendezvous_comes_from_slurms_variables(nodes, first, monkeypatch):
     monkeypatch.setattr(os, "environ", {f"SLURM_{k}": str(v) for k, v in (step | {"STEP_NODELIST": nodes}).items()})
     assert external_placement() == Placement(9, 16, 1, 8)
     assert (os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"]) == (first, "22342")
+
+
+@pytest.mark.parametrize(("tasks", "expected"), [(16, Placement(0, 16, 0, 8)), (1, None)])
+def test_enroots_copies_of_slurms_variables_change_nothing(tasks, expected, monkeypatch):
+    slurm = {"STEP_NUM_TASKS": tasks, "STEP_NUM_NODES": min(tasks, 2), "PROCID": 0, "LOCALID": 0}
+    copies = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": str(tasks), "MASTER_ADDR": "gpu1", "MASTER_PORT": "61000"}
+    monkeypatch.setattr(os, "environ", {f"SLURM_{name}": str(value) for name, value in slurm.items()} | copies)
+    assert external_placement() == expected
+    os.environ.update(WORLD_SIZE="4", LOCAL_WORLD_SIZE="4")  # torchrun, inside such a task
+    assert external_placement() == Placement(0, 4, 0, 4)
 
 
 @pytest.fixture
@@ -169,18 +179,20 @@ def test_the_installer_the_image_and_the_rehearsal_have_the_packages_versions():
         ("tools/fetch_sources.sh", "megatron-core"),
     ):
         assert re.search(rf"{package}==[\d.]+", (ROOT / file).read_text())[0] in pins
+    assert f"megatron-core=={IMAGE_MEGATRON}" in (ROOT / "tools/fetch_sources.sh").read_text()
 
 
 @pytest.mark.parametrize("container", ["image.sqsh", "image.sif"])
 def test_a_container_is_writable_and_gets_the_login_token(container, tmp_path):
     """pyxis and Apptainer are not here, so this srun only prints what it is given."""
-    for name, script in {"scontrol": "echo node", "srun": 'printf "%s\\n" "$@" "$HF_HOME" "$HF_TOKEN_PATH"'}.items():
+    srun = 'printf "%s\\n" "$@" "CC=$CC" "PYTHONNOUSERSITE=$PYTHONNOUSERSITE" "$HF_HOME" "$HF_TOKEN_PATH"'
+    for name, script in {"scontrol": "echo node", "srun": srun}.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
         (tmp_path / name).chmod(0o755)
     (token := tmp_path / "home" / ".cache" / "huggingface" / "token").parent.mkdir(parents=True)
     token.write_text("hf_secret")
     variables = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "HOME": str(tmp_path / "home"), "CONTAINER": container}
-    variables |= {"SLURM_JOB_NODELIST": "node", "SLURM_JOB_END_TIME": "1"}
+    variables |= {"SLURM_JOB_NODELIST": "node", "SLURM_JOB_END_TIME": "1", "CC": "/apps/gcc/bin/gcc"}
     output = subprocess.check_output(
         [ROOT / "examples/slurm/launch.sh", "doctor"], cwd=tmp_path, env=variables, text=True
     )
@@ -188,6 +200,7 @@ def test_a_container_is_writable_and_gets_the_login_token(container, tmp_path):
     assert (cache, token_path) == (f"{tmp_path}/runs/huggingface", str(token)) and "hf_secret" not in output
     assert f"{tmp_path}:{tmp_path},{cache}:{cache},{token}:{token}:ro" in words
     assert ("--container-writable" in words) == container.endswith(".sqsh")
+    assert words[-2:] == ["CC=", "PYTHONNOUSERSITE=1"]
 
 
 def test_doctor_shows_the_engines_silent_fallbacks():
@@ -211,6 +224,14 @@ def test_a_kernel_cache_that_another_user_owns_is_refused(tmp_path, monkeypatch)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     with pytest.raises(megatron_grpo.InputError, match="belongs to another user: set TMPDIR"):
         prepare_rank(Placement(0, 1, 0, 1))
+
+
+def test_compilers_get_a_temporary_folder_that_exists(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "environ", {"TMPDIR": str(tmp_path / "only on the host"), "TMP": str(tmp_path)})
+    monkeypatch.setattr(tempfile, "tempdir", None)
+    monkeypatch.setattr(os, "getenv", os.environ.get)
+    prepare_rank(Placement(0, 1, 0, 1))
+    assert os.environ["TMPDIR"] == str(tmp_path)
 
 
 def test_replay_needs_none_of_the_libraries_that_generation_needs(tmp_path, tiny):

@@ -26,6 +26,9 @@ if [[ -n ${CONTAINER:-} ]]; then # It may have no home folder, so it is given th
         export HF_TOKEN_PATH=$token
         mounts+=,$token:$token:ro
     fi
+    # Triton would call the host's compiler, and packages in a mounted ~/.local would hide the image's torch.
+    unset CC CXX
+    export PYTHONNOUSERSITE=${PYTHONNOUSERSITE-1}
 fi
 case ${CONTAINER:-} in
     "") container=() ;;

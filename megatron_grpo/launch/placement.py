@@ -2,11 +2,7 @@
 
 import ctypes
 import os
-import re
-import shutil
 import signal
-import socket
-import subprocess
 import sys
 import tempfile
 from dataclasses import dataclass
@@ -14,6 +10,7 @@ from pathlib import Path
 
 from megatron_grpo.config.model import ParallelConfig
 from megatron_grpo.errors import InputError
+from megatron_grpo.launch.network import first_node, replace_net_plugin, set_addresses
 
 _PR_SET_PDEATHSIG = 1
 # By default these are in the home folder, which nodes share and a container may not be able to write to.
@@ -40,7 +37,7 @@ class Placement:
 def external_placement() -> Placement | None:
     """This process's place under torchrun or srun, or None if it was started alone."""
     env = os.environ
-    if "RANK" in env and "WORLD_SIZE" in env:
+    if "RANK" in env and "WORLD_SIZE" in env and not _ranks_are_slurms():
         rank, size = int(env["RANK"]), int(env["WORLD_SIZE"])
         placement = Placement(rank, size, int(env.get("LOCAL_RANK", rank)), int(env.get("LOCAL_WORLD_SIZE", 1)))
     elif (size := int(env.get("SLURM_STEP_NUM_TASKS", 1))) > 1:
@@ -58,9 +55,11 @@ def external_placement() -> Placement | None:
     return placement
 
 
-def first_node(nodes: str) -> str:
-    """The first name in a SLURM node list, such as `rack[1-2]-gpu[07,09-12],spare`."""
-    return re.sub(r"\[(\w+)[^\]]*\]", r"\1", nodes).partition(",")[0]
+def _ranks_are_slurms() -> bool:
+    """In NGC's images, a hook of enroot copies SLURM's variables to torchrun's, but leaves out a node's size."""
+    env = os.environ
+    slurms = (env.get("SLURM_PROCID"), env.get("SLURM_LOCALID"), env.get("SLURM_STEP_NUM_TASKS"))
+    return "LOCAL_WORLD_SIZE" not in env and (env["RANK"], env.get("LOCAL_RANK"), env["WORLD_SIZE"]) == slurms
 
 
 def disable_telemetry() -> None:
@@ -77,19 +76,14 @@ def prepare_rank(placement: Placement) -> None:
     _use_node_local_caches()
     # vLLM runs inside this process, and reads its device from there.
     os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", LOCAL_RANK=str(placement.local_rank))
-    one_node = placement.local_size == placement.size
-    if one_node:
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-    else:
-        os.environ["MASTER_ADDR"] = _resolvable(os.environ["MASTER_ADDR"])
-    # Without an address, vLLM finds one by opening a socket toward a public host.
-    if not os.environ.get("VLLM_HOST_IP"):
-        os.environ["VLLM_HOST_IP"] = "127.0.0.1" if one_node else _address_toward(os.environ["MASTER_ADDR"])
+    set_addresses(one_node=placement.local_size == placement.size)
+    replace_net_plugin()
 
 
 def _use_node_local_caches() -> None:
     """Compiled kernels go to a private folder in the node's temporary one, unless the user has chosen a place."""
+    if "TMPDIR" in os.environ:  # A container may lack the host's. Python then takes another, and nvcc fails.
+        os.environ["TMPDIR"] = tempfile.gettempdir()
     folder = Path(tempfile.gettempdir(), f"megatron-grpo-cache-{os.getuid()}")
     if unset := [variable for variable in _CACHES if variable not in os.environ]:
         folder.mkdir(mode=0o700, exist_ok=True)
@@ -102,27 +96,6 @@ def order_kernel_launches(parallel: ParallelConfig) -> None:
     """megatron-core overlaps a layer's collectives with its products only if CUDA starts them in the order given."""
     if parallel.tensor > 1 or parallel.context > 1:
         os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
-
-
-def _resolvable(host: str) -> str:
-    """`host`, or its `NodeAddr` if only SLURM knows the name. torch would retry an unknown one until the timeout."""
-    try:
-        socket.getaddrinfo(host, None)
-    except socket.gaierror as error:
-        if "SLURM_JOB_ID" in os.environ and shutil.which("scontrol"):
-            node = subprocess.run(["scontrol", "show", "node", host], capture_output=True, text=True).stdout
-            if (found := re.search(r"\bNodeAddr=(\S+)", node)) and found[1] != host:
-                return found[1]
-        raise InputError(f"{host} has no address ({error.strerror}): set MASTER_ADDR to the first node's") from None
-    return host
-
-
-def _address_toward(host: str) -> str:
-    """The address of the interface that leads to `host`. Connecting a datagram socket sends nothing."""
-    family, kind, _, _, address = socket.getaddrinfo(host, os.environ["MASTER_PORT"], type=socket.SOCK_DGRAM)[0]
-    with socket.socket(family, kind) as route:
-        route.connect(address)
-        return str(route.getsockname()[0])
 
 
 def die_with_torchrun() -> None:

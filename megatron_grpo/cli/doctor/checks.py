@@ -6,9 +6,10 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from megatron_grpo.cli.doctor.collective import installed, pinned, try_collective
+from megatron_grpo.cli.doctor.finding import Finding
 from megatron_grpo.errors import GRPOError
 from megatron_grpo.launch.placement import Placement
 from megatron_grpo.rewards.programs.sandbox import bubblewrap_obstacle
@@ -18,15 +19,6 @@ _NETWORK = (
     "check that MASTER_ADDR and MASTER_PORT can be reached from every node, that all ranks started, and set "
     "NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME to the cluster's interface. NCCL_DEBUG=INFO shows more"
 )
-
-
-class Finding(NamedTuple):
-    level: Literal["ok", "note", "FAULT"]
-    text: str
-    fix: str = ""
-
-    def __str__(self) -> str:
-        return f"{self.level:6}{self.text}" + (f"\n      fix: {self.fix}" if self.fix else "")
 
 
 def findings(placement: Placement | None, timeout: float) -> Iterator[Finding]:
