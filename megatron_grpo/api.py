@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -18,6 +19,7 @@ from megatron_grpo.launch.placement import die_with_torchrun, external_placement
 from megatron_grpo.launch.ranks import launch
 from megatron_grpo.launch.signals import noting_signals
 from megatron_grpo.launch.watchdog import error_file
+from megatron_grpo.plan.auto import with_best_layout
 
 _job_numbers = itertools.count(1)
 
@@ -66,7 +68,15 @@ def start(
     """`source` is where the settings came from. The command line gives no `callbacks`, not even an empty list."""
     file = Path(source).expanduser().absolute() if source and not isinstance(source, Mapping) else None
     with noting_signals(training and config.checkpoint.save):
-        _run(prepare_job(config, rewards, training, file), callbacks)
+        choice = None
+        if config.parallel.auto:
+            config, choice = with_best_layout(config, rewards, training)
+        job = prepare_job(config, rewards, training, file)
+        placement = external_placement()
+        if choice and (placement is None or placement.rank == 0):
+            # An evaluation's standard output is its result.
+            print(choice, file=sys.stdout if training else sys.stderr, flush=True)
+        _run(job, callbacks)
 
 
 def _run(job: Job, callbacks: Sequence[Callback] | None) -> None:

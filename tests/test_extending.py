@@ -23,10 +23,10 @@ from support import (
     weights_of,
 )
 
-from megatron_grpo.cli.memory import Planner
 from megatron_grpo.config import load_config
 from megatron_grpo.model import families
 from megatron_grpo.model.families.llama import Llama
+from megatron_grpo.plan import Planner
 from megatron_grpo.rollout import delivery
 from megatron_grpo.rollout.records import Completion, Group, Turn
 from megatron_grpo.serialization import decode_json, decode_msgpack, encode_json, encode_message, encode_state

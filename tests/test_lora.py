@@ -28,9 +28,9 @@ from test_live import assert_engine_follows
 from test_plan import full_microbatches, record_kept_bytes
 
 from megatron_grpo import InputError, cli
-from megatron_grpo.cli.memory import Planner
 from megatron_grpo.config import load_config
 from megatron_grpo.launch.job import prepare_job
+from megatron_grpo.plan import Planner
 from megatron_grpo.rollout.engine.weights import takes_adapter
 
 LORA = {"r": 3, "lora_alpha": 5, "use_rslora": True}
@@ -317,9 +317,9 @@ def test_the_plan_has_state_for_the_adapter_alone(tmp_path, tiny):
     """Each of 4 layers has A [4, 64] and B for q_proj, whose B also has zeros for the keys and values."""
     lora, trained = {"r": 4, "target_modules": ["q_proj"]}, 4 * (4 * 64 + 4 * (256 + 128 + 128))
     job = prepare_job(load_config(live_settings(tmp_path, tiny, lora=lora, loss={"beta": 0.1})))
-    plan = Planner(job.architecture, 2**30).plan(job.config)
-    (stage,) = plan.stages
-    assert (stage.gradients, stage.optimizer, stage.reference, plan.checkpoint) == (
+    planner = Planner(job.architecture, 2**30)
+    (stage,) = planner.plan(job.config).stages
+    assert (stage.gradients, stage.optimizer, stage.reference, planner.checkpoint_bytes(job.config)) == (
         4 * trained,
         8 * trained,
         0,

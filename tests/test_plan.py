@@ -1,4 +1,4 @@
-"""`plan`'s figures against a real run's, and the layouts that it offers."""
+"""`plan`'s figures against a real run's, and the examples against their clusters."""
 
 import ctypes
 import functools
@@ -13,9 +13,9 @@ from support import ROOT, fp8_model, random_groups, replay_settings, run_command
 from test_families import published_config
 
 from megatron_grpo import cli
-from megatron_grpo.cli.memory import Planner
 from megatron_grpo.config import load_config
 from megatron_grpo.launch.job import prepare_job
+from megatron_grpo.plan import Planner
 from megatron_grpo.training.learner import Learner
 
 
@@ -50,9 +50,10 @@ def test_the_plan_has_a_real_runs_sizes(model, dtype, parallel, tmp_path, reques
     settings = replay_settings(tmp_path, folder, groups, model={"dtype": dtype}, parallel=parallel, loss={"beta": 0.1})
     assert run_command(settings, prepare=functools.partial(record_sizes, tmp_path)).returncode == 0
     job = prepare_job(load_config(settings))
-    plan = Planner(job.architecture, 2**30).plan(job.config)
-    stages, files = plan.stages, list((tmp_path / "run" / "checkpoints").glob("iter_*/*.distcp"))
-    assert 1 < sum(file.stat().st_size for file in files) / plan.checkpoint < 1.3  # Each piece has a header.
+    planner = Planner(job.architecture, 2**30)
+    stages = planner.plan(job.config).stages
+    stored = sum(file.stat().st_size for file in (tmp_path / "run" / "checkpoints").glob("iter_*/*.distcp"))
+    assert 1 < stored / planner.checkpoint_bytes(job.config) < 1.3  # Each piece has a header.
     ranks = job.config.parallel.ranks // len(stages)
     for number, stage in enumerate(stages):
         real = [json.loads((tmp_path / f"{number * ranks + rank}.json").read_text()) for rank in range(ranks)]
@@ -156,9 +157,7 @@ def test_the_slurm_examples_fit_their_clusters(example, tmp_path, capsys):
 
     output = plan("--gpus", str(gpus))
     assert "It fits 80 GiB" in output and "That is tight" not in output, output
-    layouts = [line.split()[7:] for line in output.partition("peak GiB")[2].strip().splitlines()]
-    assert float(layouts[0][0]) <= 72 and layouts == sorted(layouts, key=len)
-    assert all((float(peak) > 72) == (note == ["tight"]) for peak, *note in layouts if peak != "72.0")
+    assert "with room to spare. The quickest, by estimated seconds" in output
     saved = float(re.search(r"A checkpoint has ([\d.]+) GiB", output)[1])
     assert saved * 2**30 == pytest.approx(parameters * (2 + 4 + 4 + 4), rel=0.01)
     alone = plan(

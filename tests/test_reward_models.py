@@ -9,9 +9,9 @@ from stacks import cases
 from support import FUNCTIONS, VOCAB, live_settings, merged, read_lines, run_command, training_steps
 
 from megatron_grpo import InputError
-from megatron_grpo.cli.memory import Planner
 from megatron_grpo.config import load_config
 from megatron_grpo.launch.job import prepare_job, read_reward_models
+from megatron_grpo.plan import Planner
 
 # It ends with the pad token, which transformers does not score.
 TEMPLATE = "{% for m in messages %}{{ m.content }} {{ m.role }} {% endfor %}<s> </s>"

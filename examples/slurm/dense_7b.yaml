@@ -5,6 +5,7 @@ model: {path: Qwen/Qwen2.5-7B-Instruct, fp8: tensorwise, bf16_first_layers: 1, b
 data:
   path: openai/gsm8k
   subset: main
+  max_prompt_length: 1024
   system_prompt: Solve the problem step by step, and put the final answer in \boxed{}.
 rewards: [math]
 eval: {path: openai/gsm8k, subset: main, steps: 20}

@@ -38,6 +38,7 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: S
         settings = {key: value for key, value in settings.items() if key not in _LENGTHS}
     for key, text in given:
         _assign(settings, key, _anchor(_parse_value(key, text), Path.cwd(), key))
+        _forget_choice(settings, key)
     settings = {key: value for key, value in settings.items() if value is not None or key not in _LENGTHS}
     if settings.keys() >= _LENGTHS:
         raise InputError("max_steps and num_train_epochs are both set: keep one")
@@ -45,6 +46,10 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: S
         return Config.model_validate(settings)
     except ValidationError as error:
         raise InputError("\n".join(_explain(found) for found in error.errors())) from None
+
+
+def overridden_keys(overrides: Sequence[str]) -> set[str]:
+    return {key for key, _ in _pairs(overrides)}
 
 
 def all_keys(section: type[BaseModel] = Config, prefix: str = "") -> Iterator[str]:
@@ -87,6 +92,13 @@ def _assign(settings: dict[str, Any], key: str, value: Any) -> None:
         node[int(last) if isinstance(node, list) else last] = value
     except (ValueError, IndexError, TypeError, AttributeError):
         raise InputError(f"--{key} names no setting. Entries of a list go by number: --rewards.0.weight") from None
+
+
+def _forget_choice(settings: dict[str, Any], key: str) -> None:
+    """A setting on the command line is the user's, even if `parallel.auto` once chose the same value."""
+    parallel = settings.get("parallel")
+    if isinstance(parallel, dict) and isinstance(parallel.get("chosen"), dict):
+        parallel["chosen"].pop(key, None)
 
 
 def _anchor(value: Any, base: Path, key: str = "") -> Any:

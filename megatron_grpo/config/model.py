@@ -1,7 +1,7 @@
 """Settings: the model and how it lies on the ranks."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from megatron_grpo.config.base import Count, Natural, Positive, Section
 
@@ -62,7 +62,9 @@ class ParallelConfig(Section):
     """The layout. It changes speed and memory, never the result."""
 
     auto: bool = False
-    """Take `plan`'s best layout for the job's devices, for all that is left unset here and in the engine's layout."""
+    """Take `plan`'s best layout for the job's devices, in all of its settings that are left unset."""
+    chosen: dict[str, Any] | None = None
+    """What `auto` chose, as a run's config.yaml has it. A setting that still has its value here counts as unset."""
     tensor: Count = 1
     """Ranks that share each layer."""
     sequence: bool = False

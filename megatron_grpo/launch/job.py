@@ -70,9 +70,8 @@ def prepare_job(
 ) -> Job:
     disable_telemetry()
     deadline = find_deadline(config.checkpoint.time_limit_minutes)
-    if not training and (engines := config.rollout.engine_devices):  # Every rank is an engine's.
-        parallel = ParallelConfig(data=None if external_placement() else engines, timeout=config.parallel.timeout)
-        config = config.changed("rollout", engine_devices=0).model_copy(update={"parallel": parallel})
+    if not training:
+        config = with_engines_alone(config)
     config, functions = with_rewards(_with_data_ranks(config), rewards)
     config = _with_saved_correction(config)
     _refuse([*setting_errors(config, functions, training), *function_errors(config), *secret_errors(config)])
@@ -95,6 +94,16 @@ def prepare_job(
     sharded = {n: FrozenModel(classifiers.pop(n), m) for n, m in known if n in named and shards_reward_model(config, m)}
     models = frozen, classifiers, sharded
     return Job(config, architecture, folder, tokenizer, functions, training, deadline, config_file, *models)
+
+
+def with_engines_alone(config: Config) -> Config:
+    """When a run with asynchronous engines is evaluated, every rank is an engine's."""
+    engines = config.rollout.engine_devices
+    if not engines:
+        return config
+    kept = config.parallel.model_dump(include={"auto", "chosen", "timeout"})
+    parallel = ParallelConfig(data=None if external_placement() else engines, **kept)
+    return config.changed("rollout", engine_devices=0).model_copy(update={"parallel": parallel})
 
 
 def _classifier_folder(name: str, path: str) -> Path:

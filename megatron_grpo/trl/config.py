@@ -27,6 +27,18 @@ _LOADING = "dtype torch_dtype revision trust_remote_code attn_implementation dev
 _COUNTS = ("per_device_train_batch_size", "gradient_accumulation_steps", "num_generations", "num_iterations")
 
 
+class Unset:
+    """Marks a default of TRL's, which `parallel.auto` may replace. The same number from a script is kept."""
+
+
+class _UnsetInteger(Unset, int):
+    pass
+
+
+class _UnsetNumber(Unset, float):
+    pass
+
+
 @dataclass
 class GRPOConfig(OtherFields):
     """TRL's arguments, with the same meanings and defaults. One that cannot be honoured raises `InputError`.
@@ -73,9 +85,9 @@ class GRPOConfig(OtherFields):
     use_vllm: bool = False
     vllm_mode: str = "colocate"
     vllm_enable_sleep_mode: bool = False
-    vllm_gpu_memory_utilization: float = 0.3
+    vllm_gpu_memory_utilization: float = _UnsetNumber(0.3)
     vllm_max_model_length: int | None = None
-    vllm_tensor_parallel_size: int = 1
+    vllm_tensor_parallel_size: int = _UnsetInteger(1)
 
     reward_weights: list[float] | None = None
     multi_objective_aggregation: str = "sum_then_normalize"
@@ -149,7 +161,8 @@ class GRPOConfig(OtherFields):
         if message := "\n".join(self._errors()):
             raise InputError(message)
         self.bf16 = self.bf16 is None or self.bf16
-        self.gradient_checkpointing = self.gradient_checkpointing is None or self.gradient_checkpointing
+        if self.gradient_checkpointing is None and not self.plans_layout:
+            self.gradient_checkpointing = True
         if self.loss_type == "cispo" and self.epsilon_high is None:
             self.epsilon_high = 5.0
         if self.vllm_importance_sampling_cap is not None:
@@ -163,8 +176,12 @@ class GRPOConfig(OtherFields):
         self._derive_batch()
 
     @property
+    def plans_layout(self) -> bool:
+        return load_config({"model": {"path": "."}, "parallel": self.section("parallel")}).parallel.auto
+
+    @property
     def world_size(self) -> int:
-        """TRL's number of devices: the data ranks."""
+        """TRL's number of devices: the data ranks. What `parallel.auto` chooses later does not change the batch."""
         rollout, placement = self.section("settings").get("rollout", {}), external_placement()
         config = load_config({"model": {"path": "."}, "parallel": self.section("parallel"), "rollout": rollout})
         ranks = placement.size - config.rollout.engine_devices if placement else 1

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from megatron_grpo.errors import InputError
-from megatron_grpo.trl.config import GRPOConfig
+from megatron_grpo.trl.config import GRPOConfig, Unset
 
 Settings = dict[str, Any]
 
@@ -93,7 +93,9 @@ def translate(args: GRPOConfig, model: Any, multi_turn: bool = False, loaded_as:
     sampling = {"data": {"chat_template_kwargs": args.section("chat_template_kwargs")}}
     sampling |= {"rollout": args.section("generation_kwargs")}
     lengths = _conversations(args, text.max_position_embeddings) if multi_turn else _prompt_length(args)
-    return merged(same, own, sampling, lengths, _engine(args), _reference(args), _checkpoints(args), _loggers(args))
+    settings = merged(same, own, sampling, lengths, _engine(args), _reference(args), _checkpoints(args), _loggers(args))
+    _settle_defaults(settings, args)
+    return settings
 
 
 def overrides(args: GRPOConfig) -> Settings:
@@ -112,6 +114,16 @@ def merged(*parts: Mapping[str, Any]) -> Settings:
     for key, value in (item for part in parts for item in part.items()):
         whole[key] = whole.get(key, {}) | dict(value) if isinstance(value, Mapping) else value
     return whole
+
+
+def _settle_defaults(settings: Settings, args: GRPOConfig) -> None:
+    """TRL's defaults for the layout hold, unless `parallel.auto` is to choose."""
+    if args.gradient_checkpointing is None:
+        del settings["model"]["recompute"]
+    rollout = settings["rollout"]
+    for name, value in list(rollout.items()):
+        if isinstance(value, Unset) and args.plans_layout:
+            del rollout[name]
 
 
 def _given(args: GRPOConfig, names: str) -> Settings:

@@ -1,0 +1,145 @@
+"""Estimate what one rank of a vLLM engine holds.
+
+vLLM takes a share of the device. It loads the weights, runs its largest step once, captures its CUDA graphs, and
+makes a cache of what is left of the share. Whatever the trainer keeps on the device comes on top.
+"""
+
+import math
+from dataclasses import dataclass
+
+from megatron_grpo.config import Config
+from megatron_grpo.model.families import Architecture
+from megatron_grpo.model.families.parts.attention import Attention, LatentAttention, Mixer
+from megatron_grpo.model.families.parts.mlp import MLP, Experts
+from megatron_grpo.plan.activations import number_bytes
+from megatron_grpo.plan.hardware import GIB
+from megatron_grpo.plan.parameters import LayerKind, Parameters
+from megatron_grpo.plan.workload import Workload
+
+# vLLM's default on an H100 for `max_num_batched_tokens`, the tokens of its largest step.
+_STEP_TOKENS = 16384
+# vLLM projects this many of a context's latents to keys and values at once.
+_LATENT_CHUNK = 65536
+# For each logit of a step: its value, and the sampler's float32 copies.
+_LOGIT_BYTES = 14
+# An allowance for the CUDA graphs and the engine's own NCCL buffers, and not a measurement.
+_GRAPHS = GIB
+
+
+@dataclass(frozen=True)
+class EngineMemory:
+    """Bytes on one rank, but for `cache_tokens`."""
+
+    weights: int = 0
+    activations: int = 0
+    """Of its largest step."""
+    lasting: int = 0
+    """Its CUDA graphs and the experts' workspace. It keeps them while it sleeps."""
+    cache: int = 0
+    cache_tokens: int = 0
+    """What a replica's cache holds, in sequences of the longest length."""
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.activations + self.lasting + self.cache
+
+
+class EngineShard:
+    """One rank's part of a model, in an engine's layout."""
+
+    def __init__(self, config: Config, parameters: Parameters) -> None:
+        rollout = config.rollout
+        self.parameters = parameters
+        self.model: Architecture = parameters.model
+        self.tensor = rollout.vllm_tensor_parallel_size
+        self.expert_ranks = max(rollout.vllm_expert_parallel_size, self.tensor)
+        """The ranks that share the experts: each has whole ones, or without expert parallelism a part of each."""
+        self.replicas = self.expert_ranks // self.tensor
+        """The replicas that share them."""
+        self.number_bytes = number_bytes(config)
+        self.weight_bytes = 1 if rollout.fp8 and not config.model.fp8_emulate else self.number_bytes
+        self._cache_number_bytes = self.number_bytes
+        if str(rollout.vllm_kwargs.get("kv_cache_dtype")).startswith("fp8"):
+            self._cache_number_bytes = 1
+
+    def linear_weights(self, kind: LayerKind) -> float:
+        """The parameters of a layer's tensor-parallel products."""
+        attention, mlp = kind.layer
+        count = kind.held.split / self.tensor
+        if isinstance(attention, Attention) and attention.kv_heads < self.tensor:  # Each rank has a whole such head.
+            count += 2 * attention.head_dim * self.model.hidden * (1 - attention.kv_heads / self.tensor)
+        if isinstance(mlp, Experts) and self.replicas > 1:  # Tensor ranks then split the tokens, not the shared expert.
+            count += 3 * mlp.shared_width * self.model.hidden * (1 - 1 / self.tensor)
+        return count
+
+    def table(self) -> float:
+        """The parameters of the embedding, or of the output layer."""
+        return self.model.vocab * self.model.hidden / self.tensor
+
+    def weights(self) -> int:
+        """In bytes. Routers, norms and latent attention's projections down are whole, and never in FP8."""
+        total = (1 if self.model.tied else 2) * self.table() * self.number_bytes
+        for index, layers in self.parameters.whole_model.kinds.items():
+            kind = self.parameters.kinds[index]
+            rounded = self.linear_weights(kind) + kind.held.experts / self.expert_ranks
+            unrounded: float = kind.held.whole
+            attention = kind.layer.attention
+            if isinstance(attention, LatentAttention) and self.weight_bytes == 1:  # Decoding reads an unrounded copy.
+                unrounded += attention.kv_rank * _keys_and_values(attention) / self.tensor
+            total += layers * (rounded * self.weight_bytes + unrounded * self.number_bytes)
+        return int(total)
+
+    def layer_cache(self, attention: Mixer, tokens: float) -> int:
+        """The bytes that a layer keeps of a sequence."""
+        seen = math.ceil(min(tokens, attention.window or tokens))
+        return attention.cache_bytes(seen, self.tensor, self._cache_number_bytes)
+
+    def sequence_cache(self, tokens: float) -> int:
+        total = 0
+        for index, layers in self.parameters.whole_model.kinds.items():
+            total += layers * self.layer_cache(self.parameters.kinds[index].layer.attention, tokens)
+        return total
+
+
+def engine_memory(config: Config, shard: EngineShard, workload: Workload, device_bytes: int) -> EngineMemory:
+    rollout = config.rollout
+    tokens = rollout.vllm_kwargs.get("max_num_batched_tokens")
+    if not isinstance(tokens, int):
+        tokens = max(_STEP_TOKENS // shard.replicas, rollout.vllm_max_num_seqs)
+    weights = shard.weights()
+    logits = _LOGIT_BYTES * rollout.vllm_max_num_seqs * shard.model.vocab
+    activations = max(logits, *(_layer_activations(shard, kind, tokens) for kind in shard.parameters.kinds))
+    lasting = _GRAPHS + _expert_workspace(shard, tokens)
+    if rollout.vllm_kv_cache_gib:
+        cache = int(rollout.vllm_kv_cache_gib * GIB)
+    else:
+        cache = max(0, int(rollout.engine_memory_share * device_bytes) - weights - activations - lasting)
+    cache_tokens = cache * workload.engine_sequence // shard.sequence_cache(workload.engine_sequence)
+    return EngineMemory(weights, activations, lasting, cache, cache_tokens)
+
+
+def _layer_activations(shard: EngineShard, kind: LayerKind, tokens: int) -> int:
+    """The residual stream with its copies, and the larger of the MLP's values and attention's."""
+    attention, mlp = kind.layer
+    hidden = shard.model.hidden
+    # Experts have an input and an output for the tokens of all replicas that share them.
+    inner = tokens * (3 * mlp.width / shard.tensor if isinstance(mlp, MLP) else 2 * hidden * shard.replicas)
+    if isinstance(attention, LatentAttention):
+        inner = max(inner, (_LATENT_CHUNK + 2 * tokens) * _keys_and_values(attention) / shard.tensor)
+    return int((4 * tokens * hidden + inner) * shard.number_bytes)
+
+
+def _expert_workspace(shard: EngineShard, tokens: int) -> int:
+    """Two buffers with a row for each token and chosen expert, be that on this rank or on another."""
+    mixture = shard.model.part(Experts)
+    if mixture is None:
+        return 0
+    rows = tokens * shard.replicas * mixture.per_token
+    hidden = shard.model.hidden
+    width = mixture.width // shard.tensor
+    return rows * (max(width, hidden) + max(2 * width, hidden)) * shard.number_bytes
+
+
+def _keys_and_values(attention: LatentAttention) -> int:
+    """The width to which a latent is projected."""
+    return attention.heads * (attention.plain_dim + attention.value_dim)

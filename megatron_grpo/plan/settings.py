@@ -1,0 +1,58 @@
+"""The settings that make up a layout, by their dotted keys, and which of them the user has set."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from megatron_grpo.config import Config
+
+TENSOR = "parallel.tensor"
+SEQUENCE = "parallel.sequence"
+PIPELINE = "parallel.pipeline"
+VIRTUAL_PIPELINE = "parallel.virtual_pipeline"
+LAYERS_PER_STAGE = "parallel.layers_per_stage"
+CONTEXT = "parallel.context"
+EXPERT = "parallel.expert"
+DATA = "parallel.data"
+TOKEN_BUDGET = "parallel.max_tokens_per_microbatch"
+RECOMPUTE = "model.recompute"
+ENGINE_TENSOR = "rollout.vllm_tensor_parallel_size"
+ENGINE_EXPERT = "rollout.vllm_expert_parallel_size"
+ENGINE_SHARE = "rollout.vllm_gpu_memory_utilization"
+
+_TRAINER = (TENSOR, SEQUENCE, PIPELINE, VIRTUAL_PIPELINE, LAYERS_PER_STAGE, CONTEXT, EXPERT, DATA, TOKEN_BUDGET)
+_ENGINE = (ENGINE_TENSOR, ENGINE_EXPERT, ENGINE_SHARE)
+
+
+def layout_settings(config: Config) -> dict[str, Any]:
+    """The value of each setting that a layout decides."""
+    keys = (*_TRAINER, RECOMPUTE, *(_ENGINE if config.generates else ()))
+    values = {}
+    for key in keys:
+        section, name = key.split(".")
+        values[key] = getattr(getattr(config, section), name)
+    return values
+
+
+def given_settings(config: Config) -> dict[str, Any]:
+    """Those that the user has set. In a run's saved config, that leaves out what `parallel.auto` chose."""
+    chosen = config.parallel.chosen or {}
+    given = {}
+    for key, value in layout_settings(config).items():
+        section, name = key.split(".")
+        was_chosen = key in chosen and chosen[key] == value
+        if name in getattr(config, section).model_fields_set and not was_chosen:
+            given[key] = value
+    if given.get(DATA) is None:  # That asks for as many as there is room for.
+        given.pop(DATA, None)
+    return given
+
+
+def with_settings(config: Config, settings: Mapping[str, Any]) -> Config:
+    """A copy with these values, unchecked."""
+    sections: dict[str, dict[str, Any]] = {}
+    for key, value in settings.items():
+        section, name = key.split(".")
+        sections.setdefault(section, {})[name] = value
+    for section, values in sections.items():
+        config = config.changed(section, **values)
+    return config
