@@ -18,10 +18,11 @@ def uses_fp8_kernels(config: Config) -> bool:
 class Activations:
     """Tokens are taken to spread evenly over the experts."""
 
-    def __init__(self, config: Config, model: Architecture) -> None:
+    def __init__(self, config: Config, model: Architecture, keys_read: float) -> None:
+        """`keys_read` are the tokens whose keys a rank attends to, for each of its own."""
         self._model = model
         self._tensor = config.parallel.tensor
-        self._context = config.parallel.context
+        self._keys_read = keys_read
         self._completion = config.rollout.max_completion_length
         self._fp8 = uses_fp8_kernels(config)
         self._number = number_bytes(config)
@@ -61,19 +62,20 @@ class Activations:
 
         assert isinstance(part, Attention | LatentAttention)
         queries = part.heads * part.head_dim
-        keys = self._keys(part)
-        # The queries and the output, all context ranks' keys and values, and a log-sum-exp for each head.
-        split = (2 * queries + 2 * keys * self._context) * self._number + 4 * part.heads
+        outputs = part.heads * _value_size(part)
+        # Each head also has a log-sum-exp.
+        split = (queries + outputs + self._keys_and_values(part)) * self._number + 4 * part.heads
         if isinstance(part, LatentAttention):
-            split += part.heads * part.value_dim * self._operand
-            latents = (part.query_rank or 0) + part.kv_rank
+            if self._fp8 or _value_size(part) > part.value_dim:  # The output again, as the projection read it
+                split += part.heads * part.value_dim * self._operand
+            latents = (part.query_rank or 0) + part.kv_rank * self._keys_read
             return split / self._tensor + self._own * latents * (self._number + self._operand)
         if part.qk_norm:
-            split += (queries + keys) * self._number
+            split += (queries + max(part.kv_heads, self._tensor) * part.head_dim) * self._number
         if part.output_gate:
             split += 2 * queries * self._number
-        if self._fp8:  # The output again, as the projection read it
-            split += queries
+        if self._fp8:
+            split += outputs
         return split / self._tensor
 
     def _kept_by_mlp(self, part: MLP | Experts) -> float:
@@ -91,8 +93,8 @@ class Activations:
         if not isinstance(part, Attention | LatentAttention):
             return self._kept_by_attention(part)
         # The gradients of the queries, keys and values, as totals and as one call's part, and that of the output.
-        queries = part.heads * part.head_dim
-        return (3 * queries + 4 * self._keys(part) * self._context) * self._number / self._tensor
+        gradients = 2 * (part.heads * part.head_dim + self._keys_and_values(part)) + part.heads * _value_size(part)
+        return gradients * self._number / self._tensor
 
     def _passing_in_mlp(self, part: MLP | Experts) -> float:
         if isinstance(part, MLP):  # The gradients of the activation's inputs, and the tokens gathered from all ranks
@@ -100,7 +102,14 @@ class Activations:
         # Each token's copies before and after they travel between the ranks.
         return 2 * part.per_token * self.between_layers
 
-    def _keys(self, part: Attention | LatentAttention) -> int:
-        """The width of the keys on all tensor ranks together, with the heads that are replicated."""
+    def _keys_and_values(self, part: Attention | LatentAttention) -> float:
+        """Their numbers on all tensor ranks together, with the heads that are replicated."""
         heads = part.heads if isinstance(part, LatentAttention) else max(part.kv_heads, self._tensor)
-        return heads * part.head_dim
+        return self._keys_read * heads * (part.head_dim + _value_size(part))
+
+
+def _value_size(part: Attention | LatentAttention) -> int:
+    """Values are padded to the keys' size, but for DeepSeek's sizes, which FlashAttention-3 takes as they are."""
+    if isinstance(part, LatentAttention) and (part.head_dim, part.value_dim) == (192, 128):
+        return part.value_dim
+    return part.head_dim

@@ -64,7 +64,7 @@ def _choose(config: Config, training: bool, placement: Placement | None) -> tupl
         where = f"{ranks} CPU rank(s) with {rank_bytes / GIB:.1f} GiB each"
         plans = best_layouts(planner, config, devices, held, functools.partial(_fits_host, rank_bytes))
     if not plans:
-        reason = why_nothing_fits(planner, config, devices, held)
+        reason = why_nothing_fits(planner, config, devices, given)
         raise InputError(f"parallel.auto finds no layout for {where}. {reason}")
 
     best = plans[0]

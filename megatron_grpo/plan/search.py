@@ -15,7 +15,7 @@ from megatron_grpo.plan.settings import layout_settings, with_settings
 from megatron_grpo.plan.trainer_memory import Stage
 from megatron_grpo.plan.workload import read_workload
 
-# A larger token budget, or uneven stages, must save this share of the trainer's time to be chosen.
+# A larger token budget, uneven stages, or the engine's expert parallelism must save this share of their phase.
 _WORTHWHILE = 0.01
 
 
@@ -149,7 +149,12 @@ class _Search:
             engine = self._planner.engine_plan(with_settings(self._config, ranks | settings), self._workload)
             if not self._config.generates or engine.memory.cache_tokens >= self._workload.engine_sequence:
                 engines.append((settings, engine))
-        return sorted(engines, key=lambda pair: pair[1].sync_seconds + pair[1].generate_seconds)
+        return sorted(engines, key=lambda pair: _engine_cost(*pair))
+
+
+def _engine_cost(settings: Settings, engine: EnginePlan) -> float:
+    seconds = engine.sync_seconds + engine.generate_seconds
+    return seconds * (1 + _WORTHWHILE) if settings.get(keys.ENGINE_EXPERT, 1) > 1 else seconds
 
 
 def _is_better(plan: Plan, best: Plan) -> bool:

@@ -57,7 +57,9 @@ class TrainerMemory:
 
         longest = workload.longest_sequence * config.loss.objective.compares
         self._tokens = max(config.parallel.max_tokens_per_microbatch, longest) / config.parallel.context
-        activations = Activations(config, parameters.model)
+        # A context rank's tokens lie in two runs or so, and each may begin at the end of the longest sequence.
+        keys_read = min(config.parallel.context, 1 + 2 * workload.longest_sequence / self._tokens)
+        activations = Activations(config, parameters.model, keys_read)
         self._between_layers = self._tokens * activations.between_layers
         self._kept = [self._tokens * activations.kept(kind.layer) for kind in parameters.kinds]
         self._passing = [self._tokens * activations.passing(kind.layer) for kind in parameters.kinds]

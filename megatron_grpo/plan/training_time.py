@@ -74,6 +74,8 @@ class TrainingTime:
         self._operand = 1 if uses_fp8_kernels(config) else self._number
         self._tokens = batches.tokens / parallel.context
         self._own_tokens = self._tokens / parallel.tensor if parallel.sequence else self._tokens
+        # A context rank also reads the earlier tokens of the sequences that its own two runs begin in.
+        self._keys_read = min(batches.tokens, self._tokens + 2 * workload.context)
         self._tensor_group = Group.of(parallel.tensor, gpus_per_node)
         self._layers = [self._layer(kind) for kind in parameters.kinds]
 
@@ -149,7 +151,11 @@ class TrainingTime:
         total = hardware.product_seconds(split, self._tokens, self._operand)
         total += hardware.product_seconds(kind.held.whole, self._own_tokens, self._number)
         rounded = split
-        mlp = kind.layer.mlp
+        attention, mlp = kind.layer
+        if isinstance(attention, LatentAttention) and parallel.context > 1:  # It projects other ranks' latents too.
+            columns = attention.heads * (attention.plain_dim + attention.value_dim) / parallel.tensor
+            weights = attention.kv_rank * columns
+            total += hardware.product_seconds(weights, self._keys_read - self._tokens, self._operand)
         if isinstance(mlp, Experts):
             rows = self._own_tokens * mlp.per_token * parallel.expert / mlp.count  # For each expert
             total += hardware.product_seconds(kind.held.experts / parallel.expert, rows, self._operand)
@@ -175,14 +181,14 @@ class TrainingTime:
         elif isinstance(attention, Attention | LatentAttention):  # Norms, rotations, copies, and the merge of calls
             keys = attention.kv_heads if isinstance(attention, Attention) else attention.heads
             numbers += 6 * self._tokens * (attention.heads + keys) * attention.head_dim / tensor
-            if self._parallel.context > 1:  # A further call for the sequences that are cut, on all ranks' keys
+            if self._parallel.context > 1:  # A further call for the sequences that are cut, and the keys that they read
                 numbers += 4 * self._tokens * attention.heads * attention.head_dim / tensor
-                numbers += 4 * self._batches.tokens * max(1, keys / tensor) * attention.head_dim
+                numbers += 4 * self._keys_read * max(1, keys / tensor) * attention.head_dim
         if isinstance(mlp, MLP):
             numbers += 3 * self._tokens * mlp.width / tensor
-        else:  # Each copy of a token is permuted and sorted, there and back.
+        else:  # A token is copied for each of its ranks and then for each of its experts, and the copies are summed.
             numbers += 3 * self._tokens * (mlp.per_token * mlp.width + mlp.shared_width) / tensor
-            numbers += 6 * mlp.per_token * hidden
+            numbers += (2 + 4 * self._destinations(mlp) + 2 * mlp.per_token) * hidden
         return numbers * self._number
 
     def _collectives(self, attention: Mixer, mlp: MLP | Experts) -> float:
@@ -193,13 +199,18 @@ class TrainingTime:
         total = 2 * blocks * self._tensor_group.gather_seconds(self._tokens * hidden_bytes)
         if isinstance(mlp, Experts):
             expert_group = Group.of(parallel.expert, self._gpus_per_node)
-            total += 2 * expert_group.all_to_all_seconds(self._own_tokens * mlp.per_token * hidden_bytes)
+            total += 2 * expert_group.all_to_all_seconds(self._own_tokens * self._destinations(mlp) * hidden_bytes)
         context_group = Group.of(parallel.context, self._gpus_per_node, stride=parallel.tensor)
         if isinstance(attention, DeltaNet):  # Context ranks trade tokens for heads, and back.
             own_bytes = self._tokens * attention.channels / parallel.tensor * self._number
             return total + 2 * context_group.all_to_all_seconds(own_bytes)
         keys = attention.cache_bytes(math.ceil(self._batches.tokens), parallel.tensor, self._number)
         return total + context_group.gather_seconds(keys)
+
+    def _destinations(self, mixture: Experts) -> float:
+        """The expert ranks that a token is sent to: once to each, however many of its experts are there."""
+        ranks = self._parallel.expert
+        return ranks * (1 - (1 - 1 / ranks) ** mixture.per_token)
 
     def _optimizer(self, stage: StageContent, passes: Passes) -> float:
         """Sum the float32 gradients over their copies, update, and gather the new weights."""
