@@ -4,26 +4,20 @@ python benchmarks/controller.py [--sampling.max_staleness 1 ...]
 """
 
 import argparse
-import statistics
 
-from simulation import Result, Workload, rounds, stream
+from simulation import Cluster, Result, Workload
 
 from megatron_grpo.config import load_config
 
 BATCH, GROUP = 512, 16
-TICK_SECONDS = 1.0
-
-
-def mean_length(work: Workload, groups: list[int]) -> float:
-    return statistics.fmean(length for group in groups for length in work.group(group)[1])
 
 
 def row(work: Workload, ours: Result, baselines: list[Result]) -> list[str]:
-    trained_tokens = mean_length(work, ours.trained) * len(ours.trained) * GROUP
+    trained_tokens = work.mean_length(ours.trained) * len(ours.trained) * GROUP
     return [
         *(f"{(len(ours.trained) / ours.seconds) / (len(base.trained) / base.seconds):.2f}" for base in baselines),
         f"{trained_tokens / ours.useful_tokens:.1%}",
-        f"{mean_length(work, ours.trained) / mean_length(work, ours.useful_seen) - 1:+.2%}",
+        f"{work.mean_length(ours.trained) / work.mean_length(ours.useful_seen) - 1:+.2%}",
         f"{ours.controller_seconds / ours.seconds:.3%}",
     ]
 
@@ -42,8 +36,8 @@ def main() -> None:
     for share in arguments.useful:
         work = Workload(share, GROUP, config.seed)
         for replicas in arguments.replicas:
-            baselines = [rounds(config, work, replicas, TICK_SECONDS, size) for size in (3 * BATCH, BATCH)]
-            cells = row(work, stream(config, work, replicas, TICK_SECONDS), baselines)
+            cluster = Cluster(config, work, replicas)
+            cells = row(work, cluster.stream(), [cluster.rounds(size) for size in (3 * BATCH, BATCH)])
             print(f"| {replicas} | {share:.0%} | {' | '.join(cells)} |", flush=True)
 
 

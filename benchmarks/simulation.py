@@ -1,11 +1,13 @@
 """Simulated engines for the real controller, and a round-based baseline to compare it with.
 
-A replica decodes one token of each running sequence in `latency + per_token * sequences` seconds,
-and reads a token of context in `prefill` seconds. Time passes in ticks, at which the replicas report.
+A replica batches as vLLM does. It starts the sequences that wait, in order, while its cache has room for them. When the
+cache is full it preempts the newest, which waits again and must then read what the cache has lost of it. Time passes in
+ticks, at which the replicas report.
 """
 
 import heapq
 import itertools
+import math
 import time
 from collections import deque
 from collections.abc import Callable
@@ -16,7 +18,7 @@ import numpy as np
 
 from megatron_grpo.config import Config
 from megatron_grpo.sampling.controller import Controller
-from megatron_grpo.sampling.messages import Report, Status, Verdict
+from megatron_grpo.sampling.messages import Cache, Report, Status, Verdict
 
 
 @dataclass
@@ -29,19 +31,16 @@ class Workload:
     median: int = 2500
     longest: int = 20480
     prompt: int = 200
-    latency: float = 0.015
-    per_token: float = 1e-4
-    prefill: float = 2e-5
+    group_sigma: float = 0.7
+    member_sigma: float = 0.6
     _groups: dict[int, tuple[bool, list[int]]] = field(default_factory=dict)
 
     def group(self, number: int) -> tuple[bool, list[int]]:
         if number not in self._groups:
             rng = np.random.default_rng([self.seed, number])
-            lengths = self.median * np.exp(0.7 * rng.normal() + 0.6 * rng.normal(size=self.group_size))
-            self._groups[number] = (
-                bool(rng.random() < self.useful_share),
-                lengths.clip(1, self.longest).astype(int).tolist(),
-            )
+            exponents = self.group_sigma * rng.normal() + self.member_sigma * rng.normal(size=self.group_size)
+            lengths = (self.median * np.exp(exponents)).clip(1, self.longest)
+            self._groups[number] = bool(rng.random() < self.useful_share), lengths.astype(int).tolist()
         return self._groups[number]
 
     def report(self, number: int, count: int) -> Report:
@@ -55,131 +54,269 @@ class Workload:
             useful = False
         return Report(number, Verdict.USEFUL if useful else Verdict.ALL_WRONG)
 
+    def mean_length(self, groups: list[int]) -> float:
+        return float(np.mean([self.group(group)[1] for group in groups]))
+
+
+def _assumed_step_seconds(batch: int, _context: float) -> float:
+    return 0.015 + 1e-4 * batch
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """What one replica can do."""
+
+    step_seconds: Callable[[int, float], float] = _assumed_step_seconds
+    """Of a decode step, by the number of sequences and their mean context."""
+    prefill_seconds: float = 2e-5
+    """For each token that is read."""
+    cache_tokens: float = math.inf
+
+
+@dataclass(eq=False)
+class _Sequence:
+    group: int
+    length: int
+    written: float = 0.0
+    """Its tokens when it last began to wait."""
+    end: float = 0.0
+    """While it runs, the replica's count of steps at which it will end."""
+    preempted_at: float | None = None
+    """The replica's `tokens_written` then."""
+
 
 class Replica:
-    def __init__(self, work: Workload, capacity: int) -> None:
-        self._work, self._capacity = work, capacity
-        self._decoded = 0.0  # Decoding steps so far.
-        self._debt = 0.0  # Seconds of prefill still to do.
-        self._running: list[tuple[float, int, int]] = []  # (step at which it ends, group, length)
-        self._waiting: deque[tuple[int, int]] = deque()
-        self.unfinished: dict[int, int] = {}
+    """Steps are counted in fractions, so that it can leap from one event to the next."""
+
+    def __init__(self, work: Workload, hardware: Hardware, max_sequences: int) -> None:
+        self._work = work
+        self._hardware = hardware
+        self._max_sequences = max_sequences
+        self._steps = 0.0
+        self._ends: list[tuple[float, int, _Sequence]] = []
+        """A heap of the running sequences by their end. Those that have stopped leave it when they reach its top."""
+        self._serials = itertools.count()
+        self._used = 0.0
+        """Tokens in the cache. Each sequence has its own copy of the prompt."""
+        self.running: dict[_Sequence, int] = {}
+        """In order of start, each with the serial of its entry in the heap."""
+        self._waiting: deque[_Sequence] = deque()
+        self._unfinished: dict[int, int] = {}
+        self.finished_groups: list[int] = []
+        self.prefill_due = 0.0
+        """Seconds."""
+        self.tokens_written = 0.0
+        self.completions_finished = 0
+        self.preemptions = 0
+        self._reported = (0, 0)
 
     @property
     def load(self) -> int:
-        return len(self._running) + len(self._waiting)
+        return len(self.running) + len(self._waiting)
 
     def add(self, group: int, members: slice = slice(None)) -> None:
         lengths = self._work.group(group)[1][members]
-        self._waiting.extend((group, length) for length in lengths)
-        self.unfinished[group] = len(lengths)
-        self._debt += self._work.prompt * self._work.prefill
+        self._waiting.extend(_Sequence(group, length) for length in lengths)
+        self._unfinished[group] = len(lengths)
+        self.prefill_due += self._work.prompt * self._hardware.prefill_seconds
 
-    def run(self, seconds: float) -> list[int]:
-        """Returns the groups that finished."""
-        paid = min(seconds, self._debt)
-        self._debt, seconds, finished = self._debt - paid, seconds - paid, []
-        while self.load:
-            while self._waiting and len(self._running) < self._capacity:
-                group, length = self._waiting.popleft()
-                heapq.heappush(self._running, (self._decoded + length, group, length))
-            pace = self._work.latency + self._work.per_token * len(self._running)
-            needed = (self._running[0][0] - self._decoded) * pace
-            if needed > seconds:
-                self._decoded += seconds / pace
+    def cache(self, reserve: int) -> Cache:
+        """As the real replica reports it."""
+        prompt = self._work.prompt
+        written = [*map(self._written, self.running), *(each.written for each in self._waiting)]
+        room = self._hardware.cache_tokens - sum(prompt + max(reserve, tokens) for tokens in written)
+        tokens, completions = self._reported
+        self._reported = int(self.tokens_written), self.completions_finished
+        return Cache(int(room), prompt, int(self.tokens_written) - tokens, self.completions_finished - completions)
+
+    def schedule(self) -> None:
+        """Preempt and start sequences, so that those that run have room for another step."""
+        capacity = self._hardware.cache_tokens
+        while self._used + len(self.running) > capacity:
+            victim = next(reversed(self.running))
+            self._stop(victim)
+            victim.preempted_at = self.tokens_written
+            self._waiting.appendleft(victim)
+            self.preemptions += 1
+        while self._waiting and len(self.running) < self._max_sequences:
+            context = self._work.prompt + self._waiting[0].written
+            if self._used + context + len(self.running) + 1 > capacity:
                 break
-            seconds -= needed
-            self._decoded, group, _ = heapq.heappop(self._running)
-            self.unfinished[group] -= 1
-            if not self.unfinished[group]:
-                del self.unfinished[group]
-                finished.append(group)
-        return finished
+            sequence = self._waiting.popleft()
+            if sequence.preempted_at is not None:  # Its blocks stay in the prefix cache until others need them.
+                lost = min(context, self.tokens_written - sequence.preempted_at)
+                self.prefill_due += lost * self._hardware.prefill_seconds
+            sequence.end = self._steps + sequence.length - sequence.written
+            self._used += context
+            self.running[sequence] = next(self._serials)
+            heapq.heappush(self._ends, (sequence.end, self.running[sequence], sequence))
+
+    def step_seconds(self) -> float:
+        return self._hardware.step_seconds(len(self.running), self._used / len(self.running))
+
+    def steps_to_next_event(self) -> float:
+        until_full = (self._hardware.cache_tokens - self._used) / len(self.running)
+        return min(self._ends[0][0] - self._steps, until_full)
+
+    def decode(self, steps: float) -> None:
+        self._steps += steps
+        self._used += steps * len(self.running)
+        self.tokens_written += steps * len(self.running)
+        while self._ends and self._ends[0][0] <= self._steps + 1e-6:
+            sequence = self._ends[0][2]
+            self._stop(sequence)
+            self.completions_finished += 1
+            self._unfinished[sequence.group] -= 1
+            if not self._unfinished[sequence.group]:
+                del self._unfinished[sequence.group]
+                self.finished_groups.append(sequence.group)
 
     def tokens_left(self, group: int) -> float:
-        running = sum(end - self._decoded for end, number, _ in self._running if number == group)
-        return running + sum(length for number, length in self._waiting if number == group)
+        running = sum(each.end - self._steps for each in self.running if each.group == group)
+        return running + sum(each.length - each.written for each in self._waiting if each.group == group)
 
     def drop(self, group: int) -> None:
-        if self.unfinished.pop(group, None):
-            self._running = sorted(entry for entry in self._running if entry[1] != group)
-            self._waiting = deque(entry for entry in self._waiting if entry[0] != group)
+        if self._unfinished.pop(group, None):
+            for sequence in [each for each in self.running if each.group == group]:
+                self._stop(sequence)
+            self._waiting = deque(each for each in self._waiting if each.group != group)
 
     def take_new_weights(self) -> None:
         """The cache is void, so every unfinished sequence is read again."""
-        context = sum(self._work.prompt + length - (end - self._decoded) for end, _, length in self._running)
-        self._debt += context * self._work.prefill
+        self.prefill_due += self._used * self._hardware.prefill_seconds
+        for sequence in self._waiting:
+            if sequence.preempted_at is not None:
+                sequence.preempted_at = -math.inf
+
+    def _written(self, running: _Sequence) -> float:
+        return running.length - (running.end - self._steps)
+
+    def _stop(self, sequence: _Sequence) -> None:
+        sequence.written = self._written(sequence)
+        self._used -= self._work.prompt + sequence.written
+        del self.running[sequence]
+        while self._ends and self.running.get(self._ends[0][2]) != self._ends[0][1]:
+            heapq.heappop(self._ends)
+
+
+def _run_in_lockstep(replicas: list[Replica], seconds: float) -> float:
+    """Each step takes as long as the slowest replica's. Returns the seconds with no sequence, summed over replicas."""
+    idle = 0.0
+    while seconds > 1e-9:
+        for replica in replicas:
+            replica.schedule()
+        busy = [replica for replica in replicas if replica.running]
+        if not busy:
+            return idle + seconds * len(replicas)
+        spent = min(seconds, max(replica.prefill_due for replica in busy))
+        if spent:
+            for replica in busy:
+                replica.prefill_due = max(0.0, replica.prefill_due - spent)
+        else:
+            pace = max(replica.step_seconds() for replica in busy)
+            steps = min(seconds / pace, *(replica.steps_to_next_event() for replica in busy))
+            spent = steps * pace
+            for replica in busy:
+                replica.decode(steps)
+        idle += spent * (len(replicas) - len(busy))
+        seconds -= spent
+    return idle
 
 
 @dataclass
 class Result:
     seconds: float = 0.0
+    idle_seconds: float = 0.0
+    """In which a replica had no sequence, on average over the replicas."""
     controller_seconds: float = 0.0
+    preemptions: int = 0
     useful_tokens: float = 0.0
     trained: list[int] = field(default_factory=list)
     useful_seen: list[int] = field(default_factory=list)
     """All useful groups up to the last one issued, trained on or not."""
 
 
-def stream(config: Config, work: Workload, replicas: int, tick: float) -> Result:
-    engines = [Replica(work, config.rollout.vllm_max_num_seqs) for _ in range(replicas)]
-    controller, result = Controller(config.sampling, config.rollout, config.seed, itertools.count().__next__), Result()
-    home: dict[int, Replica] = {}
-    sizes: dict[int, int] = {}
-    issued = 0
+@dataclass
+class Cluster:
+    config: Config
+    work: Workload
+    replicas: int
+    hardware: Hardware = field(default_factory=Hardware)
+    tick: float = 1.0
 
-    def timed(call: Callable[..., Any], *arguments: Any) -> Any:
-        start = time.perf_counter()
-        value = call(*arguments)
-        result.controller_seconds += time.perf_counter() - start
-        return value
+    def stream(self, by_tokens: bool = True) -> Result:
+        """Run the real controller. Without `by_tokens` it hears nothing of the caches, and counts only sequences."""
+        config = self.config
+        work = self.work
+        engines = self._engines()
+        controller = Controller(config.sampling, config.rollout, config.seed, itertools.count().__next__)
+        result = Result()
+        home: dict[int, Replica] = {}
+        sizes: dict[int, int] = {}
+        issued = 0
 
-    for step in range(config.max_steps):
-        timed(controller.begin, config.max_steps - step - 1)
-        finished: list[list[int]] = [[] for _ in engines]
-        while True:
-            statuses = [
-                Status(engine.load, [work.report(group, sizes[group]) for group in done])
-                for engine, done in zip(engines, finished, strict=True)
-            ]
-            for order in timed(controller.advance, statuses):
-                start = sizes.get(order.position, 0)
-                home[order.position], sizes[order.position] = engines[order.replica], start + order.count
-                home[order.position].add(order.position, slice(start, start + order.count))
-                issued = max(issued, order.position + 1)
-            if controller.done:
-                break
-            finished = [engine.run(tick) for engine in engines]
-            result.seconds += tick
-        outcome = timed(controller.finish)
-        result.trained += outcome.fresh
-        for group in outcome.counted:
-            useful, lengths = work.group(group)
-            result.useful_tokens += useful * (sum(lengths[: sizes[group]]) - home[group].tokens_left(group))
-        for group in outcome.released:
-            home.pop(group).drop(group)
-            del sizes[group]
-        for engine in engines:
-            engine.take_new_weights()
-    result.useful_seen = [group for group in range(issued) if work.group(group)[0]]
-    return result
+        def timed(call: Callable[..., Any], *arguments: Any) -> Any:
+            start = time.perf_counter()
+            value = call(*arguments)
+            result.controller_seconds += time.perf_counter() - start
+            return value
 
+        def status(engine: Replica) -> Status:
+            reports = [work.report(group, sizes[group]) for group in engine.finished_groups]
+            engine.finished_groups.clear()
+            limited = by_tokens and self.hardware.cache_tokens < math.inf
+            return Status(engine.load, reports, cache=engine.cache(controller.reserve) if limited else None)
 
-def rounds(config: Config, work: Workload, replicas: int, tick: float, round_size: int) -> Result:
-    """Generate whole rounds until the batch is full, and discard the surplus."""
-    engines = [Replica(work, config.rollout.vllm_max_num_seqs) for _ in range(replicas)]
-    result, numbers = Result(), itertools.count()
-    for _ in range(config.max_steps):
-        useful: list[int] = []
-        while len(useful) < config.rollout.prompts_per_step:
-            for group in itertools.islice(numbers, round_size):
-                engines[group % replicas].add(group)
-                useful += [group] * work.group(group)[0]
-            while any(engine.load for engine in engines):
-                for engine in engines:
-                    engine.run(tick)
-                result.seconds += tick
-        result.trained += useful[: config.rollout.prompts_per_step]
-        result.useful_seen += useful
-        result.useful_tokens += sum(sum(work.group(group)[1]) for group in useful)
-    return result
+        for step in range(config.max_steps):
+            timed(controller.begin, config.max_steps - step - 1)
+            while True:
+                for order in timed(controller.advance, list(map(status, engines))):
+                    start = sizes.get(order.position, 0)
+                    sizes[order.position] = start + order.count
+                    home[order.position] = engines[order.replica]
+                    home[order.position].add(order.position, slice(start, start + order.count))
+                    issued = max(issued, order.position + 1)
+                if controller.done:
+                    break
+                self._run_tick(engines, result)
+            outcome = timed(controller.finish)
+            result.trained += outcome.fresh
+            for group in outcome.counted:
+                useful, lengths = work.group(group)
+                result.useful_tokens += useful * (sum(lengths[: sizes[group]]) - home[group].tokens_left(group))
+            for group in outcome.released:
+                home.pop(group).drop(group)
+                del sizes[group]
+            for engine in engines:
+                engine.take_new_weights()
+        result.useful_seen = [group for group in range(issued) if work.group(group)[0]]
+        result.preemptions = sum(engine.preemptions for engine in engines)
+        return result
+
+    def rounds(self, round_size: int) -> Result:
+        """Generate whole rounds until the batch is full, and discard the surplus."""
+        batch_size = self.config.rollout.prompts_per_step
+        engines = self._engines()
+        result = Result()
+        numbers = itertools.count()
+        for _ in range(self.config.max_steps):
+            useful: list[int] = []
+            while len(useful) < batch_size:
+                for group in itertools.islice(numbers, round_size):
+                    engines[group % self.replicas].add(group)
+                    useful += [group] * self.work.group(group)[0]
+                while any(engine.load for engine in engines):
+                    self._run_tick(engines, result)
+            result.trained += useful[:batch_size]
+            result.useful_seen += useful
+            result.useful_tokens += sum(sum(self.work.group(group)[1]) for group in useful)
+        return result
+
+    def _engines(self) -> list[Replica]:
+        return [Replica(self.work, self.hardware, self.config.rollout.vllm_max_num_seqs) for _ in range(self.replicas)]
+
+    def _run_tick(self, engines: list[Replica], result: Result) -> None:
+        size = self.config.rollout.lockstep_replicas
+        for first in range(0, self.replicas, size):
+            result.idle_seconds += _run_in_lockstep(engines[first : first + size], self.tick) / self.replicas
+        result.seconds += self.tick

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from support import make_config
 
 from megatron_grpo.sampling.controller import Controller
-from megatron_grpo.sampling.messages import Report, Status, Verdict
+from megatron_grpo.sampling.messages import Cache, Report, Status, Verdict
 from megatron_grpo.sampling.state import State
 
 
@@ -75,6 +75,8 @@ class Cluster:
                 else:
                     missing = 0
                 statuses[replica].reports.append(Report(position, verdict, missing, priority=prompt % 7))
+        for status in statuses if self.seed % 2 else ():  # Caches that are now full and now empty
+            status.cache = Cache(self.rng.randint(-500, 2000), 20, self.rng.randrange(900), self.rng.randrange(3))
         return statuses
 
     def follow(self, order, version):
@@ -193,6 +195,37 @@ def test_a_replica_with_room_is_refilled_while_another_is_still_busy():
     assert [order.replica for order in controller.advance([Status(0, []), Status(0, [])])] == [0, 1]
     (order,) = controller.advance([Status(4, []), Status(0, [Report(1, Verdict.ALL_WRONG)])])
     assert (order.replica, order.position) == (1, 2)
+
+
+def plain(groups, longest):
+    rollout = {"prompts_per_step": groups, "num_generations": 4, "max_completion_length": longest}
+    controller = make_controller(make_config(rollout=rollout))
+    controller.begin(9)
+    return controller
+
+
+def test_groups_wait_for_room_in_a_cache_and_go_to_the_roomiest():
+    """With a limit of 4,000 the reserve is 0.55 x 2,000. A group takes 4,400 tokens, and needs 2,200 to start."""
+    controller = plain(100, 4000)
+    orders = controller.advance([Status(0, [], cache=Cache(room, 0, 0, 0)) for room in (7000, 12_000, 1)])
+    assert [order.replica for order in orders] == [1, 1, 0, 1, 0, 2]
+    assert controller.advance([Status(8, [], cache=Cache(2200, 0, 0, 0))] * 3) == []
+    # Now prompts are known to have 3,000 tokens, so 9,000 are room for one group.
+    (order,) = controller.advance([Status(8, [], cache=Cache(room, 3000, 0, 0)) for room in (-50, 0, 9000)])
+    assert (order.replica, order.position) == (2, 6)
+
+
+def test_a_replica_that_has_its_most_sequences_does_not_hold_up_one_with_less_room():
+    statuses = [Status(256, [], cache=Cache(10**6, 0, 0, 0)), Status(8, [], cache=Cache(3000, 0, 0, 0))]
+    assert [order.replica for order in plain(100, 4000).advance(statuses)] == [1]
+
+
+def test_the_reserve_follows_the_tokens_written_and_not_the_first_completions_to_end():
+    controller = plain(100, 4000)
+    controller.advance([Status(99, [], cache=Cache(0, 0, 100 * 50, 1))])  # 1 of 100 has ended, after 50 tokens.
+    assert controller.reserve == 1100
+    controller.advance([Status(0, [], cache=Cache(0, 0, 100 * 150, 99))])
+    assert controller.reserve == 110
 
 
 def test_the_buffer_returns_the_best_group_within_its_limits():

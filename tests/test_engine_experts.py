@@ -1,7 +1,14 @@
 """The engines' expert parallelism, with data-parallel attention."""
 
+import functools
+
 import pytest
-from support import live_settings
+import zoo
+from support import FUNCTIONS, live_settings, merged, read_lines, train_on_stack, training_steps
+from test_async import keep_the_engines_ahead
+from test_live import assert_engine_follows
+from test_reward_models import classifier
+from test_routing_replay import assert_routes_are_the_models
 
 from megatron_grpo.config import load_config
 from megatron_grpo.errors import InputError
@@ -25,3 +32,54 @@ def layout(ranks, tensor, expert):
 def test_a_layout_that_cannot_work_is_refused(family, ranks, tensor, expert, message, tmp_path, models):
     with pytest.raises(InputError, match=message):
         prepare_job(load_config(live_settings(tmp_path, models(family), **layout(ranks, tensor, expert))))
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks", "tensor", "expert"),
+    [("qwen3_moe", 4, 1, 2), ("deepseek_v3", 4, 2, 4), ("gpt_oss", 2, 2, 2)],
+    ids=["two groups", "replicas of two ranks", "one replica"],
+)
+def test_the_engine_computes_the_model_and_records_its_routes(name, ranks, tensor, expert, tmp_path, tiny, models):
+    """Three groups are too few for all replicas to have as much work, so some make dummy passes."""
+    folder = models(name, **zoo.FOR_VLLM.get(name, {}))
+    settings = live_settings(tmp_path, folder, max_steps=2, **layout(ranks, tensor, expert))
+    rollout = {"prompts_per_step": 3, "routing_replay": True}
+    run = train_on_stack(merged(settings, model={"tokenizer": str(tiny)}, rollout=rollout))
+    assert_engine_follows(run, 2)
+    assert_routes_are_the_models(run, folder, name)
+
+
+def test_lockstep_holds_through_evaluation_values_reward_models_aborts_and_sleep(tmp_path, tiny, moe):
+    """One group a step leaves a replica without values to estimate, and one held-out prompt without any to evaluate."""
+    settings = live_settings(
+        tmp_path,
+        moe,
+        max_steps=2,
+        rewards=[{"model": classifier(tmp_path, tiny, "llama")}],
+        sampling={"dynamic": True},
+        advantage={"estimator": "vineppo", "value_samples": 2},
+        eval={"path": str(tmp_path / "prompts.jsonl"), "max_prompts": 1},
+        **layout(4, 1, 2),
+    )
+    run = train_on_stack(merged(settings, rollout={"prompts_per_step": 1, "offload": True}))
+    steps = training_steps(run)
+    assert len(steps) == 2 and steps[0]["rollout/logprob_mismatch"] < 1e-3
+    assert all(step["values/continuations"] for step in steps)
+    assert sum("eval/reward" in line for line in read_lines(run / "metrics.jsonl")) == 2
+
+
+def test_separate_engines_take_new_weights_and_sample_probes_in_lockstep(tmp_path, moe):
+    rollout = {"engine_devices": 2, "vllm_expert_parallel_size": 2, "max_completion_length": 12, "prompts_per_step": 1}
+    settings = live_settings(tmp_path, moe, max_steps=11, rollout=rollout)
+    steps = training_steps(train_on_stack(settings, functools.partial(keep_the_engines_ahead, False)))
+    checked = {step["step"]: step["rollout/logprob_mismatch"] for step in steps if "rollout/logprob_mismatch" in step}
+    assert list(checked) == [1, 9] and 0 < checked[9] < 1e-3
+
+
+def test_a_deterministic_run_of_conversations_repeats(tmp_path, moe):
+    game = {"environment": {"factory": f"{FUNCTIONS}:Game", "workers": 1}, "rewards": ["environment"]}
+    settings = live_settings(tmp_path, moe, ("plain",), max_steps=1, **game, **layout(2, 1, 2))
+    settings = merged(settings, rollout={"deterministic": True, "max_completion_length": 40, "prompts_per_step": 3})
+    first, second = (train_on_stack(merged(settings, output_dir=tmp_path / name)) for name in "ab")
+    assert training_steps(first)[0]["rollout/logprob_mismatch"] < 1e-3
+    assert (first / "rollouts.jsonl").read_bytes() == (second / "rollouts.jsonl").read_bytes()

@@ -31,20 +31,26 @@ def arguments(tmp_path, folder, ranks=1, **sections):
 
 
 @pytest.mark.parametrize(
-    ("recipe", "ranks", "linear", "experts"),
+    ("recipe", "ranks", "expert_ranks", "linear", "experts"),
     [
-        (None, 1, "Fp8PerTensor", "Fp8PerTensor"),
-        ("mxfp8", 1, "Mxfp8", "Mxfp8"),
-        ("blockwise", 1, "Fp8PerBlock", "Fp8PerBlock"),
-        ("blockwise", 2, "Fp8PerBlock", "Fp8PerTensor"),  # In blocks, its experts would be padded from 192 to 256.
+        (None, 1, 1, "Fp8PerTensor", "Fp8PerTensor"),
+        ("mxfp8", 1, 1, "Mxfp8", "Mxfp8"),
+        ("blockwise", 1, 1, "Fp8PerBlock", "Fp8PerBlock"),
+        ("blockwise", 2, 1, "Fp8PerBlock", "Fp8PerTensor"),  # In blocks, its experts would be padded from 192 to 256.
+        ("blockwise", 2, 2, "Fp8PerBlock", "Fp8PerBlock"),  # They stay whole.
+        (None, 2, 2, "Fp8PerTensor", "Fp8PerTensor"),
+        (None, 1, 2, "Fp8PerTensor", "Fp8Ptpc"),  # Tokens go to another replica, each with its scale.
     ],
 )
-def test_fp8_rollouts_leave_out_the_router_and_pad_no_expert(recipe, ranks, linear, experts, tmp_path, mixture):
+def test_fp8_rollouts_leave_out_the_router_and_pad_no_expert(
+    recipe, ranks, expert_ranks, linear, experts, tmp_path, mixture
+):
     from vllm.model_executor.layers.fused_moe import GateLinear, RoutedExperts
     from vllm.model_executor.layers.linear import QKVParallelLinear
     from vllm.model_executor.layers.quantization.online.base import OnlineQuantizationConfig
 
-    given = arguments(tmp_path, mixture, ranks, model={"fp8": recipe}, rollout={"fp8": True})
+    rollout = {"fp8": True, "vllm_expert_parallel_size": expert_ranks}
+    given = arguments(tmp_path, mixture, ranks, model={"fp8": recipe}, rollout=rollout, parallel={"data": 2})
     method = OnlineQuantizationConfig(given.quantization_config).resolve_quant_method_cls
     for name in ("mlp.gate", "block_sparse_moe.gate", "mlp.router"):
         assert method(GateLinear, f"model.layers.0.{name}") is None
@@ -57,6 +63,7 @@ def test_fp8_rollouts_leave_out_the_router_and_pad_no_expert(recipe, ranks, line
 
 def test_bfloat16_experts_get_a_kernel_that_does_not_pad_them(tmp_path, mixture):
     assert [arguments(tmp_path, mixture, ranks).moe_backend for ranks in (1, 2)] == ["auto", "triton"]
+    assert arguments(tmp_path, mixture, 2, rollout={"vllm_expert_parallel_size": 2}).moe_backend == "auto"
 
 
 @pytest.mark.parametrize("variable", ["PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"])

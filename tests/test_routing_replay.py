@@ -132,7 +132,7 @@ def test_conversations_that_fork_have_routes_for_all_that_was_read(tmp_path, moe
 
 def test_routes_and_kept_sets_survive_carrying_a_checkpoint_and_a_rollout_file(tmp_path, moe):
     rollout = {"routing_replay": True, "top_k": 64, "deterministic": True}
-    rollout |= {"max_completion_length": 40, "vllm_max_num_seqs": 24}
+    rollout |= {"max_completion_length": 40, "vllm_max_num_seqs": 12}
     sections = {"sampling": {"dynamic": True}, "checkpoint": {"save_steps": 3}, "optimizer": {"learning_rate": 1e-3}}
     settings = live_settings(tmp_path, moe, max_steps=4, rollout=rollout, **sections)
     run = train_on_stack(settings)

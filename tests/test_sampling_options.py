@@ -127,9 +127,9 @@ def test_a_turn_ends_with_the_first_token_that_completes_a_stop_string(ids, stri
 
     texts = ["".join(PIECES[i] for i in ids[1 : n + 1]) for n in range(1, len(ids))]
     expected = next((n for n, text in enumerate(texts, 1) if any(each in text for each in strings)), None)
-    stop, request, found = StopStrings(strings, decode), Request(0, ids[:1], False, None), None
+    stop, request, found = StopStrings(strings, decode), Request("", 0, ids[:1]), None
     for n, token in enumerate(ids[1:], 1):
-        request = Request(0, ids[:n], False, None) if n == resumed_at else request
+        request = Request("", 0, ids[:n]) if n == resumed_at else request
         request.ids.append(token)
         found = found or (n if request.ends_in(stop) else None)
     assert found == expected

@@ -1,40 +1,42 @@
-"""Get from vLLM what training needs: kept sets at a bearable cost, and routes from either model runner."""
+"""Get each token's routed experts from either of vLLM's model runners."""
 
 import functools
-from typing import Any
+from collections import deque
+from typing import Any, NamedTuple
 
 import numpy as np
 
 
-@functools.cache
-def drop_impossible_logprobs() -> None:
-    """vLLM would make Python objects of all the top log-probs asked for, most of which top-p has set to -inf."""
-    from vllm.v1.engine.logprobs import LogprobsProcessor
+class _Computed(NamedTuple):
+    """One request's tokens in one forward pass."""
 
-    update = LogprobsProcessor._update_sample_logprobs
-
-    def trimmed(processor: Any, lists: Any) -> None:
-        ids, logprobs, *rest = lists
-        width = np.isfinite(logprobs).sum(1).max(initial=1)  # They are sorted, after the sampled token's.
-        update(processor, (ids[:, :width], logprobs[:, :width], *rest))
-
-    LogprobsProcessor._update_sample_logprobs = trimmed
+    start: int
+    name: str
+    routes: np.ndarray
+    """[tokens, all layers, k]"""
+    block_hashes: list[bytes]
+    """The scheduler's own list, which grows."""
 
 
 class RouteRecorder:
-    """Each request's routes [tokens but the last, all layers, k], also where it is aborted.
+    """Each request's routes [tokens, all layers, k], in chunks, also where it is aborted.
 
-    The V2 model runner records them itself. For V1, which a CPU takes, hooks on the routers fill the same lists.
+    The V2 model runner records them itself, and they come with its outputs. For V1, which a CPU takes, hooks on the
+    routers fill the same lists.
     """
 
     def __init__(self, engine: Any) -> None:
         from vllm.distributed import get_tp_group
         from vllm.model_executor.layers.fused_moe import routed_experts_capturer as capture
 
-        core, config = engine.engine_core.engine_core, engine.vllm_config
-        self._states, self._scheduler = engine.output_processor.request_states, core.scheduler
+        core = engine.engine_core.engine_core
+        config = engine.vllm_config
+        self.chunks: dict[str, list[np.ndarray]] = {}
+        """By request. Whoever adds a request puts an empty list here, and takes it out at the end."""
+        self._scheduler = core.scheduler
         self._blocks: dict[bytes, np.ndarray] = {}
         """The routes of the prefix cache's blocks, by their hashes."""
+        self._under_way: deque[list[_Computed]] = deque()
         if config.aux_output_config.enabled:
             if not get_tp_group().is_first_rank:  # It has a scheduler of its own here, but its worker records nothing.
                 core.scheduler.aux_output_connector.take_output = lambda *_: None
@@ -44,31 +46,38 @@ class RouteRecorder:
         capture.bind_routed_experts_capturer(self._runner.get_model(), self._capturer)
         self._runner.execute_model = functools.partial(self._record, self._runner.execute_model)
 
-    def chunks(self, internal_id: str) -> list[np.ndarray]:
-        """The list that grows while the request runs."""
-        return self._states[internal_id].routed_experts_chunks
-
     def clear_cache(self) -> None:
         self._blocks.clear()
 
-    def _record(self, execute: Any, schedule: Any, *arguments: Any, **options: Any) -> Any:
-        result, batch, counts = (
-            execute(schedule, *arguments, **options),
-            self._runner.input_batch,
-            schedule.num_scheduled_tokens,
-        )
-        names = batch.req_ids if counts else []
-        rows = self._capturer.snapshot_routing_data(schedule.total_num_scheduled_tokens).cpu().numpy()
-        parts = np.split(rows, np.cumsum([counts[name] for name in names]))
+    def settle(self) -> None:
+        """Take in the oldest pass under way. Only now are all its input tokens known, and so its blocks' hashes."""
+        if not self._under_way:
+            return
         size = self._scheduler.hash_block_size
-        # A request may begin with blocks that another computes in the same step.
-        for start, name, part in sorted(zip(batch.num_computed_tokens_cpu.tolist(), names, parts, strict=False)):
-            chunks, hashes = self.chunks(name), self._scheduler.requests[name].block_hashes
+        # In order of start, since a request may begin with blocks that another computes in the same pass.
+        for start, name, routes, hashes in sorted(self._under_way.popleft(), key=lambda each: each.start):
+            chunks = self.chunks.get(name)
+            if chunks is None:  # It ended while this pass ran.
+                continue
             if sum(map(len, chunks)) != start:  # It is new, or was preempted.
                 chunks[:] = [self._blocks[each] for each in hashes[: start // size]]
-            chunks.append(part)
-            if completed := range(start // size, min(len(hashes), (start + len(part)) // size)):
+            chunks.append(routes)
+            completed = range(start // size, min(len(hashes), (start + len(routes)) // size))
+            if completed:
                 chunks[:] = [np.concatenate(chunks)]
-                for block in completed:
-                    self._blocks.setdefault(hashes[block], chunks[0][block * size : (block + 1) * size].copy())
+            for block in completed:
+                self._blocks.setdefault(hashes[block], chunks[0][block * size : (block + 1) * size].copy())
+
+    def _record(self, execute: Any, schedule: Any, *arguments: Any, **options: Any) -> Any:
+        result = execute(schedule, *arguments, **options)
+        batch = self._runner.input_batch
+        routes = self._capturer.snapshot_routing_data(schedule.total_num_scheduled_tokens).cpu().numpy()
+        computed = []
+        row = 0
+        for index, name in enumerate(batch.req_ids if schedule.num_scheduled_tokens else []):
+            end = row + schedule.num_scheduled_tokens[name]
+            start = int(batch.num_computed_tokens_cpu[index])
+            computed.append(_Computed(start, name, routes[row:end], self._scheduler.requests[name].block_hashes))
+            row = end
+        self._under_way.append(computed)
         return result

@@ -183,6 +183,11 @@ class RolloutConfig(Section):
         return self.top_k or (_DEFAULT_MOST_KEPT if self.top_p < 1 or self.min_p else 0)
 
     @property
+    def lockstep_replicas(self) -> int:
+        """The replicas of an expert group, which make every forward pass together. 1 without expert parallelism."""
+        return max(1, self.vllm_expert_parallel_size // self.vllm_tensor_parallel_size)
+
+    @property
     def engine_memory_share(self) -> float:
         default = 0.85 if self.engine_devices else 0.3 if self.offload is False else 0.7
         return self.vllm_gpu_memory_utilization or default

@@ -8,7 +8,6 @@ order, so it does not depend on which finished first. The window is as long as t
 step's groups, and nothing outside it is started, which makes the bound strict.
 """
 
-import heapq
 import itertools
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -16,6 +15,7 @@ from dataclasses import dataclass, field
 
 from megatron_grpo.config.rollout import RolloutConfig
 from megatron_grpo.config.sampling import SamplingConfig
+from megatron_grpo.sampling.admission import Vacancies, learn_lengths, reserved_tokens
 from megatron_grpo.sampling.messages import Order, Report, Status, Verdict
 from megatron_grpo.sampling.state import Slot, State, next_prompt, remember, renew_buffer
 
@@ -107,8 +107,14 @@ class Controller:
     def done(self) -> bool:
         return self._found == self._needed or not self._unread
 
+    @property
+    def reserve(self) -> int:
+        """The tokens of cache that a replica's status counts for each completion, at the least."""
+        return reserved_tokens(self.state, self._rollout.max_completion_length)
+
     def advance(self, statuses: Sequence[Status]) -> list[Order]:
         """Take in one status for each replica, sent after it had followed all earlier orders."""
+        learn_lengths(self.state, statuses)
         for status in statuses:
             for report in status.reports:
                 self._hear(report)
@@ -128,6 +134,8 @@ class Controller:
         state.version += bool(outcome.batch)
         state.groups_seen *= _SHARE_MEMORY
         state.useful_seen *= _SHARE_MEMORY
+        state.tokens_seen *= _SHARE_MEMORY
+        state.completions_seen *= _SHARE_MEMORY
 
         for slot in self._read:
             if not slot.counted:
@@ -165,22 +173,20 @@ class Controller:
         state = self.state
         if not state.additions and not self._wants_more():
             return []
-        orders, loads = [], [status.load for status in statuses]
+        orders = []
+        vacancies = Vacancies(statuses, self._rollout.vllm_max_num_seqs, self.reserve, state.prompt_tokens)
         for position, count in state.additions.items():
             slot = state.window[position]
             assert slot.replica is not None
             orders.append(Order(slot.replica, position, slot.prompt, count))
-            loads[slot.replica] += count
+            vacancies.add(slot.replica, count)
         state.additions.clear()
 
         count = self._settings.screen_generations or self._rollout.num_generations
-        emptiest = [(load, replica) for replica, load in enumerate(loads)]
-        heapq.heapify(emptiest)
         while self._wants_more():
-            load, replica = emptiest[0]
-            if load and load + count > self._rollout.vllm_max_num_seqs:
+            replica = vacancies.place(count)
+            if replica is None:
                 break
-            heapq.heapreplace(emptiest, (load + count, replica))
             slot = self._unstarted.popleft()
             slot.replica, slot.version = replica, state.version - self.lag
             self._pending += 1

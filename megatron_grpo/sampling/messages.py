@@ -28,6 +28,17 @@ class Report(msgspec.Struct, array_like=True):
     priority: float = 0.0
 
 
+class Cache(msgspec.Struct, array_like=True):
+    """What admission needs to know of a replica's cache. The last two count from its status before."""
+
+    room: int
+    """Tokens that are free, after the controller's reserve for each completion. Below 0 if it is overbooked."""
+    prompt_tokens: int
+    """The mean length of its groups' prompts, or 0 if it has none."""
+    tokens_written: int
+    completions_finished: int
+
+
 class Status(msgspec.Struct, array_like=True):
     load: int
     """Completions that the replica is generating."""
@@ -36,6 +47,8 @@ class Status(msgspec.Struct, array_like=True):
     """In an asynchronous run, the trainer has a call waiting."""
     unclassified: int = 0
     """Finished completions that wait for the sharded reward models."""
+    cache: Cache | None = None
+    """Without it, only the number of sequences limits the replica."""
 
 
 class Order(msgspec.Struct):

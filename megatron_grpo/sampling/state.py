@@ -46,6 +46,11 @@ class State(msgspec.Struct):
     skips: dict[int, int] = {}
     """For a prompt, the times in a row that it was passed over."""
     draws: int = 0
+    tokens_seen: float = 0.0
+    completions_seen: float = 0.0
+    """With `tokens_seen`, decayed counts for the mean length of a completion."""
+    prompt_tokens: int = 0
+    """The mean length of the latest prompts."""
 
     def drop_groups(self) -> None:
         """Forget all that was generated. The prompts keep their places, and start again."""

@@ -9,6 +9,12 @@ from typing import Any
 
 import torch
 
+from megatron_grpo.compat.vllm_core import allow_async_scheduling_on_cpu
+from megatron_grpo.compat.vllm_experts import (
+    complete_cpu_expert_parallelism,
+    mend_single_tokens_in_deepseek,
+    rank_within_expert_group,
+)
 from megatron_grpo.errors import InputError
 from megatron_grpo.launch.job import Job
 from megatron_grpo.model.families import Architecture
@@ -22,6 +28,7 @@ _CPU_STEP_TOKENS = 4096
 _CPU_CACHE_LIMIT = 2 * 2**30
 _QUANTIZATION: dict[str | None, str] = {"blockwise": "fp8_per_block", "mxfp8": "mxfp8"}
 _PER_TENSOR = "fp8_per_tensor"
+_PER_TOKEN = "fp8_per_channel"
 _EXPERT_ALIGNMENT = 128
 # What the trainer leaves out of FP8. A rounded router would choose other experts.
 _UNQUANTISED = ["*.mlp.gate", "*.block_sparse_moe.gate", "*.mlp.router", "*.shared_expert_gate", "*.conv1d"]
@@ -36,13 +43,26 @@ def engine_config(job: Job, max_length: int, on_gpu: bool) -> Any:
     own = job.config.rollout.vllm_kwargs
     if unknown := sorted(own.keys() - {each.name for each in dataclasses.fields(EngineArgs)}):
         raise InputError(f"rollout.vllm_kwargs has {unknown[0]}, which is no argument of vLLM's EngineArgs")
+    _prepare_vllm(job, on_gpu)
+    options = engine_options(job, max_length, on_gpu)
     try:
-        # `LLM()`'s defaults suit the device. With any other context, an engine step has only 2,048 tokens.
-        return EngineArgs(**engine_options(job, max_length, on_gpu)).create_engine_config(UsageContext.LLM_CLASS)
+        with rank_within_expert_group(job.config.rollout.vllm_expert_parallel_size):
+            # `LLM()`'s defaults suit the device. With any other context, an engine step has only 2,048 tokens.
+            return EngineArgs(**options).create_engine_config(UsageContext.LLM_CLASS)
     except (ValueError, TypeError) as error:
         if not own:
             raise
         raise InputError(f"vLLM refuses its settings, with rollout.vllm_kwargs {', '.join(own)}: {error}") from None
+
+
+def _prepare_vllm(job: Job, on_gpu: bool) -> None:
+    rollout = job.config.rollout
+    if not on_gpu:
+        allow_async_scheduling_on_cpu()
+    if not on_gpu and rollout.vllm_expert_parallel_size > 1:
+        complete_cpu_expert_parallelism()
+    if rollout.lockstep_replicas > 1 and job.architecture.part(LatentAttention):
+        mend_single_tokens_in_deepseek()
 
 
 def engine_options(job: Job, max_length: int, on_gpu: bool) -> dict[str, Any]:
@@ -58,7 +78,7 @@ def engine_options(job: Job, max_length: int, on_gpu: bool) -> dict[str, Any]:
         "max_num_seqs": rollout.vllm_max_num_seqs,
         "max_model_len": max_length,
         "enable_prefix_caching": True,
-        "async_scheduling": False,  # No step may be under way when requests are aborted or weights change.
+        "async_scheduling": True,  # The host prepares a step while the device runs the one before it.
         "logprobs_mode": "processed_logprobs",  # After temperature, as the trainer's are.
         "generation_config": "vllm",  # The model's own may add top-p, top-k or a repetition penalty.
         "skip_tokenizer_init": True,
@@ -67,6 +87,9 @@ def engine_options(job: Job, max_length: int, on_gpu: bool) -> dict[str, Any]:
     }
     if job.architecture.multimodal or job.architecture.quantization:
         options["hf_overrides"] = functools.partial(_language_model, job.architecture)
+    if rollout.vllm_expert_parallel_size > 1:
+        options["enable_expert_parallel"] = True
+        options["data_parallel_size"] = rollout.lockstep_replicas
     options.update(lora_options(job))
     options.update(_gpu_options(job) if on_gpu else _cpu_options(job, max_length))
     if rollout.vllm_kv_cache_gib:
@@ -100,11 +123,15 @@ def _gpu_options(job: Job) -> Iterator[tuple[str, Any]]:
     # Some kernels pad the experts to whole blocks. vLLM then never sees a layer as complete, and holds every layer's
     # new experts, unsharded, until the weight sync ends. Such experts get kernels that do not pad.
     mixture = model.part(Experts)
-    widths = (model.hidden, mixture.width // config.rollout.vllm_tensor_parallel_size) if mixture else ()
+    pieces = 1 if config.rollout.vllm_expert_parallel_size > 1 else config.rollout.vllm_tensor_parallel_size
+    widths = (model.hidden, mixture.width // pieces) if mixture else ()
     would_pad = any(width % _EXPERT_ALIGNMENT for width in widths)
     if config.rollout.fp8 and not config.model.fp8_emulate:
         scheme = _QUANTIZATION.get(config.model.fp8, _PER_TENSOR)
         experts = _PER_TENSOR if would_pad and config.model.fp8 == "blockwise" else scheme
+        if experts == _PER_TENSOR and config.rollout.lockstep_replicas > 1:
+            # vLLM would send each replica's one scale to the others as if there were one for each token.
+            experts = _PER_TOKEN
         yield "quantization", scheme
         yield "quantization_config", {"moe": experts, "ignore": _UNQUANTISED}
     elif would_pad:

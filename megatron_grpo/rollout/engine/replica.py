@@ -17,7 +17,7 @@ from megatron_grpo.rollout.engine.vllm_engine import Engine
 from megatron_grpo.rollout.environments.scheduler import AnyConversations, ConversationScheduler, NextTurn, Place
 from megatron_grpo.rollout.environments.turns import forked
 from megatron_grpo.rollout.records import NO_IDS, Completion, Group, TokenData
-from megatron_grpo.sampling.messages import Order, Report, Status
+from megatron_grpo.sampling.messages import Cache, Order, Report, Status
 
 _IDLE_WAIT_SECONDS = 0.02
 
@@ -81,6 +81,9 @@ class Replica:
         self._unclassified: dict[int, Request] = {}
         """Finished groups that wait for the sharded reward models, before their other rewards."""
         self._steps_done = self._version = 0
+        self._tokens_reported = self._engine.tokens_written
+        self._finished = 0
+        """Completions since the last status."""
         self._scheduler = None
         if resources.conversations:
             self._scheduler = ConversationScheduler(resources.conversations, task.seed, task.decoding.max_tokens)
@@ -92,6 +95,9 @@ class Replica:
     def resume(self, steps_done: int, version: int) -> None:
         """Go on with the partial rollouts, under the policy `version` that the engine has now."""
         self._steps_done, self._version = steps_done, version
+        # A run that is resumed from a checkpoint has no counts from before it, and must admit groups alike.
+        self._tokens_reported = self._engine.tokens_written
+        self._finished = 0
         under_way = {*self._running.values(), *self._waiting}
         for position, group in sorted(self.groups.items()):
             for member, completion in enumerate(group.completions):
@@ -109,7 +115,7 @@ class Replica:
 
     def pause(self) -> None:
         """Empty the engine. Unfinished completions keep their tokens, as partial rollouts."""
-        for generated in self._engine.abort(list(self._running)):
+        for generated in self._engine.abort():
             self._receive(generated)
 
     def follow(self, order: Order) -> None:
@@ -134,6 +140,7 @@ class Replica:
         self._waiting.remove((next_turn.position, next_turn.member))
         if turn is None:
             completion.finish_reason = next_turn.finish_reason
+            self._finished += 1
             self._score_if_finished(next_turn.position)
             return
         if not turn.start:
@@ -147,19 +154,23 @@ class Replica:
         for generated in self._engine.step():
             self._receive(generated)
 
-    def status(self, max_reports: int, await_all: bool) -> Status:
-        """The replica's load, and the verdicts on groups that have been scored since the last call."""
+    def status(self, max_reports: int, await_all: bool, idle: bool, reserve: int) -> Status:
+        """The replica's load, and the verdicts on groups that have been scored since the last call.
+
+        If the engine is `idle`, this waits a moment for a reward or an environment. `reserve` is the controller's.
+        """
         awaited: list[Future[Any]] = list(self._scoring.values())
         awaited += self._scheduler.awaited.values() if self._scheduler else ()
         if await_all:
             wait(self._scoring.values())
-        elif awaited and not self.busy:
+        elif awaited and idle:
             wait(awaited, _IDLE_WAIT_SECONDS, FIRST_COMPLETED)
         scored = sorted(position for position, future in self._scoring.items() if future.done())[:max_reports]
         self.await_scores(scored)
         reports = [self.task.judge(position, self.groups[position]) for position in scored]
         unclassified = sum(len(request.texts) for request in self._unclassified.values())
-        return Status(len(self._running) + len(self._waiting), reports, unclassified=unclassified)
+        load = len(self._running) + len(self._waiting)
+        return Status(load, reports, unclassified=unclassified, cache=self._cache(reserve))
 
     def classify(self) -> bool:
         """Run the sharded reward models, with all other ranks. Returns whether any of them had groups waiting."""
@@ -188,6 +199,21 @@ class Replica:
                 if self._scheduler:
                     self._scheduler.drop((position, member))
 
+    def _cache(self, reserve: int) -> Cache:
+        room = self._engine.free_cache_tokens()
+        for request, written in self._engine.written().items():
+            if written < reserve:
+                position, member = self._running[request]
+                earlier = len(self.groups[position].completions[member].token_ids)
+                room -= max(0, reserve - written - earlier)
+        for position, member in self._waiting:  # vLLM counts their blocks as free, but they will be back.
+            room -= max(reserve, len(self.groups[position].completions[member].token_ids))
+        prompt_tokens = sum(len(group.prompt_ids) for group in self.groups.values()) // max(1, len(self.groups))
+        cache = Cache(room, prompt_tokens, self._engine.tokens_written - self._tokens_reported, self._finished)
+        self._tokens_reported = self._engine.tokens_written
+        self._finished = 0
+        return cache
+
     def _receive(self, generated: Generated) -> None:
         position, member = place = self._running.pop(generated.request)
         completion = self.groups[position].completions[member]
@@ -200,6 +226,7 @@ class Replica:
                 self._scheduler.go_on(place, generated.finish_reason)
         elif generated.finish_reason:
             completion.finish_reason = generated.finish_reason
+            self._finished += 1
             self._score_if_finished(position)
 
     def _begin(self, position: int, member: int) -> None:

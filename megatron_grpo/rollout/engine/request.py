@@ -1,13 +1,15 @@
 """One request to the engine: how it samples, what it has written, and whether that ends in a stop string."""
 
+import array
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from megatron_grpo.rollout.records import FinishReason, TokenData
-from megatron_grpo.serialization import Ints, Routes
+from megatron_grpo.serialization import Routes
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,8 @@ class StopStrings:
         self._strings, self._decode = strings, decode
         self.reach = max(len(each.encode()) for each in strings) + 1
         """The last tokens that can matter: each has at least a byte."""
+        self._last_characters = {each[-1] for each in strings}
+        self.may_complete = functools.cache(self._may_complete)
 
     def found(self, ids: list[int], read: bool) -> bool:
         """Whether the text of a turn's last tokens has one. With `read`, the first is not the model's own.
@@ -51,35 +55,53 @@ class StopStrings:
         text = self._decode(ids).removeprefix(self._decode(ids[:1]) if read else "")
         return any(each in text for each in self._strings)
 
+    def _may_complete(self, token: int) -> bool:
+        """False for most tokens, which spares decoding what they follow.
 
-@dataclass
+        A token's own text may lack a space at its start, and has U+FFFD in place of a part of a character.
+        """
+        text = self._decode([token])
+        return not text or not self._last_characters.isdisjoint(text + " ") or "\ufffd" in text
+
+
+class KeptSets:
+    """The kept sets of one step's tokens, cut out of its top log-probs for all requests at once."""
+
+    def __init__(self, token_ids: np.ndarray, logprobs: np.ndarray) -> None:
+        """Both are [rows, 1 + top], with the sampled token first. It may stand again among the others."""
+        kept = logprobs > -np.inf
+        kept[:, 1:] &= token_ids[:, 1:] != token_ids[:, :1]
+        self._ids = token_ids[kept].astype(np.int32, copy=False).data
+        self._bounds = [0, *np.count_nonzero(kept, axis=1).cumsum().tolist()]
+
+    def __getitem__(self, row: int) -> bytes:
+        """As int32, with the sampled token first."""
+        return self._ids[self._bounds[row] : self._bounds[row + 1]].tobytes()
+
+
+@dataclass(slots=True)
 class Request:
+    name: str
     version: int
     """Of the weights in the engine."""
     earlier: list[int]
     """The last token that the model read, and those that it has written since then in earlier requests."""
-    records_kept: bool
-    route_chunks: list[np.ndarray] | None
+    records_kept: bool = False
     ids: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
-    kept: list[Ints] = field(default_factory=list)
-
-    def append(self, token: int, top: Any, place: int) -> None:
-        """`top` is vLLM's `FlatLogprobs`, in which each place has the sampled token and then the likeliest ones."""
-        span = slice(top.start_indices[place], top.end_indices[place])
-        self.ids.append(token)
-        self.logprobs.append(top.logprobs[span.start])
-        if self.records_kept:
-            possible = (i for i, value in zip(top.token_ids[span], top.logprobs[span], strict=True) if value > -np.inf)
-            self.kept.append(np.fromiter(dict.fromkeys(possible), np.int32))
+    logprobs: "array.array[float]" = field(default_factory=lambda: array.array("f"))
+    kept_ids: list[bytes] = field(default_factory=list)
+    """Each token's kept set, as int32."""
 
     def ends_in(self, stop: StopStrings) -> bool:
+        if not stop.may_complete(self.ids[-1]):
+            return False
         tail = (self.earlier[-stop.reach :] + self.ids[-stop.reach :])[-stop.reach :]
         return stop.found(tail, len(self.earlier) + len(self.ids) <= stop.reach)
 
     def tokens(self) -> TokenData:
         ids = np.array(self.ids, np.int32)
         data = TokenData(ids, np.array(self.logprobs, np.float32), np.full_like(ids, self.version))
-        if self.kept:
-            data.kept_counts, data.kept_ids = np.array(list(map(len, self.kept)), np.int32), np.concatenate(self.kept)
+        if self.kept_ids:
+            data.kept_counts = np.array([len(each) // ids.itemsize for each in self.kept_ids], np.int32)
+            data.kept_ids = np.frombuffer(bytearray().join(self.kept_ids), np.int32)
         return data

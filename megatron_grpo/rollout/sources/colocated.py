@@ -40,7 +40,7 @@ class ColocatedSource(BatchSource):
     def __init__(self, job: Job, world: World, watchdog: Watchdog, report: Listener) -> None:
         config, rollout = job.config, job.config.rollout
         self._config, self._world, self._report, self._metrics = config, world, report, RolloutMetrics(config)
-        coordinator = self._coordinator = Coordinator(world, rollout.vllm_tensor_parallel_size, rollout.deterministic)
+        coordinator = self._coordinator = Coordinator(world, rollout)
         models = self._reward_models = ShardedRewardModels(job, world)
         resources, prompts, self._held_out = set_up(job, world, coordinator, watchdog, report.notice, models)
         self._transcripts = Transcripts(resources.tokenizer.decode, config.reward_weights, world)
@@ -108,7 +108,8 @@ class ColocatedSource(BatchSource):
             least = f"{config.scoring.pass_threshold:g}"
             self._report.notice(f"A completion is right when {rule} is at least {least}. eval.reward chooses another.")
         self._evaluated = True
-        controller = plain_controller(config.rollout, len(rows), settings.num_generations)
+        rollout = config.rollout.model_copy(update={"max_completion_length": length})
+        controller = plain_controller(rollout, len(rows), settings.num_generations)
         decoding = Decoding(length, temperature, settings.top_p, settings.top_k, settings.min_p)
         replica = Replica(Task(rows, decoding, f"{config.seed}/eval", keep_all, self.length.steps), self._resources)
         replica.resume(steps_done, 0)
@@ -135,7 +136,7 @@ class ColocatedSource(BatchSource):
         for member in range(_PROBE_COMPLETIONS):
             seed = (step * coordinator.replicas + coordinator.replica) * _PROBE_COMPLETIONS + member
             self._engine.add(f"probe.{member}", ids, replace(self._replica.task.decoding, max_tokens=room), seed, 0)
-        while len(ended) < _PROBE_COMPLETIONS:
+        while any(coordinator.vote(len(ended) < _PROBE_COMPLETIONS)):
             ended += self._engine.step()
         group = Group(0, ids, [Completion(**each.tokens.arrays(), finish_reason="stop", rewards={}) for each in ended])
         for completion, each in zip(group.completions, ended, strict=True):

@@ -10,7 +10,7 @@ from megatron_grpo.config.objective import AdvantageConfig
 from megatron_grpo.config.rollout import RolloutConfig
 from megatron_grpo.data.rows import Row
 from megatron_grpo.objective.advantages import step_starts
-from megatron_grpo.rollout.engine.coordinator import Coordinator, Times
+from megatron_grpo.rollout.engine.coordinator import Coordinator
 from megatron_grpo.rollout.engine.replica import Replica
 from megatron_grpo.rollout.records import NO_IDS, Completion, CompletionSummary, Group, TokenData
 from megatron_grpo.sampling.controller import plain_controller
@@ -38,18 +38,14 @@ class ValueEstimator:
                     if places[n] == len(rows):
                         rows.append(holder.rows[position])
                         prefixes.append(TokenData(completion.token_ids[:n], completion.logprobs[:n]))
-        if not states:
-            _help_to_classify(holder)
-            return {}
         controller = plain_controller(self.rollout, len(states), self.settings.continuations)
         seed = f"{holder.task.seed}/values/{step}/{self.coordinator.replica}"
         decoding = replace(holder.task.decoding, trained=False)
         task = replace(holder.task, decoding=decoding, rows=rows, prefixes=prefixes, seed=seed, judge=keep_all)
         replica = Replica(task, holder.resources)
         replica.resume(step - 1, 0)
-        self.coordinator.generate(controller, replica, Times(), alone=True)
-        _help_to_classify(replica)
-        if not self.coordinator.leads:
+        self.coordinator.generate_alone(controller, replica)
+        if not states or not self.coordinator.leads:
             return {}
 
         groups = [replica.groups[state].completions for state in range(len(states))]
@@ -71,9 +67,3 @@ class ValueEstimator:
     def _mean_reward(self, completions: list[Completion]) -> float | None:
         rewards = [r for r in map(self.reward, Group(0, NO_IDS, completions).summary().completions) if r is not None]
         return statistics.fmean(rewards) if rewards else None
-
-
-def _help_to_classify(replica: Replica) -> None:
-    """The reward models are sharded over all replicas, so one that is done serves the others until they are."""
-    while replica.classify():
-        pass

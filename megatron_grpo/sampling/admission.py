@@ -1,0 +1,78 @@
+"""Admit groups to replicas by the tokens that their caches hold.
+
+With long completions a cache is full well before a replica has its most sequences. Groups that were dealt beyond that
+would queue behind one replica's long completions while another replica runs dry. So they stay in the window, and go to
+whichever replica has room first. This decides where and when a group starts, and never which groups are trained on.
+"""
+
+import heapq
+import math
+from collections.abc import Sequence
+
+from megatron_grpo.sampling.messages import Status
+from megatron_grpo.sampling.state import State
+
+# Completions that start together end one by one, so at their peak they hold about this share of their final tokens.
+# With less, more are preempted. With more, the cache is seldom full. benchmarks/admission.py shows both.
+_RESERVED_SHARE = 0.55
+# Until many have ended, the tokens written for each that has ended are far above the mean length.
+_LARGEST_MEAN_SHARE = 0.5
+
+
+def learn_lengths(state: State, statuses: Sequence[Status]) -> None:
+    """Unfinished completions' tokens count too. The lengths of those that end first would be too short."""
+    caches = [status.cache for status in statuses if status.cache]
+    state.tokens_seen += sum(cache.tokens_written for cache in caches)
+    state.completions_seen += sum(cache.completions_finished for cache in caches)
+    prompts = [cache.prompt_tokens for cache in caches if cache.prompt_tokens]
+    if prompts:
+        state.prompt_tokens = sum(prompts) // len(prompts)
+
+
+def reserved_tokens(state: State, max_completion_length: int) -> int:
+    """The cache to keep for a completion until it has written that much."""
+    mean_length = state.tokens_seen / state.completions_seen if state.completions_seen else math.inf
+    return int(_RESERVED_SHARE * min(mean_length, _LARGEST_MEAN_SHARE * max_completion_length))
+
+
+class Vacancies:
+    """The replicas' room, for one round of orders."""
+
+    def __init__(self, statuses: Sequence[Status], max_sequences: int, reserve: int, prompt_tokens: int) -> None:
+        self._loads = [status.load for status in statuses]
+        self._rooms = [status.cache.room if status.cache else math.inf for status in statuses]
+        self._max_sequences = max_sequences
+        self._reserve = reserve
+        self._prompt_tokens = prompt_tokens
+        self._roomiest: list[tuple[float, int, int]] | None = None
+
+    def add(self, replica: int, count: int) -> None:
+        """Completions for a group that is already there. They go to it whether or not there is room."""
+        self._loads[replica] += count
+        self._rooms[replica] -= count * self._reserve
+
+    def place(self, count: int) -> int | None:
+        """The roomiest replica that can take a new group of `count` completions. An empty one takes any.
+
+        A round's calls come after its `add`s, and have the same `count`.
+        """
+        if self._roomiest is None:
+            self._roomiest = sorted(self._rank(each) for each in range(len(self._loads)) if self._fits(each, count))
+        if not self._roomiest:
+            return None
+        *_, replica = heapq.heappop(self._roomiest)
+        self.add(replica, count)
+        self._rooms[replica] -= self._prompt_tokens
+        if self._fits(replica, count):
+            heapq.heappush(self._roomiest, self._rank(replica))
+        return replica
+
+    def _fits(self, replica: int, count: int) -> bool:
+        load = self._loads[replica]
+        if load + count > self._max_sequences:
+            return not load
+        # A new group needs its reserve only later, when older completions have ended. So half of it must be free.
+        return not load or self._rooms[replica] > count * self._reserve / 2
+
+    def _rank(self, replica: int) -> tuple[float, int, int]:
+        return -self._rooms[replica], self._loads[replica], replica
