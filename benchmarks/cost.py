@@ -33,7 +33,7 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
     parser.add_argument(
         "--without", nargs="*", default=[], help="libraries to do without, as tools/rehearse_gpu.sh has"
     )
-    parser.add_argument("--no-sync", action="store_true", help="leave out the weight sync")
+    parser.add_argument("--no-sync", action="store_true", help="leave out the weight sync and the step's estimate")
     parser.add_argument("--top", type=int, default=0, help="also show this many of the costliest lines of each phase")
     parser.add_argument("--json", action="store_true", help="print the counts as JSON")
     return parser.parse_known_args()
@@ -83,6 +83,7 @@ def summarise(counter: Any, microbatches: dict[str, int]) -> dict[str, dict[str,
         kinds = {kind: cost / microbatches.get(phase, 1) for kind, cost in kinds.items()}
         if phase in counter.peaks:
             phases[phase] = {
+                "microbatches": microbatches.get(phase, 0),
                 "launches": sum(kinds[kind].calls for kind in LAUNCH_KINDS),
                 "tflop": sum(cost.flops for cost in kinds.values()) / 1e12,
                 "elementwise_gb": kinds["element-wise"].bytes / 1e9,
@@ -96,14 +97,35 @@ def summarise(counter: Any, microbatches: dict[str, int]) -> dict[str, dict[str,
     return phases
 
 
-def print_phases(phases: dict[str, dict[str, float]], microbatches: dict[str, int]) -> None:
-    header = ["launches", "TFLOP", "element-wise GB", "collectives", "their GB", "host syncs", "peak GiB"]
-    print("| phase | " + " | ".join([*header, "estimated s", "of those, attention"]) + " |")
-    print("|---" * 10 + "|")
+def print_phases(phases: dict[str, dict[str, float]]) -> None:
+    header = ["phase", "micro-batches", "launches", "TFLOP", "element-wise GB", "collectives", "their GB", "host syncs"]
+    header += ["peak GiB", "estimated s", "of those, attention"]
+    print("A phase with micro-batches has the counts for one of them.\n")
+    print("| " + " | ".join(header) + " |")
+    print("|---" * len(header) + "|")
     for phase, counts in phases.items():
-        label = f"{phase}, each of {microbatches[phase]} micro-batches" if phase in microbatches else phase
         cells = [f"{value:,.0f}" if value >= 100 else f"{value:.3g}" for value in counts.values()]
-        print(f"| {label} | " + " | ".join(cells) + " |")
+        print(f"| {phase} | " + " | ".join(cells) + " |")
+
+
+def estimate_step(
+    config: Any, model: Any, phases: dict[str, dict[str, float]], arguments: argparse.Namespace
+) -> dict[str, float | None]:
+    from costs import estimate
+
+    deep_ep = "deep_ep" not in arguments.without
+    return {
+        "generation": estimate.generation_seconds(config, model, arguments.prompt, deep_ep),
+        "weight sync": phases["sync"]["estimated_seconds"],
+        "training": estimate.training_seconds(config, phases, arguments.prompt, arguments.completions),
+    }
+
+
+def print_step(config: Any, seconds: dict[str, float | None]) -> None:
+    rollout = config.rollout
+    print(f"\nEstimated seconds for a step of {rollout.prompts_per_step} groups of {rollout.num_generations}:")
+    for part, value in seconds.items():
+        print(f"  {part}: " + ("the engine has no room for a sequence" if value is None else f"{value:,.1f}"))
 
 
 def print_lines(counter: Any, phase: str, microbatches: int, top: int) -> None:
@@ -141,10 +163,13 @@ def main() -> None:
             rank.sync()
 
     phases = summarise(counter, rank.microbatches)
+    step = {} if arguments.no_sync else estimate_step(config, model, phases, arguments)
     if arguments.json:
-        print(json.dumps({"phases": phases}))
+        print(json.dumps({"phases": phases, "estimated_step_seconds": step}))
         return
-    print_phases(phases, rank.microbatches)
+    print_phases(phases)
+    if step:
+        print_step(config, step)
     for phase in phases if arguments.top else ():
         print_lines(counter, phase, rank.microbatches.get(phase, 1), arguments.top)
 
