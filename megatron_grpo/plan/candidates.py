@@ -10,6 +10,7 @@ from megatron_grpo.launch.layout import layout_errors
 from megatron_grpo.plan import settings as keys
 from megatron_grpo.plan.planner import Planner
 from megatron_grpo.plan.settings import with_settings
+from megatron_grpo.plan.trainer_memory import longest_pack
 from megatron_grpo.plan.workload import Workload, read_workload
 
 Settings = dict[str, Any]
@@ -80,14 +81,14 @@ class Candidates:
         """In rising order, up to one that holds all of a rank's tokens of an update."""
         workload = self._workload
         sequences = math.ceil(workload.sequences / self._config.optimizer.steps_per_generation / shape[keys.DATA])
-        longest = workload.longest_sequence * self._config.loss.objective.compares
+        longest = longest_pack(with_settings(self._config, shape), workload)
         # Memory is planned for the longest sequence in any case, so a smaller budget would save none.
         least = math.ceil(longest / _BUDGET_UNIT) * _BUDGET_UNIT
         budgets = [least]
         for budget in _TOKEN_BUDGETS:
             if budget > least and budgets[-1] < sequences * workload.longest_sequence:
                 budgets.append(budget)
-        # Smaller micro-batches fill a pipeline sooner.
+        # Yet smaller micro-batches fill a pipeline sooner.
         smaller = [budget for budget in _TOKEN_BUDGETS if workload.longest_completion <= budget < least]
         return self._values(keys.TOKEN_BUDGET, smaller + budgets)
 

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from megatron_grpo.config import Config
+from megatron_grpo.model.packing.planner import pack_alignment
 from megatron_grpo.plan.activations import Activations, number_bytes, uses_fp8_kernels
 from megatron_grpo.plan.parameters import Parameters, StageContent
 from megatron_grpo.plan.workload import Workload
@@ -55,8 +56,8 @@ class TrainerMemory:
         self._number = number_bytes(config)
         self._recomputes = config.model.recompute == "full"
 
-        longest = workload.longest_sequence * config.loss.objective.compares
-        self._tokens = max(config.parallel.max_tokens_per_microbatch, longest) / config.parallel.context
+        tokens = max(config.parallel.max_tokens_per_microbatch, longest_pack(config, workload))
+        self._tokens = tokens / config.parallel.context
         # A context rank's tokens lie in two runs or so, and each may begin at the end of the longest sequence.
         keys_read = min(config.parallel.context, 1 + 2 * workload.longest_sequence / self._tokens)
         activations = Activations(config, parameters.model, keys_read)
@@ -149,6 +150,12 @@ class TrainerMemory:
     def _logits(self) -> float:
         logits = self._tokens * self._parameters.model.vocab / self._config.parallel.tensor
         return _LOGIT_BYTES * min(_LOGIT_BLOCK, logits)
+
+
+def longest_pack(config: Config, workload: Workload) -> int:
+    """The tokens, with padding, of the longest sequences that must share a micro-batch."""
+    alignment = pack_alignment(config.parallel, config.model.fp8)
+    return math.ceil(workload.longest_sequence * config.loss.objective.compares / alignment) * alignment
 
 
 def optimizer_bytes(config: Config) -> int:

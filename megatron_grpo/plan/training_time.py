@@ -6,6 +6,7 @@ from typing import NamedTuple
 from megatron_grpo.config import Config
 from megatron_grpo.model.families.parts.attention import Attention, DeltaNet, LatentAttention, Mixer
 from megatron_grpo.model.families.parts.mlp import MLP, Experts
+from megatron_grpo.model.packing.planner import pack_alignment
 from megatron_grpo.plan import hardware
 from megatron_grpo.plan.activations import number_bytes, uses_fp8_kernels
 from megatron_grpo.plan.hardware import Group
@@ -56,7 +57,8 @@ def usual_microbatches(config: Config, workload: Workload) -> Microbatches:
     number = math.ceil(min(sequences, tokens / (_FILL * parallel.max_tokens_per_microbatch)))
     if parallel.interleaving:
         number = math.ceil(number / parallel.pipeline) * parallel.pipeline
-    return Microbatches(number, tokens / number)
+    padding = (pack_alignment(parallel, config.model.fp8) - 1) / 2
+    return Microbatches(number, tokens / number + padding)
 
 
 class TrainingTime:

@@ -161,8 +161,8 @@ class GRPOConfig(OtherFields):
         if message := "\n".join(self._errors()):
             raise InputError(message)
         self.bf16 = self.bf16 is None or self.bf16
-        if self.gradient_checkpointing is None and not self.plans_layout:
-            self.gradient_checkpointing = True
+        if not self._has_auto_layout():
+            self._settle_layout_defaults()
         if self.loss_type == "cispo" and self.epsilon_high is None:
             self.epsilon_high = 5.0
         if self.vllm_importance_sampling_cap is not None:
@@ -174,10 +174,6 @@ class GRPOConfig(OtherFields):
         if self.metric_for_best_model and self.greater_is_better is None:
             self.greater_is_better = not self.metric_for_best_model.endswith("loss")
         self._derive_batch()
-
-    @property
-    def plans_layout(self) -> bool:
-        return load_config({"model": {"path": "."}, "parallel": self.section("parallel")}).parallel.auto
 
     @property
     def world_size(self) -> int:
@@ -210,6 +206,18 @@ class GRPOConfig(OtherFields):
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self) | {"hub_token": None}
+
+    def _has_auto_layout(self) -> bool:
+        return load_config({"model": {"path": "."}, "parallel": self.section("parallel")}).parallel.auto
+
+    def _settle_layout_defaults(self) -> None:
+        """Turn what `parallel.auto` could have chosen into TRL's plain values."""
+        if self.gradient_checkpointing is None:
+            self.gradient_checkpointing = True
+        if isinstance(self.vllm_tensor_parallel_size, Unset):
+            self.vllm_tensor_parallel_size = int(self.vllm_tensor_parallel_size)
+        if isinstance(self.vllm_gpu_memory_utilization, Unset):
+            self.vllm_gpu_memory_utilization = float(self.vllm_gpu_memory_utilization)
 
     def _derive_batch(self) -> None:
         micro, size = self.per_device_train_batch_size * self.world_size, self.generation_batch_size

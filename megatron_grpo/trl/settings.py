@@ -94,7 +94,7 @@ def translate(args: GRPOConfig, model: Any, multi_turn: bool = False, loaded_as:
     sampling |= {"rollout": args.section("generation_kwargs")}
     lengths = _conversations(args, text.max_position_embeddings) if multi_turn else _prompt_length(args)
     settings = merged(same, own, sampling, lengths, _engine(args), _reference(args), _checkpoints(args), _loggers(args))
-    _settle_defaults(settings, args)
+    _leave_to_auto(settings, args)
     return settings
 
 
@@ -116,13 +116,13 @@ def merged(*parts: Mapping[str, Any]) -> Settings:
     return whole
 
 
-def _settle_defaults(settings: Settings, args: GRPOConfig) -> None:
-    """TRL's defaults for the layout hold, unless `parallel.auto` is to choose."""
+def _leave_to_auto(settings: Settings, args: GRPOConfig) -> None:
+    """Remove the settings whose arguments were left for `parallel.auto` to choose."""
     if args.gradient_checkpointing is None:
         del settings["model"]["recompute"]
     rollout = settings["rollout"]
     for name, value in list(rollout.items()):
-        if isinstance(value, Unset) and args.plans_layout:
+        if isinstance(value, Unset):
             del rollout[name]
 
 
