@@ -7,6 +7,8 @@ import subprocess
 import sys
 from collections import deque
 from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow.parquet
@@ -19,7 +21,7 @@ from test_families import published_config
 from megatron_grpo import cli
 from megatron_grpo.config import load_config
 from megatron_grpo.config.model import ParallelConfig
-from megatron_grpo.launch.job import read_models
+from megatron_grpo.launch.job import Job, read_models
 from megatron_grpo.launch.layout import layout_errors
 from megatron_grpo.model.weights.mapping import param_mappings
 from megatron_grpo.plan import GIB, Planner, hardware
@@ -27,6 +29,7 @@ from megatron_grpo.plan.engine_memory import EngineShard
 from megatron_grpo.plan.generation_time import GenerationTime
 from megatron_grpo.plan.parameters import Parameters
 from megatron_grpo.plan.workload import read_workload
+from megatron_grpo.rollout.engine.options import engine_options
 
 DENSE, MIXTURE, V3 = "Qwen--Qwen3-8B", "Qwen--Qwen3-30B-A3B", "deepseek-ai--DeepSeek-V3"
 
@@ -169,6 +172,20 @@ def test_an_engine_rank_holds_what_vllm_replicates(job_file):
     expected = 61 * attention + 58 * experts + 3 * 7168 * 3 * 18432 // 8 + 2 * 129280 * 7168 // 8
     assert memory.weights == pytest.approx(2 * expected, rel=1e-3)
     assert memory.cache_tokens == memory.cache // (61 * 576 * 2)  # Every tensor rank has the whole latent.
+
+
+def test_replicas_that_share_experts_need_no_more_workspace_than_one(job_file):
+    """The workspace is that of vLLM's own kernel, for the step that the engine is really given."""
+    experts = pytest.importorskip("vllm.model_executor.layers.fused_moe.experts.triton_moe").TritonExperts
+    layout = {"parallel.data": 64, "rollout.vllm_tensor_parallel_size": 8, "rollout.vllm_expert_parallel_size": 64}
+    plan = plan_of(job_file(V3), layout)
+    model, _ = read_models(plan.config)
+    folder = Path(plan.config.model.path)
+    options = engine_options(Job(plan.config, model, folder, folder, {}, True, math.inf), 10240, on_gpu=True)
+    gathered = options["max_num_batched_tokens"] * options["data_parallel_size"]
+    kernel = SimpleNamespace(adjust_N_for_activation=lambda columns, _: columns // 2)
+    *buffers, _ = experts.workspace_shapes(kernel, gathered, 2 * 2048, 7168, 8, 256, 4, None, None)
+    assert plan.engine.memory.lasting - GIB == 2 * sum(map(math.prod, buffers)) < 4 * GIB
 
 
 def simulate_replica(lengths, prompt, cache_tokens, step_seconds, tick):

@@ -13,6 +13,9 @@ from megatron_grpo.config.rollout import EnvironmentConfig, RewardConfig, Rollou
 from megatron_grpo.config.sampling import SamplingConfig
 from megatron_grpo.config.training import CheckpointConfig, OptimizerConfig, ProfileConfig
 
+# vLLM's default on an H100 for `max_num_batched_tokens`.
+_ENGINE_STEP_TOKENS = 16384
+
 
 class RunLength(NamedTuple):
     steps: int
@@ -117,6 +120,15 @@ class Config(Section):
     @property
     def generates(self) -> bool:
         return not (self.rollout.replay or self.completion_columns)
+
+    @property
+    def engine_step_tokens(self) -> int:
+        """The most tokens in one step of a replica on GPUs.
+
+        Each rank of an expert group has a workspace for all of its replicas' tokens, so they share one replica's
+        default. With that many for each, 8 replicas of DeepSeek-V3 would give 28 GiB of every device to it.
+        """
+        return max(_ENGINE_STEP_TOKENS // self.rollout.lockstep_replicas, self.rollout.vllm_max_num_seqs)
 
     def offloads(self, on_gpu: bool) -> bool:
         shares_devices = self.generates and not self.rollout.engine_devices

@@ -16,8 +16,6 @@ from megatron_grpo.plan.hardware import GIB
 from megatron_grpo.plan.parameters import LayerKind, Parameters
 from megatron_grpo.plan.workload import Workload
 
-# vLLM's default on an H100 for `max_num_batched_tokens`, the tokens of its largest step.
-_STEP_TOKENS = 16384
 # vLLM projects this many of a context's latents to keys and values at once.
 _LATENT_CHUNK = 65536
 # For each logit of a step: its value, and the sampler's float32 copies.
@@ -54,7 +52,7 @@ class EngineShard:
         self.tensor = rollout.vllm_tensor_parallel_size
         self.expert_ranks = max(rollout.vllm_expert_parallel_size, self.tensor)
         """The ranks that share the experts: each has whole ones, or without expert parallelism a part of each."""
-        self.replicas = self.expert_ranks // self.tensor
+        self.replicas = rollout.lockstep_replicas
         """The replicas that share them."""
         self.number_bytes = number_bytes(config)
         self.weight_bytes = 1 if rollout.fp8 and not config.model.fp8_emulate else self.number_bytes
@@ -105,7 +103,7 @@ def engine_memory(config: Config, shard: EngineShard, workload: Workload, device
     rollout = config.rollout
     tokens = rollout.vllm_kwargs.get("max_num_batched_tokens")
     if not isinstance(tokens, int):
-        tokens = max(_STEP_TOKENS // shard.replicas, rollout.vllm_max_num_seqs)
+        tokens = config.engine_step_tokens
     weights = shard.weights()
     logits = _LOGIT_BYTES * rollout.vllm_max_num_seqs * shard.model.vocab
     activations = max(logits, *(_layer_activations(shard, kind, tokens) for kind in shard.parameters.kinds))

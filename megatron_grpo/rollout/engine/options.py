@@ -90,6 +90,8 @@ def engine_options(job: Job, max_length: int, on_gpu: bool) -> dict[str, Any]:
     if rollout.vllm_expert_parallel_size > 1:
         options["enable_expert_parallel"] = True
         options["data_parallel_size"] = rollout.lockstep_replicas
+    if rollout.lockstep_replicas > 1:
+        options["max_num_batched_tokens"] = job.config.engine_step_tokens
     options.update(lora_options(job))
     options.update(_gpu_options(job) if on_gpu else _cpu_options(job, max_length))
     if rollout.vllm_kv_cache_gib:
