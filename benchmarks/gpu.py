@@ -42,7 +42,7 @@ def survey(folder: Path, layers: int) -> tuple[str, int, bool, dict[str, str | N
     import torch
     import transformers
 
-    from megatron_grpo.model.kernels import fp8_obstacle, optional_module
+    from megatron_grpo.model.availability import fp8_obstacle, optional_module
 
     on_gpu = torch.cuda.is_available()
     torch.manual_seed(0)

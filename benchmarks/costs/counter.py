@@ -166,7 +166,7 @@ class Counter(TorchDispatchMode):
             if size and not _is_non_blocking(name, args, kwargs):  # torch then waits for the stream.
                 self.add_host_sync("upload")
         elif name in ("mm", "addmm", "addmm_", "bmm"):
-            left, right = args[-2:]
+            left, right = args[1:3] if name.startswith("add") else args[:2]
             shape = (left.shape[-2], right.shape[-1], left.shape[-1])
             self.add_products(name, [shape] * left.shape[:-2].numel(), _type_name(left), 1)
         elif name == "_grouped_mm":
@@ -180,7 +180,7 @@ class Counter(TorchDispatchMode):
         """The other ranks are taken to hold what this one holds."""
         group = dist.ProcessGroup.unbox(next(each for each in args if isinstance(each, torch.ScriptObject)))
         buffers = [each for each in args[:2] if not isinstance(each, torch.ScriptObject)]
-        if name != "barrier":
+        if name != "barrier" and self.inside != "kernel":
             self.add_collective(_operation(name), max(byte_count(each) for each in buffers), group)
         if "allgather" in name or name == "alltoall_base_":
             sources = device_tensors(args[1])

@@ -25,9 +25,19 @@ def install(counter: Counter) -> None:
             setattr(extension, name, counted(counter, function, _RULES.get(name, _one_pass)))
     apex = importlib.import_module("stand_in.gemm")
     apex.wgrad_gemm_accum_fp32 = counted(counter, apex.wgrad_gemm_accum_fp32, _accumulating_product)
+    permutation = importlib.import_module("stand_in.permutation")
+    permutation.make_row_id_map = counted(counter, permutation.make_row_id_map, _row_map)
+    permutation.permute_with_mask_map = counted(counter, permutation.permute_with_mask_map, _permute)
+    permutation.unpermute_with_mask_map = counted(counter, permutation.unpermute_with_mask_map, _one_pass)
+    deep_ep = importlib.import_module("stand_in.deep_ep").Buffer
+    deep_ep.get_dispatch_layout = counted(counter, deep_ep.get_dispatch_layout, _one_pass)
+    deep_ep.dispatch = counted(counter, deep_ep.dispatch, _deep_ep)
+    deep_ep.combine = counted(counter, deep_ep.combine, _deep_ep)
 
     def compile_(function: Any = None, **_: Any) -> Any:
-        return counted(counter, function, _one_pass, "compiled") if function else compile_
+        return (
+            counted(counter, function, _RULES.get(function.__name__, _one_pass), "compiled") if function else compile_
+        )
 
     def synchronize(*_: Any) -> None:
         if counter.copies_in_flight:
@@ -136,6 +146,51 @@ def _grouped_product(counter: Counter, name: str, args: tuple[Any, ...], _result
     counter.add_products(name, shapes, _product_type(args[0][0]), len(shapes))
 
 
+def _single_launch_product(counter: Counter, name: str, args: tuple[Any, ...], _result: Any) -> None:
+    """A kernel that lists the matrices, and one call of cuBLAS."""
+    groups = importlib.import_module("stand_in.gemm").groups
+    with counter.setting(inside="kernel"):
+        pairs = list(zip(groups(args[0]), groups(args[2]), strict=True))
+    counter.add_products(name, [_product_shape(weight, values, args[3]) for weight, values in pairs], "bfloat16", 2)
+
+
+def _split_heads(counter: Counter, name: str, args: tuple[Any, ...], result: Any) -> None:
+    """Inductor schedules a kernel each for queries, keys and values. The first two both read the rotation."""
+    counter.add_pass(name, byte_count(args) + byte_count(args[3]) + byte_count(result), launches=3)
+
+
+def _head_gradients(counter: Counter, name: str, args: tuple[Any, ...], result: Any) -> None:
+    """The same three, and for each norm's weight a sum in two stages, which reads the heads and their gradients."""
+    _split_heads(counter, name, args, result)
+    counter.add_pass(name, 2 * byte_count(args[5:7]) + 2 * byte_count(args[3]), launches=4)
+
+
+def _row_map(counter: Counter, name: str, args: tuple[Any, ...], result: Any) -> None:
+    """Three kernels. The first writes half of the map, the second reads and writes that, and the third sorts it."""
+    counter.add_pass(name, byte_count(args) + 5 * byte_count(result) // 2, launches=3)
+
+
+def _permute(counter: Counter, name: str, args: tuple[Any, ...], result: Any) -> None:
+    """To pad, it first fills each result with zeros."""
+    _one_pass(counter, name, args, result)
+    pads = args[4] is not None
+    for tensor in result if pads else ():
+        if tensor is not None:
+            counter.add_pass("zeros", byte_count(tensor))
+
+
+def _deep_ep(counter: Counter, name: str, args: tuple[Any, ...], result: Any) -> None:
+    """A kernel in which the ranks meet, and one that moves the rows, priced as NCCL's all-to-all of as many.
+
+    A dispatch that returns the experts' counts has waited for them.
+    """
+    buffer, rows = args[:2]
+    counter.add_pass(name, 0)
+    counter.add_collective("alltoall", max(byte_count(rows), byte_count(result[0])), buffer.group)
+    if name == "dispatch" and result[3] is not None:
+        counter.add_host_sync(name)
+
+
 def _accumulating_product(counter: Counter, name: str, args: tuple[Any, ...], _result: Any) -> None:
     counter.add_products(name, [_product_shape(args[0], args[1], True)], _product_type(args[0]), 1)
 
@@ -172,6 +227,11 @@ _RULES: dict[str, Rule] = {
     "create_empty_quantized_tensor": _no_launch,
     "generic_gemm": _product,
     "te_general_grouped_gemm": _grouped_product,
+    "te_general_grouped_gemm_for_discrete_in": _single_launch_product,
+    "te_general_grouped_gemm_for_discrete_out": _single_launch_product,
+    "get_grouped_gemm_setup_workspace_size": _no_launch,
+    "split_heads": _split_heads,
+    "head_gradients": _head_gradients,
     "multi_tensor_adam": _adam,
     "quantize": _quantize,
     "split_quantize": _split_quantize,

@@ -1,16 +1,22 @@
 """Patches to megatron-core, and its private names, on every device."""
 
 import functools
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from megatron.core import optimizer, utils
+from megatron.core.fusions import fused_bias_geglu, fused_bias_swiglu
+from megatron.core.optimizer import clip_grads
 from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 from megatron.core.transformer import TransformerConfig
-from megatron.core.transformer.attention import SelfAttention
-from megatron.core.transformer.moe import moe_utils, token_dispatcher
+from megatron.core.transformer.moe import fused_a2a, moe_utils
 from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.nn import Parameter
+
+QUICK_GELU = fused_bias_geglu.quick_gelu
+"""What megatron knows gpt-oss's activation by, also after `recompile_activations`."""
 
 
 class KnownShapesCommunicator(P2PCommunicator):
@@ -38,20 +44,53 @@ class KnownShapesCommunicator(P2PCommunicator):
         return next(self._activations) if recv_prev else None, next(self._gradients) if recv_next else None
 
 
-class ReplicatingSelfAttention(SelfAttention):
-    """Where tensor ranks share a key-value head, version 0.16 cuts out a rank's queries and not their gates."""
-
-    def _apply_output_gate(self, output: Tensor, gate: Tensor) -> Tensor:
-        copies = gate.numel() // output.numel()
-        return super()._apply_output_gate(output, gate.chunk(copies, 2)[self.pg_collection.tp.rank() % copies])
-
-
-def patch_dispatch(permute: Callable[..., Any], unpermute: Callable[..., Any]) -> None:
-    """Make the routing to experts exact and repeatable, with both kinds of layers."""
-    # Transformer Engine's product for the router rounds float32 to TF32. Without this name, torch's is taken.
+def keep_router_in_float32() -> None:
+    """Transformer Engine's product for the router rounds float32 to TF32. Without this name, torch's is taken."""
     moe_utils.te_general_gemm = None
-    # megatron-core sums a token's experts by atomic adds in bfloat16, whose order changes from pass to pass.
-    token_dispatcher.permute, token_dispatcher.unpermute = permute, unpermute
+
+
+def recompile_activations(compiler: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Hand the gated activations, which megatron-core gives to `torch.compile` itself, to `compiler`.
+
+    Its way makes a graph for each set of inputs that require a gradient. Past eight graphs, torch runs the remaining
+    cases uncompiled, which rounds otherwise. All these functions are called where no gradient is recorded.
+    """
+    activations = {
+        fused_bias_swiglu: ("swiglu", "weighted_swiglu"),
+        fused_bias_geglu: ("geglu", "quick_geglu", "weighted_quick_geglu"),
+    }
+    for module, names in activations.items():
+        for name in (*names, *(f"{name}_back" for name in names)):
+            setattr(module, name, compiler(inspect.unwrap(getattr(module, name))))
+    fused_bias_geglu.quick_gelu = inspect.unwrap(QUICK_GELU)  # Only the functions above call it.
+
+
+def deep_ep_buffer(group: ProcessGroup, tokens: Tensor) -> Any:
+    """The process's one `deep_ep.Buffer`, large enough for tokens [n, h]. All ranks of the group make it together."""
+    return fused_a2a.get_buffer(group, fused_a2a.get_hidden_bytes(tokens))
+
+
+def has_deep_ep() -> bool:
+    return bool(fused_a2a.HAVE_DEEP_EP)
+
+
+def fused_adam() -> Any:
+    """The class of Transformer Engine or Apex that megatron's optimizer would take, or None."""
+    return None if optimizer.USING_PYTORCH_OPTIMIZER else optimizer.Adam
+
+
+def fused_norm(tensors: list[Tensor]) -> Tensor:
+    """[1] The norm over all tensors, by the kernel that megatron's optimizer would take."""
+    overflow = tensors[0].new_zeros(1).int()
+    norm, _ = clip_grads.multi_tensor_applier(clip_grads.l2_norm_impl, overflow, [tensors], False)
+    return norm
+
+
+def use_torch_adam() -> None:
+    """Make megatron's optimizer do without Transformer Engine and Apex, also for the gradient's norm."""
+    optimizer.USING_PYTORCH_OPTIMIZER = True
+    clip_grads.multi_tensor_applier = utils.local_multi_tensor_applier
+    clip_grads.l2_norm_impl = utils.local_multi_tensor_l2_norm
 
 
 def wrap_product(linear: Any, wrapper: Callable[..., Any]) -> None:

@@ -4,7 +4,6 @@ The patches stay inside megatron's modules. Wrapping torch's own functions for t
 process makes transformers models, and perhaps vLLM's, compute wrong results.
 """
 
-import contextlib
 import functools
 import importlib
 import importlib.util
@@ -31,10 +30,9 @@ _DEVICE_USERS = (
     "tensor_parallel.mappings",  # 91-181: gather and scatter buffers
     "tensor_parallel.random",  # 235-238, 422: seeding
     "transformer.moe.router",  # 90: the gate's device
-    "transformer.moe.token_dispatcher",  # 445, 871-874: a side stream for copies to the host
+    "transformer.moe.token_dispatcher",  # 445: a side stream
     "utils",  # 631: the global buffer; 1207: the gradient norm
 )
-_STREAM = SimpleNamespace(record_event=lambda: SimpleNamespace(synchronize=lambda: None))
 
 
 class _Torch:
@@ -47,9 +45,7 @@ class _Torch:
             synchronize=lambda: None,
             manual_seed=lambda seed: None,
             get_rng_state=torch.get_rng_state,
-            Stream=lambda: _STREAM,
-            current_stream=lambda: _STREAM,
-            stream=contextlib.nullcontext,
+            Stream=object,
         )
         self.zeros = _on_cpu(torch.zeros)
         self.tensor = _on_cpu(torch.tensor)
@@ -95,7 +91,7 @@ def _unless_alone(collective: Callable[..., Any]) -> Callable[..., Any]:
 def hide_gpu_libraries() -> None:
     """Call before megatron is imported. It would use these wherever they are installed, as in an NGC container."""
     if not torch.cuda.is_available():
-        sys.modules.update(dict.fromkeys(["transformer_engine", "apex"]))  # type: ignore[arg-type]
+        sys.modules.update(dict.fromkeys(["transformer_engine", "apex", "deep_ep"]))  # type: ignore[arg-type]
     if not torch.version.cuda:
         for name in CUDA_LEFTOVERS:
             sys.modules.setdefault(name, None)  # type: ignore[arg-type]
@@ -111,17 +107,12 @@ def patch_megatron() -> None:
     from megatron.core.models.common.language_module.language_module import LanguageModule
     from megatron.core.optimizer import DistributedOptimizer
     from megatron.core.tensor_parallel import layers, random
-    from megatron.core.transformer.moe import token_dispatcher
 
     for name in _DEVICE_USERS:
         vars(importlib.import_module(f"megatron.core.{name}"))["torch"] = _Torch()
     # random.py 41-110 save and restore CUDA's generator for dropout, which the model does not have.
     random._get_cuda_rng_state = lambda *args, **kwargs: torch.get_rng_state()
     random._set_cuda_rng_state = lambda *args, **kwargs: None
-    # moe_utils.py 1091 makes the all-to-all's split sizes NumPy arrays only on their way from a GPU.
-    token_dispatcher.maybe_move_tensor_to_cpu = lambda value, as_numpy=False, **_: (
-        value.numpy() if as_numpy and torch.is_tensor(value) else value
-    )
     # megatron and vLLM would compile a few small functions, which takes long and needs a C++ compiler.
     torch.compiler.set_stance("force_eager")
     _with_cuda_methods(LanguageModule, "setup_embeddings_and_output_layer")  # language_module.py 244

@@ -81,7 +81,7 @@ class _Float32Products(TorchDispatchMode):
     """The result is that of bfloat16 hardware, which also adds up in float32."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.overloadpacket not in _PRODUCTS or args[0].dtype != torch.bfloat16:
+        if func.overloadpacket not in _PRODUCTS or func is torch.ops.aten.mm.dtype or args[0].dtype != torch.bfloat16:
             return func(*args, **(kwargs or {}))
         product = func.overloadpacket(args[0].float(), args[1].float(), *args[2:])
         return kwargs["out"].copy_(product) if kwargs else product.bfloat16()

@@ -1,9 +1,55 @@
-"""Transformer Engine's state for delayed scaling, which it has no public way to read or set."""
+"""Transformer Engine's state for FP8, which it has no public way to read or set, and its private names."""
 
+import contextlib
+import importlib
+import os
+from collections.abc import Iterator
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
+
+_SINGLE_LAUNCH = "NVTE_GROUPED_LINEAR_USE_FUSED_GROUPED_GEMM"
+# `kMaxGroups` of cublaslt_grouped_gemm.cu
+SINGLE_LAUNCH_MAX_EXPERTS = 64
+
+
+def permutation_kernels() -> ModuleType:
+    """The launchers under `moe_permute`. That takes no map that it made before, and waits for the device to pad."""
+    return importlib.import_module("transformer_engine.pytorch.triton.permutation")
+
+
+@contextlib.contextmanager
+def single_launch() -> Iterator[None]:
+    """A grouped linear layer that is called in this scope takes cuBLAS's grouped product, also for its gradients."""
+    os.environ[_SINGLE_LAUNCH] = "1"
+    try:
+        yield
+    finally:
+        os.environ[_SINGLE_LAUNCH] = "0"
+
+
+def in_fp8() -> bool:
+    from transformer_engine.pytorch.quantization import FP8GlobalStateManager
+
+    return bool(FP8GlobalStateManager.is_fp8_enabled())
+
+
+@contextlib.contextmanager
+def separate_fp8_state() -> Iterator[None]:
+    """Layers that run in this scope leave nothing in the process's lists of scales and histories."""
+    from transformer_engine.pytorch.quantization import FP8GlobalStateManager
+
+    before = dict(vars(FP8GlobalStateManager))
+    FP8GlobalStateManager.reset()
+    replaced = {name: value for name, value in before.items() if vars(FP8GlobalStateManager)[name] is not value}
+    try:
+        yield
+    finally:
+        FP8GlobalStateManager.reset()
+        for name, value in replaced.items():
+            setattr(FP8GlobalStateManager, name, value)
 
 
 def stop_scale_updates() -> None:

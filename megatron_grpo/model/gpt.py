@@ -16,16 +16,14 @@ from megatron_grpo.model.layers.linear import to_tensor_ranks
 from megatron_grpo.model.layers.logprobs import Scores, token_logprobs
 from megatron_grpo.model.layers.rotary import rotary_frequencies
 from megatron_grpo.model.packing.pack import Pack
-from megatron_grpo.model.specs import complete_layer, layer_spec, norm_class
+from megatron_grpo.model.specs import complete_layer, fuses_heads, layer_spec, norm_class
 from megatron_grpo.model.weights.mapping import padded_vocab
 
 
 class PackedGPT(GPTModel):
     """One pipeline chunk."""
 
-    def __init__(
-        self, config: TransformerConfig, architecture: Architecture, chunk: int, kernels: Kernels, group_experts: bool
-    ) -> None:
+    def __init__(self, config: TransformerConfig, architecture: Architecture, chunk: int, kernels: Kernels) -> None:
         vp_stage = chunk if config.virtual_pipeline_model_parallel_size else None
         first = get_transformer_layer_offset(config, vp_stage)
         layers = architecture.layout[first:][: get_num_layers_to_build(config, vp_stage)]
@@ -40,6 +38,7 @@ class PackedGPT(GPTModel):
             position_embedding_type="none",
             vp_stage=vp_stage,
         )
+        self._fuses_heads = fuses_heads(config, kernels)
         self.real_vocab = architecture.vocab
         self.head: Tensor | None = None
         """[h] A reward model's output layer, in float32. Its logit then stands in place of each score."""
@@ -47,7 +46,7 @@ class PackedGPT(GPTModel):
         scale = torch.tensor(architecture.hidden**0.5).to(config.params_dtype).item()
         self._embedding_scale = scale if architecture.scaled_embedding else None
         for layer in self.decoder.layers:
-            complete_layer(layer, architecture, kernels, group_experts)
+            complete_layer(layer, architecture, kernels)
         if self.post_process:
             # Still called as a module: with overlapped communication, its hook waits for its weight.
             self.output_layer.forward = self._score
@@ -81,7 +80,8 @@ class PackedGPT(GPTModel):
             self._frequencies[rope] = frequencies, factor
             angles = torch.outer(pack.positions.float(), frequencies).unsqueeze(1)
             if self.config.apply_rope_fusion:  # All layers then have this one.
-                whole = angles.repeat(1, 1, 2).unsqueeze(1)
+                halves = [angles.cos(), angles.sin()] if self._fuses_heads else [angles, angles]
+                whole = torch.cat(halves, 2).unsqueeze(1)
                 return self.decoder(embedded, None, rotary_pos_emb=whole, packed_seq_params=pack.segments)
             rotations[rope] = (angles.cos() * factor).to(dtype), (angles.sin() * factor).to(dtype)
         return self.decoder(embedded, None, packed_seq_params=replace(pack.segments, rotations=rotations))

@@ -1,21 +1,40 @@
 """The kernels that a run uses, the defaults that differ on a GPU, and whether its FP8 can run here."""
 
-import importlib
+import functools
 import importlib.util
-from dataclasses import dataclass
-from types import ModuleType
+import os
+from dataclasses import dataclass, replace
+from enum import Enum
 
 import torch
+from megatron.core import parallel_state
 
+from megatron_grpo.compat.megatron import has_deep_ep
+from megatron_grpo.compat.transformer_engine import SINGLE_LAUNCH_MAX_EXPERTS
 from megatron_grpo.config.model import ModelConfig, ParallelConfig
 from megatron_grpo.errors import InputError
+from megatron_grpo.model import kernel_trial
+from megatron_grpo.model.availability import fp8_obstacle, optional_module
 from megatron_grpo.model.families import Architecture
 from megatron_grpo.model.families.parts.attention import DeltaNet
 from megatron_grpo.model.families.parts.mlp import Experts
+from megatron_grpo.model.trials import experts as expert_trials
+from megatron_grpo.model.trials import others as trials
+from megatron_grpo.model.trials import transformer_engine as engine_trials
 
 # In float32 its matrix products would round to TF32.
 TRANSFORMER_ENGINE_DTYPES = ("bfloat16",)
 _EMULATE = "To rehearse its rounding without the hardware, set model.fp8_emulate: true"
+
+
+class ExpertProduct(Enum):
+    """What multiplies a rank's experts."""
+
+    ONE_BY_ONE = "one by one"
+    TORCH = "torch's grouped product"
+    TRANSFORMER_ENGINE = "Transformer Engine's grouped product"
+    SINGLE_LAUNCH = "cuBLAS's grouped product"
+    """Transformer Engine's layer, with one launch for all experts in the layers that are not in FP8."""
 
 
 @dataclass(frozen=True)
@@ -25,24 +44,21 @@ class Kernels:
     overlap: bool = False
     fused_delta_rule: bool = False
     """flash-linear-attention's."""
+    fused_rotary: bool = False
+    compiled: bool = False
+    """Element-wise functions go through `torch.compile`."""
+    expert_product: ExpertProduct = ExpertProduct.ONE_BY_ONE
+    expert_alignment: int = 1
+    """What FP8's products want an expert's tokens to be a multiple of."""
+    fused_permutation: bool = False
+    bfloat16_router: bool = False
+    """The router's product reads bfloat16 and writes float32."""
+    deep_ep: bool = False
 
-
-def optional_module(name: str) -> ModuleType | None:
-    try:
-        return importlib.import_module(name)
-    except ImportError:
-        return None
-
-
-def fp8_obstacle(recipe: str) -> str | None:
-    """Why this device cannot run a recipe, in Transformer Engine's own words where it is there to ask."""
-    if not torch.cuda.is_available():
-        return "there is no GPU"
-    if not (engine := optional_module("transformer_engine.pytorch")):
-        return "Transformer Engine is not installed"
-    checks = {"blockwise": engine.is_fp8_block_scaling_available, "mxfp8": engine.is_mxfp8_available}
-    available, reason = checks.get(recipe, engine.is_fp8_available)(return_reason=True)
-    return None if available else f"on {torch.cuda.get_device_name()}, {reason.rstrip('.')}"
+    @property
+    def grouped_linear(self) -> bool:
+        """Whether the experts are Transformer Engine's grouped linear layers."""
+        return self.expert_product in (ExpertProduct.TRANSFORMER_ENGINE, ExpertProduct.SINGLE_LAUNCH)
 
 
 def check_fp8_rollouts(model: ModelConfig, wanted: bool) -> None:
@@ -51,35 +67,140 @@ def check_fp8_rollouts(model: ModelConfig, wanted: bool) -> None:
         raise InputError(f"rollout.fp8 needs a GPU of compute capability 8.9 or higher. {_EMULATE}")
 
 
-def choose_kernels(model: ModelConfig, parallel: ParallelConfig) -> Kernels:
+def choose_kernels(model: ModelConfig, parallel: ParallelConfig, shape: Architecture) -> Kernels:
+    """On a GPU, each kernel must first pass its trial. All ranks call this together, and get the same answer."""
     on_gpu = torch.cuda.is_available()
     if model.fp8 and not model.fp8_emulate:
         if obstacle := fp8_obstacle(model.fp8):
             raise InputError(f"model.fp8 is {model.fp8}, but {obstacle}. {_EMULATE}")
         if not model.fused_kernels:
             raise InputError("model.fp8 needs Transformer Engine's layers, but model.fused_kernels is false")
+    kernels = _gpu_kernels(model, parallel, shape) if on_gpu else _cpu_kernels(model, shape)
+    return replace(kernels, overlap=on_gpu if parallel.overlap is None else parallel.overlap)
+
+
+def _cpu_kernels(model: ModelConfig, shape: Architecture) -> Kernels:
+    accumulates = model.fused_kernels and model.dtype == "float32" and not model.fp8  # See `megatron_cpu`.
+    product = ExpertProduct.TORCH if _suits_torchs_product(model, shape) else ExpertProduct.ONE_BY_ONE
+    return Kernels(fused_accumulation=accumulates, expert_product=product)
+
+
+def _gpu_kernels(model: ModelConfig, parallel: ParallelConfig, shape: Architecture) -> Kernels:
+    dtype = getattr(torch, model.dtype)
+    compiled = trials.compiler_works(dtype)  # It switches the compiler on or off for the process.
     emulates = model.fp8 and model.fp8_emulate
-    fused = on_gpu and model.fused_kernels and model.dtype in TRANSFORMER_ENGINE_DTYPES and not emulates
-    on_cpu = not on_gpu and model.fused_kernels and model.dtype == "float32" and not model.fp8  # See `megatron_cpu`.
-    return Kernels(
-        transformer_engine=fused and optional_module("transformer_engine.pytorch") is not None,
-        fused_accumulation=on_cpu or (fused and optional_module("fused_weight_gradient_mlp_cuda") is not None),
-        fused_delta_rule=fused and model.dtype == "bfloat16" and importlib.util.find_spec("fla") is not None,
-        overlap=on_gpu if parallel.overlap is None else parallel.overlap,
+    fused = model.fused_kernels and model.dtype in TRANSFORMER_ENGINE_DTYPES and not emulates
+    has_engine = fused and optional_module("transformer_engine.pytorch") is not None
+    has_apex = fused and optional_module("fused_weight_gradient_mlp_cuda") is not None
+    engine = has_engine and engine_trials.layers_work(dtype)
+    kernels = Kernels(
+        transformer_engine=engine,
+        compiled=compiled,
+        fused_rotary=engine and engine_trials.rotary_works(dtype),
+        fused_accumulation=has_apex and trials.accumulation_works(dtype),
+        fused_delta_rule=fused and model.dtype == "bfloat16" and _takes_fused_delta_rule(parallel, shape),
+    )
+    if shape.part(Experts):
+        kernels = _with_expert_kernels(kernels, model, parallel, shape)
+    if model.fp8 and not emulates:
+        _check_fp8(kernels, model.fp8, shape)
+    torch.cuda.empty_cache()  # vLLM sizes its cache by the memory that it finds free.
+    return kernels
+
+
+def _check_fp8(kernels: Kernels, recipe: str, shape: Architecture) -> None:
+    """FP8 has no plain kernel to fall back on."""
+    if not kernels.transformer_engine:
+        failed = engine_trials.LAYERS
+    elif shape.experts and not kernels.grouped_linear:
+        failed = engine_trials.GROUPED
+    elif not engine_trials.fp8_works(recipe, with_experts=bool(shape.experts)):
+        failed = engine_trials.FP8
+    else:
+        return
+    fault = f"the start-up trial of {failed} failed: {kernel_trial.left_out[failed]}"
+    raise InputError(f"model.fp8 is {recipe}, but {fault}. Unset model.fp8, or use another Transformer Engine")
+
+
+def _takes_fused_delta_rule(parallel: ParallelConfig, shape: Architecture) -> bool:
+    part = shape.part(DeltaNet)
+    if not part or importlib.util.find_spec("fla") is None:
+        return False
+    if torch.cuda.get_device_capability()[0] == 12:
+        # On these cards it would hand only the passes without gradients to FlashQLA, where that is installed.
+        os.environ["FLA_FLASH_QLA"] = "0"
+    key_heads = max(1, part.key_heads // parallel.tensor)
+    heads_for_key = part.value_heads // parallel.tensor // key_heads
+    key_heads = -(-key_heads // parallel.context)
+    return trials.delta_rule_works(key_heads, key_heads * heads_for_key, part.key_dim, part.value_dim)
+
+
+def _with_expert_kernels(
+    kernels: Kernels, model: ModelConfig, parallel: ParallelConfig, shape: Architecture
+) -> Kernels:
+    part = shape.part(Experts)
+    assert part
+    dtype = getattr(torch, model.dtype)
+    local_experts = part.count // parallel.expert
+    in_bfloat16 = model.fused_kernels and model.dtype == "bfloat16"
+    alignment = 1
+    if model.fp8 and kernels.transformer_engine:
+        alignment = 32 if model.fp8 == "mxfp8" else 16
+
+    deep_ep = False
+    if in_bfloat16 and parallel.expert > 1 and has_deep_ep():
+        deep_ep = expert_trials.deep_ep_works(parallel_state.get_expert_model_parallel_group(), shape.hidden, part)
+
+    permutation_works = functools.partial(expert_trials.permutation_works, dtype, shape.hidden)
+    fused_permutation = kernels.transformer_engine and permutation_works(local_experts, alignment)
+    if fused_permutation and parallel.expert > 1 and not deep_ep:
+        fused_permutation = permutation_works(parallel.expert, 1)
+
+    return replace(
+        kernels,
+        expert_product=_expert_product(kernels, model, shape, local_experts),
+        expert_alignment=alignment,
+        fused_permutation=fused_permutation,
+        bfloat16_router=in_bfloat16 and expert_trials.router_product_works(),
+        deep_ep=deep_ep,
     )
 
 
-def groups_experts(kernels: Kernels, settings: ModelConfig, model: Architecture) -> bool:
-    """Whether the experts use torch's grouped product, whose rows must be multiples of 16 bytes long."""
-    plain = not (kernels.transformer_engine or settings.fp8)  # FP8's emulation rounds each expert by itself.
-    mixture = model.part(Experts)
-    return bool(mixture and settings.fused_kernels and plain and model.hidden % 8 == mixture.width % 8 == 0)
+def _expert_product(kernels: Kernels, model: ModelConfig, shape: Architecture, local_experts: int) -> ExpertProduct:
+    dtype = getattr(torch, model.dtype)
+    if kernels.transformer_engine and engine_trials.grouped_product_works(dtype):
+        if _suits_single_launch(model, shape, local_experts) and engine_trials.single_launch_works():
+            return ExpertProduct.SINGLE_LAUNCH
+        return ExpertProduct.TRANSFORMER_ENGINE
+    if _suits_torchs_product(model, shape) and expert_trials.torch_grouped_product_works(dtype):
+        return ExpertProduct.TORCH
+    return ExpertProduct.ONE_BY_ONE
+
+
+def _suits_single_launch(model: ModelConfig, shape: Architecture, local_experts: int) -> bool:
+    part = shape.part(Experts)
+    assert part
+    outside_fp8 = not model.fp8 or bool(model.bf16_first_layers or model.bf16_last_layers)
+    return (
+        model.dtype == "bfloat16"
+        and outside_fp8
+        and (9, 0) <= torch.cuda.get_device_capability() <= (11, 0)
+        and local_experts <= SINGLE_LAUNCH_MAX_EXPERTS
+        and shape.hidden % 8 == part.width % 8 == 0
+        and not part.biased  # It would sum the biases' gradients by atomic adds.
+    )
+
+
+def _suits_torchs_product(model: ModelConfig, shape: Architecture) -> bool:
+    """Its rows must be multiples of 16 bytes long. FP8's emulation rounds each expert by itself."""
+    part = shape.part(Experts)
+    return bool(part and model.fused_kernels and not model.fp8 and shape.hidden % 8 == part.width % 8 == 0)
 
 
 def describe(
     kernels: Kernels, model: ModelConfig, shape: Architecture, adam: str, offload: bool, fp8_rollouts: bool
 ) -> str:
-    """The start-up line."""
+    """The start-up lines: what is in use, and what was left out."""
     on_gpu = torch.cuda.is_available()
     emulated = " (EMULATED: its rounding, not its speed)" if model.fp8_emulate else ""
     parts = {
@@ -93,4 +214,9 @@ def describe(
     }
     if shape.part(DeltaNet):
         parts["delta rule"] = "flash-linear-attention" if kernels.fused_delta_rule else "torch"
-    return "In use: " + "; ".join(f"{name}: {value}" for name, value in parts.items())
+    if shape.part(Experts):
+        parts["experts"] = kernels.expert_product.value
+        parts["permutation"] = "Transformer Engine" if kernels.fused_permutation else "torch"
+        parts["DeepEP"] = "on" if kernels.deep_ep else "off"
+    in_use = "In use: " + "; ".join(f"{name}: {value}" for name, value in parts.items())
+    return "\n".join([in_use, *kernel_trial.report()])

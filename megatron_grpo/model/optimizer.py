@@ -8,9 +8,10 @@ import torch
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 
-from megatron_grpo.compat.megatron import allow_all_gather, owned_range
+from megatron_grpo.compat.megatron import allow_all_gather, fused_adam, owned_range, use_torch_adam
 from megatron_grpo.config import training
 from megatron_grpo.model.sharded import ShardedModel
+from megatron_grpo.model.trials.others import fused_adam_works
 from megatron_grpo.model.weights.shards import Shard
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -56,6 +57,8 @@ class Optimizer:
             params_dtype=config.params_dtype,
             use_distributed_optimizer=True,
         )
+        if fused_adam() and not fused_adam_works():
+            use_torch_adam()
         self._optimizer = get_megatron_optimizer(adam, self._wrappers)
         for group in self._optimizer.param_groups:
             # megatron leaves this to its own scheduler. The factor is 0 for norms and biases.

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from megatron.core.fusions.fused_bias_geglu import quick_gelu
 from megatron.core.transformer import TransformerConfig
 
+from megatron_grpo.compat.megatron import QUICK_GELU
 from megatron_grpo.config.model import ModelConfig, ParallelConfig
 from megatron_grpo.model.families import Architecture
 from megatron_grpo.model.families.parts.attention import Attention
@@ -25,7 +25,9 @@ def transformer_config(
         options["pipeline_model_parallel_layout"] = layout
     if kernels.transformer_engine:
         options.update(
-            apply_rope_fusion=_has_plain_rope(model), bias_activation_fusion=True, moe_grouped_gemm=bool(model.experts)
+            apply_rope_fusion=kernels.fused_rotary and _has_plain_rope(model),
+            bias_activation_fusion=True,
+            moe_grouped_gemm=kernels.grouped_linear,
         )
         # No FP8 copy of the weights is kept, so none is stale after an update or a reset of the reference.
         options["disable_parameter_transpose_cache"] = True
@@ -70,7 +72,7 @@ def transformer_config(
         # Stops megatron from dividing by the number of micro-batches or data ranks.
         calculate_per_token_loss=True,
         variable_seq_lengths=True,
-        moe_token_dispatcher_type="alltoall",  # The default is refused with variable lengths, even in dense models.
+        moe_token_dispatcher_type="alltoall",  # Not used: see `mixture`. The default is refused with variable lengths.
         # On two interleaved stages, batched sends swap activations with gradients.
         batch_p2p_comm=False,
         **options,
@@ -110,7 +112,7 @@ def _part_options(model: Architecture, parallel: ParallelConfig, kernels: Kernel
             moe_shared_expert_gate=mixture.shared_gate,
         )
         if mixture.clamp is not None and kernels.transformer_engine:
-            options.update(activation_func=quick_gelu, glu_linear_offset=1.0, activation_func_clamp_value=mixture.clamp)
+            options.update(activation_func=QUICK_GELU, glu_linear_offset=1.0, activation_func_clamp_value=mixture.clamp)
     return options
 
 

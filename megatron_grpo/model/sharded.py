@@ -16,7 +16,7 @@ from megatron_grpo.config.model import ModelConfig, ParallelConfig
 from megatron_grpo.model.families import Architecture
 from megatron_grpo.model.fp8.emulation import emulate
 from megatron_grpo.model.gpt import PackedGPT
-from megatron_grpo.model.kernels import choose_kernels, groups_experts
+from megatron_grpo.model.kernels import choose_kernels
 from megatron_grpo.model.layers.logprobs import Scores
 from megatron_grpo.model.layers.routing_replay import RoutingReplay
 from megatron_grpo.model.lora import add_adapters, as_initial
@@ -45,12 +45,11 @@ class ShardedModel:
         temperature: float = 1.0,
     ) -> None:
         self._settings, self._parallel, self._architecture = settings, parallel, architecture
-        kernels = choose_kernels(settings, parallel)
+        kernels = choose_kernels(settings, parallel, architecture)
         self.kernels, self.device, self._temperature = kernels, device, temperature
         self.megatron_config = transformer_config(settings, parallel, architecture, kernels)
-        grouped = groups_experts(kernels, settings, architecture)
         numbers = range(parallel.virtual_pipeline)
-        self.chunks = [PackedGPT(self.megatron_config, architecture, n, kernels, grouped) for n in numbers]
+        self.chunks = [PackedGPT(self.megatron_config, architecture, n, kernels) for n in numbers]
         self.adapters = add_adapters(list(self.layers()), architecture)
         self.chunks = [chunk.to(device) for chunk in self.chunks]
         self.shards = find_shards(self.chunks, architecture)

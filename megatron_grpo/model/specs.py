@@ -3,30 +3,39 @@
 import functools
 from typing import Any
 
+from megatron.core import parallel_state
 from megatron.core.extensions.transformer_engine import TENorm
 from megatron.core.models.gpt import gpt_layer_specs as specs
 from megatron.core.transformer import ModuleSpec, TransformerConfig
 from megatron.core.transformer.mlp import MLP
 
-from megatron_grpo.compat.megatron import ReplicatingSelfAttention, patch_dispatch
+from megatron_grpo.compat.megatron import keep_router_in_float32, recompile_activations
 from megatron_grpo.model.families import Architecture
 from megatron_grpo.model.families.base import Layer
 from megatron_grpo.model.families.parts.attention import Attention, DeltaNet
 from megatron_grpo.model.families.parts.mlp import Experts
-from megatron_grpo.model.kernels import Kernels
+from megatron_grpo.model.kernels import ExpertProduct, Kernels
 from megatron_grpo.model.layers.attention import SharedPromptAttention
 from megatron_grpo.model.layers.delta_net import GatedDeltaNet
 from megatron_grpo.model.layers.delta_rule import chunked_delta_rule, fused_delta_rule
-from megatron_grpo.model.layers.elementwise import RMSNorm, gated_activation, recomputed
-from megatron_grpo.model.layers.experts import GroupedExperts, permute, unpermute
+from megatron_grpo.model.layers.elementwise import RMSNorm, fused, gated_activation, recomputed
+from megatron_grpo.model.layers.exchange import AllToAllExchange, DeepEPExchange, Exchange, NoExchange
+from megatron_grpo.model.layers.experts import GroupedExperts, multiply_in_one_launch
 from megatron_grpo.model.layers.latent_attention import LatentSelfAttention
-from megatron_grpo.model.layers.routing import route_by_sigmoid
+from megatron_grpo.model.layers.mixture import MixtureForward, Route
+from megatron_grpo.model.layers.routing import replace_routing, router_logits
+from megatron_grpo.model.layers.self_attention import FusedHeadsSelfAttention, GatedSelfAttention
 
-patch_dispatch(permute, unpermute)
+keep_router_in_float32()
+recompile_activations(fused)
 
 
 def norm_class(kernels: Kernels) -> Any:
     return TENorm if kernels.transformer_engine else RMSNorm
+
+
+def fuses_heads(config: TransformerConfig, kernels: Kernels) -> bool:
+    return kernels.compiled and FusedHeadsSelfAttention.suits(config)
 
 
 def layer_spec(config: TransformerConfig, layer: Layer, kernels: Kernels) -> ModuleSpec:
@@ -39,7 +48,8 @@ def layer_spec(config: TransformerConfig, layer: Layer, kernels: Kernels) -> Mod
         spec.submodules.input_layernorm = spec.submodules.pre_mlp_layernorm = RMSNorm
     modules = spec.submodules
     if isinstance(part, Attention):
-        modules.self_attention.module, attention = ReplicatingSelfAttention, modules.self_attention.submodules
+        modules.self_attention.module = FusedHeadsSelfAttention if fuses_heads(config, kernels) else GatedSelfAttention
+        attention = modules.self_attention.submodules
         attention.core_attention = functools.partial(SharedPromptAttention, part)
         if part.qk_norm:
             attention.q_layernorm = attention.k_layernorm = norm_class(kernels)
@@ -53,15 +63,14 @@ def layer_spec(config: TransformerConfig, layer: Layer, kernels: Kernels) -> Mod
     return spec
 
 
-def complete_layer(layer: Any, model: Architecture, kernels: Kernels, group_experts: bool) -> None:
+def complete_layer(layer: Any, model: Architecture, kernels: Kernels) -> None:
     """Give a built layer what megatron-core's specs have no place for."""
     config, mlp = layer.config, model.layout[layer.layer_number - 1].mlp
     activation = gated_activation(model.gelu, mlp.clamp if isinstance(mlp, Experts) else None)
     if isinstance(mlp, Experts):
-        if group_experts:
+        if kernels.expert_product is ExpertProduct.TORCH:
             layer.mlp.experts = GroupedExperts(config, layer.mlp.num_local_experts, activation)
-        if mlp.sigmoid:
-            route_by_sigmoid(layer.mlp.router, mlp)
+        _complete_mixture(layer, mlp, kernels, output_is_read=bool(model.post_norms))
     for module in layer.modules() if config.use_te_activation_func else ():
         if isinstance(module, MLP):
             module.activation_func = activation
@@ -70,3 +79,26 @@ def complete_layer(layer: Any, model: Architecture, kernels: Kernels, group_expe
             norm = norm_class(kernels)(config=config, hidden_size=model.hidden, eps=model.norm_epsilon)
             layer.add_module(name, norm)
             module.register_forward_hook(lambda _module, _inputs, output, norm=norm: (norm(output[0]), None))
+
+
+def _complete_mixture(layer: Any, part: Experts, kernels: Kernels, output_is_read: bool) -> None:
+    router, experts = layer.mlp.router, layer.mlp.experts
+    replace_routing(router, part)
+    if kernels.bfloat16_router:
+        router.gating = functools.partial(router_logits, router)
+    if kernels.expert_product is ExpertProduct.SINGLE_LAUNCH:
+        multiply_in_one_launch(experts.linear_fc1)
+        multiply_in_one_launch(experts.linear_fc2)
+
+    def new_exchange() -> Exchange:
+        if layer.config.expert_model_parallel_size == 1:
+            return NoExchange()
+        group = parallel_state.get_expert_model_parallel_group()
+        if kernels.deep_ep:
+            return DeepEPExchange(group, part.per_token)
+        return AllToAllExchange(group, kernels.fused_permutation)
+
+    def new_route() -> Route:
+        return Route(new_exchange(), kernels.fused_permutation, kernels.expert_alignment)
+
+    MixtureForward(layer, new_route, output_is_read)

@@ -44,7 +44,8 @@ class Trainer:
         config, self._job, self._world = job.config, job, world
         self._config, self._report = config, Reporter(config, console, active=world.rank == 0)
         self._recurrent = job.architecture.part(DeltaNet)
-        kernels, offload = choose_kernels(config.model, config.parallel), config.offloads(world.device.type == "cuda")
+        kernels = choose_kernels(config.model, config.parallel, job.architecture)
+        offload = config.offloads(world.device.type == "cuda")
         check_fp8_rollouts(config.model, config.rollout.fp8)
         initial = initial_weights(job, world.rank, world.size)
         check_vocabularies(job)

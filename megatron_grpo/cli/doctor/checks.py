@@ -123,7 +123,7 @@ def _leftovers() -> Iterator[Finding]:
 
 
 def _kernels(on_gpu: bool) -> Iterator[Finding]:
-    from megatron_grpo.model.kernels import fp8_obstacle, optional_module
+    from megatron_grpo.model.availability import fp8_obstacle, optional_module
 
     if installed("apex") and not importlib.util.find_spec("amp_C"):
         fix = "pip uninstall apex. PyPI's apex is an unrelated package, and NVIDIA's comes with the NGC image"

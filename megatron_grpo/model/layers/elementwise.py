@@ -16,6 +16,8 @@ from torch.utils.checkpoint import checkpoint
 
 from megatron_grpo.model.layers.linear import replicated
 
+_compiles = True
+
 
 def fused(function: Callable[..., Any]) -> Callable[..., Any]:
     """On a GPU, `torch.compile` joins the function's passes over memory. For use where no gradient is recorded."""
@@ -23,12 +25,20 @@ def fused(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
-        if not arguments[0].is_cuda:
+        if torch.compiler.is_compiling() or not (_compiles and arguments[0].is_cuda):
             return function(*arguments)
-        # Detached, the policy's tensors and the reference's get the same kernels, and so the same rounding.
-        return compiled()(*(each.detach() if isinstance(each, Tensor) else each for each in arguments))
+        # torch.compile keeps a graph for each gradient mode and each set of inputs that require a gradient. With one
+        # mode and none, all passes of the policy and the reference get the same kernels, and so the same rounding.
+        with torch.no_grad():
+            return compiled()(*(each.detach() if isinstance(each, Tensor) else each for each in arguments))
 
     return call
+
+
+def set_compiling(enabled: bool) -> None:
+    """Whether `fused` functions are compiled. torch's own switch would also stop vLLM's compilation in this process."""
+    global _compiles
+    _compiles = enabled
 
 
 class RMSNorm(torch.nn.Module):
@@ -48,25 +58,25 @@ def rms_norm(values: Tensor, weight: Tensor, eps: float) -> Tensor:
 class _Norm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, weight: Tensor, eps: float) -> Tensor:
-        normed, scale = _norm(values, weight, eps)
+        normed, scale = norm_and_scale(values, weight, eps)
         ctx.save_for_backward(values, weight, scale)
-        ctx.repeat = lambda values, weight, _: _norm(values, weight, eps)[0]
+        ctx.repeat = lambda values, weight, _: norm_and_scale(values, weight, eps)[0]
         return normed
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
-        return *_norm_gradients(grads[0].contiguous(), *ctx.saved_tensors), None
+        return *norm_gradients(grads[0].contiguous(), *ctx.saved_tensors), None
 
 
 @fused
-def _norm(values: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+def norm_and_scale(values: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     length = torch.linalg.vector_norm(values, dim=-1, keepdim=True, dtype=torch.float32)
     scale = length.square_().div_(len(weight)).add_(eps).rsqrt_()
     return (values * scale).mul_(weight).to(values.dtype), scale
 
 
 @fused
-def _norm_gradients(grad: Tensor, values: Tensor, weight: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+def norm_gradients(grad: Tensor, values: Tensor, weight: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
     grad, normed = grad.float(), values * scale
     product = (grad * normed).flatten(0, -2)
     along = (product * weight).sum(1).view_as(scale)
@@ -96,6 +106,31 @@ class SwiGLU(torch.autograd.Function):
 def _swiglu(both: Tensor) -> Tensor:
     gate, linear = both.chunk(2, -1)
     return F.silu(gate).mul_(linear)
+
+
+class SigmoidGate(torch.autograd.Function):
+    """values x sigmoid(gate), in float32, for two tensors of one shape."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, gate: Tensor) -> Tensor:
+        ctx.save_for_backward(values, gate)
+        return _gated(values, gate)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        return _gate_gradients(grads[0], *ctx.saved_tensors)
+
+
+@fused
+def _gated(values: Tensor, gate: Tensor) -> Tensor:
+    return (values * gate.float().sigmoid()).to(values.dtype)
+
+
+@fused
+def _gate_gradients(grad: Tensor, values: Tensor, gate: Tensor) -> tuple[Tensor, Tensor]:
+    opening = gate.float().sigmoid()
+    by_values = grad * opening
+    return by_values.to(values.dtype), (by_values * values * (1 - opening)).to(gate.dtype)
 
 
 def recipe(values: Tensor) -> tuple[Callable[..., Tensor], tuple[Tensor, ...]]:

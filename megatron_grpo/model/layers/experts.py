@@ -1,4 +1,4 @@
-"""A mixture of experts' products and sums, where megatron-core's are slow or differ from run to run."""
+"""The experts' matrix products, in one launch for all of a rank's experts."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,44 +6,24 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from megatron.core.transformer import TransformerConfig
-from megatron.core.transformer.moe import moe_utils
 from torch import Tensor
 
-
-def permute(tokens: Tensor, *args: Any, **options: Any) -> tuple[Any, ...]:
-    """[tokens, h] -> a copy for each chosen expert, sorted by expert, and megatron's account of the copies."""
-    _, weights, indices, *rest = moe_utils.permute(tokens.detach()[:, :0], *args, **options)
-    return _Spread.apply(tokens, indices), weights, indices, *rest
+from megatron_grpo.compat.transformer_engine import in_fp8, single_launch
 
 
-def unpermute(copies: Tensor, indices: Tensor, restore_shape: torch.Size, **_: Any) -> Tensor:
-    return _Collect.apply(copies, indices, restore_shape[0])
+def multiply_in_one_launch(linear: Any) -> None:
+    """Outside FP8, Transformer Engine's grouped linear layer then makes one cuBLAS call, not one for each expert."""
+    forward = linear.forward
 
+    def forward_in_one_launch(tokens: Tensor, counts: list[int]) -> Any:
+        if in_fp8() or not len(tokens):
+            return forward(tokens, counts)
+        # Transformer Engine would copy the counts itself, and wait for the device as it does.
+        on_device = torch.tensor(counts).to(tokens.device, non_blocking=True)
+        with single_launch():
+            return forward(tokens, on_device)
 
-class _Spread(torch.autograd.Function):
-    """Row i of the result is row `indices[i]` of the tokens, each of which is named equally often."""
-
-    @staticmethod
-    def forward(ctx: Any, tokens: Tensor, indices: Tensor) -> Tensor:
-        ctx.indices, ctx.tokens = indices, len(tokens)
-        return tokens.index_select(0, indices)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Any) -> Any:
-        return _Collect.apply(grads[0], ctx.indices, ctx.tokens), None
-
-
-class _Collect(torch.autograd.Function):
-    """Sums each token's copies in float32, in the order of their experts."""
-
-    @staticmethod
-    def forward(ctx: Any, copies: Tensor, indices: Tensor, tokens: int) -> Tensor:
-        ctx.indices = indices
-        return F.embedding_bag(indices.argsort(stable=True).view(tokens, -1), copies.detach(), mode="sum")
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Any) -> Any:
-        return grads[0].index_select(0, ctx.indices), None, None
+    linear.forward = forward_in_one_launch
 
 
 class GroupedExperts(torch.nn.Module):

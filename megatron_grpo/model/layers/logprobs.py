@@ -76,7 +76,7 @@ def _tempered(logits: Tensor, temperature: float) -> Tensor:
 
 
 @fused
-def _block_statistics(logits: Tensor, columns: Tensor, temperature: float) -> Tensor:
+def block_statistics(logits: Tensor, columns: Tensor, temperature: float) -> Tensor:
     """[5, n] as `_merge` takes them. This may overwrite the logits."""
     logits, column = _tempered(logits, temperature), columns.clamp(0, logits.shape[1] - 1)
     chosen = logits.gather(1, column.unsqueeze(1)).squeeze(1) * (column == columns)
@@ -88,7 +88,7 @@ def _block_statistics(logits: Tensor, columns: Tensor, temperature: float) -> Te
 
 
 @fused
-def _block_gradient(logits: Tensor, columns: Tensor, temperature: float, *by_target: Any) -> Tensor:
+def block_gradient(logits: Tensor, columns: Tensor, temperature: float, *by_target: Any) -> Tensor:
     """d logprob / d logit = onehot - p, and d entropy / d logit = p (expected logit - logit)."""
     normalizer, expected, by_logprob, by_entropy = by_target
     dtype, logits, column = logits.dtype, _tempered(logits, temperature), columns.clamp(0, logits.shape[1] - 1)
@@ -123,7 +123,7 @@ class _LogProbs(torch.autograd.Function):
             if kept is not None:
                 places, inside = _inside(kept, rows)
                 kept_logits += logits.gather(1, places) * inside
-            merged = _merge(torch.stack([merged, _block_statistics(logits, columns, temperature)]))
+            merged = _merge(torch.stack([merged, block_statistics(logits, columns, temperature)]))
         if group and group.size() > 1 and len(hidden):
             shards = [torch.empty_like(merged) for _ in range(group.size())]
             dist.all_gather(shards, merged, group=group)
@@ -147,7 +147,7 @@ class _LogProbs(torch.autograd.Function):
         for rows in reversed(_blocks(hidden, ctx.real_rows)):
             logits = ctx.logits.pop(rows.start) if rows.start in ctx.logits else hidden @ weight[rows].T
             columns = targets - rows.start
-            grad = _block_gradient(logits, columns, ctx.temperature, normalizer, expected, by_logprob, by_entropy)
+            grad = block_gradient(logits, columns, ctx.temperature, normalizer, expected, by_logprob, by_entropy)
             if by_kept is not None:
                 places, inside = _inside(kept, rows)
                 grad.scatter_add_(1, places, (by_kept * inside / ctx.temperature).to(grad.dtype))

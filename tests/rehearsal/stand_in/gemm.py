@@ -1,4 +1,4 @@
-"""Matrix products, which add up in float32. The checks are those of Transformer Engine's cublaslt_gemm.cu."""
+"""Matrix products, which add up in float32. The checks are those of Transformer Engine's cublaslt_*.cu."""
 
 import math
 
@@ -6,7 +6,15 @@ import torch
 
 from stand_in.fp8 import TORCH_TYPES, dequantized, is_quantized, matrix, quantize, scaling
 
-KERNELS = ("generic_gemm", "te_general_grouped_gemm")
+KERNELS = (
+    "generic_gemm",
+    "get_grouped_gemm_setup_workspace_size",
+    "splits_to_offsets",
+    "te_general_grouped_gemm",
+    "te_general_grouped_gemm_for_discrete_in",
+    "te_general_grouped_gemm_for_discrete_out",
+)
+_MOST_GROUPS = 64
 
 
 def _operand(tensor, rowwise):
@@ -60,6 +68,41 @@ def te_general_grouped_gemm(lefts, transpose_a, rights, transpose_b, outs, _out_
         elif backward and not accumulate:  # An expert that got no token
             out.zero_()
     return biases
+
+
+def get_grouped_gemm_setup_workspace_size(num_tensors):
+    return 128 * num_tensors
+
+
+def splits_to_offsets(first_dims, logical_last_dim):
+    assert first_dims.dtype == torch.int64 and first_dims.dim() == 1
+    return torch.cat([first_dims.new_zeros(1), first_dims.cumsum(0)]) * logical_last_dim
+
+
+def groups(grouped):
+    """The matrices of a list, or of a grouped tensor, whose sizes and offsets are in the device's memory."""
+    if isinstance(grouped, list):
+        return grouped
+    data, columns = grouped.rowwise_data, grouped.logical_shape[1]
+    assert data.dtype == torch.bfloat16 and data.numel() and grouped.first_dims.device == data.device
+    places = zip(grouped.tensor_offsets.tolist(), grouped.first_dims.tolist(), strict=False)
+    return [data[start : start + rows * columns].view(rows, columns) for start, rows in places]
+
+
+def _in_one_launch(lefts, transpose_a, rights, transpose_b, outs, bias, bias_scale, alpha, beta):
+    assert bias is None and bias_scale is None and len(alpha) == len(beta) and len(groups(rights)) <= _MOST_GROUPS
+    for a, b, out in zip(groups(lefts), groups(rights), groups(outs), strict=True):
+        product = alpha[0] * _product(a, transpose_a, b, transpose_b)
+        out.data.copy_(product + torch.where(beta[0] == 0, 0, beta[0] * out))  # With a beta of 0, cuBLAS reads nothing.
+    return outs
+
+
+def te_general_grouped_gemm_for_discrete_in(*arguments):
+    return _in_one_launch(*arguments[:9])
+
+
+def te_general_grouped_gemm_for_discrete_out(*arguments):
+    return _in_one_launch(*arguments[:9])
 
 
 def wgrad_gemm_accum_fp32(inputs, grad, total):

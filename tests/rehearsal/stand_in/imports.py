@@ -22,7 +22,11 @@ _CACHE = Path(__file__).resolve().parents[3] / "build" / "rehearsal"
 _REWRITTEN = ("transformer_engine.", "megatron.", "megatron_grpo.model.", "megatron_grpo.compat.megatron")
 # These import Triton or ONNX, for kernels that the product does not call.
 _EMPTIED = ("transformer_engine.pytorch.triton", "transformer_engine.pytorch.onnx_extensions")
-_COMPILED = {"transformer_engine_torch": "stand_in.extension", "fused_weight_gradient_mlp_cuda": "stand_in.gemm"}
+_COMPILED = {
+    "transformer_engine_torch": "stand_in.extension",
+    "transformer_engine.pytorch.triton.permutation": "stand_in.permutation",
+    "fused_weight_gradient_mlp_cuda": "stand_in.gemm",
+}
 
 
 @functools.cache
@@ -126,6 +130,7 @@ def _cuda():
     import torch
 
     importlib.import_module("stand_in.attention")
+    importlib.import_module("stand_in.wide_product")
     if not os.environ.get("REHEARSE_COMPILE"):
         torch.compiler.set_stance("force_eager")
     return importlib.import_module("stand_in.cuda")
@@ -159,3 +164,5 @@ def install():
     sys.modules.update(dict.fromkeys(absent))
     builtins._stand_in_cuda = _cuda
     sys.meta_path.insert(0, _Finder())
+    if "deep_ep" in os.environ.get("REHEARSE_WITH", "").split():
+        importlib.import_module("stand_in.deep_ep").install()
