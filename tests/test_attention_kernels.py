@@ -28,7 +28,7 @@ WINDOWED = Attention(heads=4, kv_heads=2, head_dim=16, window=4096, scale=0.4)
 
 
 def latent(plain_dim, value_dim):
-    rope = mock.NonCallableMock(Rope, rope_dim=64)
+    rope = Rope(64, "default", 1e4, ())
     sizes = {"plain_dim": plain_dim, "value_dim": value_dim, "query_rank": None, "kv_rank": 8}
     return LatentAttention(heads=2, rope=rope, scale=0.1, interleaved=False, **sizes)
 

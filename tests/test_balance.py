@@ -45,6 +45,15 @@ def test_an_expert_group_takes_under_5_percent_more_than_the_mean_rank(groups, b
     assert slowest / costs.sum(1).mean() < 1.05
 
 
+def test_a_rank_runs_its_micro_batches_in_order_of_cost_for_the_pipelines_sake():
+    # At 10 keys a token, the sequence of 50 costs 175 alone, and more than any full micro-batch of the others.
+    items = [Item(group, 0, 1, length) for group, length in enumerate([10] * 6 + [30, 30, 50])]
+    (plan,) = plan_microbatches(items, 1, 60, span=10)
+    costs = [sum(item.length + item.length**2 / 20 for item in batch) for batch in plan]
+    assert costs == sorted(costs, reverse=True)
+    assert costs[0] >= 175
+
+
 def data_ranks_that_meet(layouts):
     """For each layout, the sets of data ranks that megatron-core's expert groups join, directly or through others."""
     from megatron.core.parallel_state import RankGenerator

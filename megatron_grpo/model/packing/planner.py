@@ -80,7 +80,8 @@ def plan_microbatches(
     sized = [[(token_count(piece), work(piece, span), piece) for piece in pieces] for pieces in shares]
     count = -(-max(1, *(len(_first_fit(pieces, budget)) for pieces in sized)) // multiple) * multiple
     if lockstep == 1:
-        return [_split_up(_level(pieces, budget, count), count, span) for pieces in sized]
+        plans = [_split_up(_level(pieces, budget, count), count, span) for pieces in sized]
+        return [_dearest_first(plan, span) for plan in plans]
 
     # A few large micro-batches are hard to match, so some more are tried.
     levelled = [batch for pieces in sized for batch in _level(pieces, budget, count)]
@@ -110,12 +111,17 @@ def lockstep_ranks(parallel: ParallelConfig) -> int:
     return math.gcd(math.lcm(parallel.expert, width) // width, parallel.data or 1)
 
 
+def _dearest_first(batches: list[list[Item]], span: float) -> list[list[Item]]:
+    """Pipeline stages work on neighbouring micro-batches at the same time, and wait least if those cost alike."""
+    return sorted(batches, key=lambda batch: -work(batch, span))
+
+
 def _deal(batches: list[list[Item]], ranks: int, lockstep: int, span: float) -> list[list[list[Item]]]:
     """Deal micro-batches in order of cost, so that the ranks of an expert group get like ones at the same time.
 
     A round of `lockstep` micro-batches takes as long as its dearest. It goes to the group with the least work so far.
     """
-    batches = sorted(batches, key=lambda batch: -work(batch, span))
+    batches = _dearest_first(batches, span)
     count = len(batches) // ranks
     plans: list[list[list[Item]]] = [[] for _ in range(ranks)]
     groups = [(0.0, first) for first in range(0, ranks, lockstep)]  # a heap of each one's work and first rank
