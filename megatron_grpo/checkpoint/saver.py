@@ -22,7 +22,11 @@ from megatron_grpo.state import record_file
 
 
 class Saver:
-    """All ranks make the same calls. One save runs at a time, on a thread with its own process group."""
+    """All ranks make the same calls. One save runs at a time.
+
+    A background save runs on a thread with its own process group. That thread gets only tensors in host memory: it has
+    another CUDA stream than the training's, so on the device it would not wait for work that is still queued.
+    """
 
     def __init__(self, job: Job, world: World, files: ModelFiles | None, initial: Weights) -> None:
         """The one rank that is given `files` writes them, and the tensors that `initial` only carries."""
@@ -51,14 +55,14 @@ class Saver:
         self.wait()
         self._last_start = time.monotonic()
         self._best = max(self._best, -math.inf if score is None else score)
-        if self._settings.background:
-            chunks = (chunk._replace(tensor=chunk.tensor.to("cpu", copy=True)) for chunk in chunks)
         names = self._world.all_gather_object(list(records), list[str])
         taken = {name for earlier in names[: self._world.rank] for name in earlier}
         encoded = {name: encode_state(record) for name, record in records.items() if name not in taken}
-        self._writing = self._thread.submit(self._write, step, score, list(chunks), encoded)
-        if not self._settings.background:
-            self.wait()
+        if self._settings.background:
+            on_host = [chunk._replace(tensor=chunk.tensor.to("cpu", copy=True)) for chunk in chunks]
+            self._writing = self._thread.submit(self._write, step, score, on_host, encoded)
+        else:
+            self._write(step, score, list(chunks), encoded)
 
     def wait(self) -> None:
         writing, self._writing = self._writing, None

@@ -22,19 +22,22 @@ class OffloadedState:
         self._kept, self._dropped = _storages(kept), _storages(dropped)
         for on_device, on_host in self._pieces():
             on_host.copy_(on_device, non_blocking=True)
-        if torch.cuda.is_available():
-            torch.cuda.synchronize()
+        _wait_for_device()
         for storage, _ in (*self._kept, *self._dropped):
             storage.resize_(0)
         torch.cuda.empty_cache()  # vLLM maps its memory past torch's cache.
 
     def restore(self) -> None:
+        """When this returns, the tensors are whole for any thread or stream that reads them."""
+        if not (self._kept or self._dropped):
+            return
         for storage, size in (*self._kept, *self._dropped):
             storage.resize_(size)
         for on_device, on_host in self._pieces():
             on_device.copy_(on_host, non_blocking=True)
         for storage, _ in self._dropped:
             _bytes(storage).zero_()
+        _wait_for_device()
         self._kept, self._dropped = [], []
 
     def _pieces(self) -> Iterator[tuple[Tensor, Tensor]]:
@@ -49,6 +52,12 @@ class OffloadedState:
                 place = self._blocks[block][start : start + len(rest)]
                 yield rest[: len(place)], place
                 rest, position = rest[len(place) :], position + len(place)
+
+
+def _wait_for_device() -> None:
+    """Copies between pinned memory and a GPU are only queued, and only their own stream waits for them."""
+    device = torch.cuda if torch.cuda.is_available() else torch.cpu
+    device.synchronize()
 
 
 def _storages(tensors: Iterable[Tensor]) -> list[tuple[UntypedStorage, int]]:
