@@ -48,21 +48,24 @@ def measure(words: str) -> str:
         job.logs.mkdir()
         placement = Placement(0, 1, 0, 1, f"file://{folder}/rendezvous")
         prepare_rank(placement)
-        from safetensors.torch import load_file
-
+        from megatron_grpo.checkpoint.adapters import initial_weights
         from megatron_grpo.metrics.reporter import Reporter
+        from megatron_grpo.model.weights.local import LocalShards
         from megatron_grpo.parallel.groups import init_distributed
+        from megatron_grpo.rollout.engine.sync import WeightSync
         from megatron_grpo.rollout.sources.colocated import ColocatedSource
 
         watchdog, report = (
             Watchdog(job.logs, 0, job.config.parallel.timeout, [], sys.stderr),
             Reporter(job.config, sys.stderr, active=False),
         )
-        source = ColocatedSource(job, init_distributed(job.config, placement)[0], watchdog, report)
-        weights = load_file(job.model_folder / "model.safetensors")
+        world, _ = init_distributed(job.config, placement)
+        source = ColocatedSource(job, world, watchdog, report)
+        sync = WeightSync.from_files(job, world)
+        weights = LocalShards(initial_weights(job, 0, 1).read)
         tokens = useful = seconds = 0.0
         for step in range(1, job.config.max_steps + 1):
-            source.load_weights(iter(weights.items()))
+            source.load_weights(sync.update(weights))
             start = time.perf_counter()
             _, metrics = source.collect(step)
             seconds += time.perf_counter() - start

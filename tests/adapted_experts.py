@@ -13,7 +13,7 @@ def install():
     from vllm.model_executor.layers.fused_moe.experts.lora_experts_mixin import LoRAExpertsMixin
     from vllm.model_executor.layers.fused_moe.oracle import unquantized
 
-    from megatron_grpo.rollout.engine import vllm_engine, weights
+    from megatron_grpo.rollout.engine import loading, weights
 
     class Experts(LoRAExpertsMixin, CPUUnquantizedExperts):
         def process_weights_after_loading(self, layer):
@@ -44,4 +44,4 @@ def install():
 
     unquantized.backend_to_kernel_cls = lambda backend: [Experts]
     weights.adapts_experts = lambda: True
-    vllm_engine.forget_expert_kernels = lambda model: None  # A GPU's reload keeps them.
+    loading.forget_expert_kernels = lambda model: None  # A GPU's reload keeps them.

@@ -26,20 +26,11 @@ def test_with_a_bound_of_0_it_trains_as_the_synchronous_loop(tmp_path, tiny):
     assert read_lines(runs[0] / "samples.jsonl") == read_lines(runs[1] / "samples.jsonl")
 
 
-def send_in_reverse():
-    from megatron_grpo.parallel.bridge import Bridge
-
-    send = Bridge.send_weights
-    Bridge.send_weights = lambda bridge, tensors: send(bridge, reversed(list(tensors)))
-
-
-def test_the_weight_sync_goes_by_name(tmp_path, untied):
-    settings = live_settings(
-        tmp_path, untied, max_steps=2, sampling={"max_staleness": 0}, rollout={"engine_devices": 1}
-    )
-    result = run_command(settings, prepare=send_in_reverse)
-    assert result.returncode == 0, result.stderr
-    assert [step["rollout/logprob_mismatch"] < 1e-4 for step in training_steps(tmp_path / "run")] == [True, True]
+def test_engines_of_two_tensor_ranks_follow_a_trainer_with_another_layout(tmp_path, moe):
+    rollout = {"engine_devices": 2, "vllm_tensor_parallel_size": 2}
+    sections = {"sampling": {"max_staleness": 0}, "parallel": {"data": 2, "expert": 2}, "rollout": rollout}
+    run = megatron_grpo.train(live_settings(tmp_path, moe, max_steps=2, **sections))
+    assert [step["rollout/logprob_mismatch"] < 1e-4 for step in training_steps(run)] == [True, True]
 
 
 @pytest.mark.parametrize(
@@ -120,7 +111,7 @@ def keep_the_engines_ahead(dropping_weights):
     ColocatedSource.generate = lambda self, step, *_: generate(self, step)  # A call waits for the batch under way.
 
     def first_only(engine, tensors):
-        Engine.load_weights = lambda _, later: list(later)
+        Engine.load_weights = lambda _, later: list(later.slices)
         load(engine, tensors)
 
     if dropping_weights:

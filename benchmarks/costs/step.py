@@ -22,6 +22,7 @@ from megatron_grpo.launch.job import Job
 from megatron_grpo.model import kernel_trial, optimizer, sharded
 from megatron_grpo.model.families import Architecture
 from megatron_grpo.parallel.world import World
+from megatron_grpo.rollout.engine.sync import WeightSync
 from megatron_grpo.rollout.records import Batch, Completion, Group
 from megatron_grpo.training.learner import Learner
 
@@ -61,6 +62,7 @@ class CountedRank:
         job = Job(config, model, folder, folder, {}, True, math.inf)
         world = _LoneRank(rank, config.parallel.ranks, torch.device("meta"), None, timedelta())
         self._learner = Learner(job, world, _EmptyWeights(), None)
+        self._sync = WeightSync.from_trainer(job, world)
         self._learner.optimizer.reset()  # This makes Adam's moments.
         self._name_phase(self._learner.policy, "backpropagate", "train")
         self._name_phase(self._learner.policy, "score", "score")
@@ -88,7 +90,7 @@ class CountedRank:
     def sync(self) -> None:
         """The trainer's side of a weight sync to a colocated engine."""
         with self._counter.setting(phase="sync"):
-            collections.deque(self._learner.stream_weights(), maxlen=0)
+            collections.deque(self._sync.update(self._learner.policy.local_shards()).slices, maxlen=0)
 
     def _name_phase(self, model: Any, method: str, phase: str) -> None:
         run: Callable[..., Any] = getattr(model, method)

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import zlib
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,7 +18,6 @@ from megatron_grpo.errors import InputError
 from megatron_grpo.launch.job import Job
 from megatron_grpo.model.families import Architecture
 from megatron_grpo.model.families.adapters import ADAPTER_CONFIG, peft_config
-from megatron_grpo.model.weights.fusion import Named
 from megatron_grpo.model.weights.mapping import ParamMapping
 from megatron_grpo.model.weights.peft import ADAPTER_WEIGHTS, from_peft, peft_files, table_name, to_peft
 
@@ -36,6 +34,8 @@ class AdaptedWeights(Weights):
     def __init__(self, base: Weights, job: Job) -> None:
         super().__init__(base.folder, job.architecture)
         self._base, self._config, self._given = base, job.config, dict[str, Tensor]()
+        self.form = base.form
+        self.carried = base.carried
         if folder := job.config.lora.adapter:
             self._given = self._load(folder)
 
@@ -49,9 +49,6 @@ class AdaptedWeights(Weights):
         for name in sorted(self._given):
             digest.update(self._given[name].float().contiguous().numpy().data)
         return digest.hexdigest()
-
-    def for_export(self, tensors: Named) -> Iterator[tuple[str, Tensor]]:
-        return self._base.for_export(tensors)
 
     @property
     def checkpoint_format(self) -> int:

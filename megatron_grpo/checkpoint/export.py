@@ -17,13 +17,17 @@ def export(
 ) -> None:
     """Hold one shard at a time. `target` appears only when it is whole."""
     with staging_folder(partial_name(target), target) as partial:
-        dtype = write_shards(tensors, partial, shard_bytes)
-        files.write(partial)
-        config = read_json(files.model / "config.json")
-        for section in (config, config.get("text_config", {})):
-            section.update({key: dtype for key in ("dtype", "torch_dtype") if key == "dtype" or key in section})
-            section.pop("quantization_config", None)
-        (partial / "config.json").write_text(json.dumps(config, indent=2))
-        for path in partial.rglob("*"):
-            flush(path)
-        replace_folder(partial, target)
+        finish_export(partial, write_shards(tensors, partial, shard_bytes), files, target)
+
+
+def finish_export(partial: Path, dtype: str, files: ModelFiles, target: Path) -> None:
+    """Add the configs and the tokenizer to a folder that has all weights, mostly in `dtype`, and rename it."""
+    files.write(partial)
+    config = read_json(files.model / "config.json")
+    for section in (config, config.get("text_config", {})):
+        section.update({key: dtype for key in ("dtype", "torch_dtype") if key == "dtype" or key in section})
+        section.pop("quantization_config", None)
+    (partial / "config.json").write_text(json.dumps(config, indent=2))
+    for path in partial.rglob("*"):
+        flush(path)
+    replace_folder(partial, target)

@@ -42,7 +42,9 @@ class Form(msgspec.Struct, frozen=True):
 class Weights(abc.ABC):
     def __init__(self, folder: Path, model: Architecture) -> None:
         self.folder, self.table, self._model = folder, param_mappings(model, 1), model
-        self._form, self._carried = Form(), dict[str, TensorFiles]()
+        self.form = Form()
+        self.carried: dict[str, TensorFiles] = {}
+        """The tensors that are not the language model's, each with the files that have it."""
 
     @abc.abstractmethod
     def read(self, mapping: ParamMapping, rank: int = 0, ranks: int = 1) -> Tensor:
@@ -55,28 +57,32 @@ class Weights(abc.ABC):
 
     def for_export(self, tensors: Named) -> Iterator[tuple[str, Tensor]]:
         """A stream of the table's tensors in the form of this model's own files, then those that it only carries."""
-        for name, tensor in file_tensors(tensors, self._model, self._form.stacked_experts):
-            yield self._form.name(name), tensor
+        for name, tensor in file_tensors(tensors, self._model, self.form.stacked_experts):
+            yield self.form.name(name), tensor
         yield from self._carried_tensors()
 
     @property
     def checkpoint_format(self) -> int:
         """The oldest format that can hold this model, so that earlier releases still open what they can train."""
-        return 1 if stacks_layers(self._model) and self._form == Form() and not self._carried else 2
+        return 1 if stacks_layers(self._model) and self.form == Form() and not self.carried else 2
 
     def write_carried(self, checkpoint: Path) -> list[Path]:
         """Write what an export needs beside the table's tensors. Returns the files."""
         if self.checkpoint_format == 1:
             return []
-        (checkpoint / _FORM).write_bytes(msgspec.json.encode(self._form))
-        if self._carried:
+        (checkpoint / _FORM).write_bytes(msgspec.json.encode(self.form))
+        if self.carried:
             (checkpoint / _CARRIED).mkdir()
             write_shards(self._carried_tensors(), checkpoint / _CARRIED)
         return [checkpoint / _FORM, *checkpoint.glob(f"{_CARRIED}/*")]
 
+    def read_carried(self, name: str) -> Tensor:
+        files = self.carried[name]
+        return files.read(name).bfloat16() if name in files.quantised else files.read(name)
+
     def _carried_tensors(self) -> Iterator[tuple[str, Tensor]]:
-        for name, files in self._carried.items():
-            yield name, files.read(name).bfloat16() if name in files.quantised else files.read(name)
+        for name in self.carried:
+            yield name, self.read_carried(name)
 
     def fingerprint(self) -> str:
         """Tells models of one shape apart, whatever their path, format or files. Runs store it: it must not change."""
@@ -98,11 +104,11 @@ class HuggingFaceWeights(Weights):
     def __init__(self, folder: Path, model: Architecture) -> None:
         super().__init__(folder, model)
         self._files = files = TensorFiles(folder, model.quantization)
-        self._carried = {name: files for name in sorted(files.shapes) if name.startswith(model.carried)}
-        own = files.shapes.keys() - self._carried.keys()
+        self.carried = {name: files for name in sorted(files.shapes) if name.startswith(model.carried)}
+        own = files.shapes.keys() - self.carried.keys()
         prefix = next((each for each in _PREFIXES if Form(each).name(_TABLE_EMBEDDING) in own), _PREFIXES[0])
-        self._form = Form(prefix, any(".experts.gate_up_proj" in name for name in own))
-        self._fusions = {part: each for each in model.fusions(self._form.stacked_experts) for part in each.parts}
+        self.form = Form(prefix, any(".experts.gate_up_proj" in name for name in own))
+        self._fusions = {part: each for each in model.fusions(self.form.stacked_experts) for part in each.parts}
         self._check(own)
 
     def read(self, mapping: ParamMapping, rank: int = 0, ranks: int = 1) -> Tensor:
@@ -123,7 +129,7 @@ class HuggingFaceWeights(Weights):
         return {key: functools.reduce(torch.promote_types, dtypes) for key, dtypes in found.items()}
 
     def _stored_name(self, name: str) -> str:
-        return self._form.name(self._fusions[name].name if name in self._fusions else name)
+        return self.form.name(self._fusions[name].name if name in self._fusions else name)
 
     def _check(self, names: set[str]) -> None:
         files, expected, experts = self._files, {}, self._model.experts
@@ -134,8 +140,8 @@ class HuggingFaceWeights(Weights):
             check_shape(self.folder, name, files.shapes.get(name), shape)
             files.dtype(name)
         for name in sorted(names - expected.keys()):
-            if name == self._form.name(_TABLE_OUTPUT):
-                if not torch.equal(files.read(name), files.read(self._form.name(_TABLE_EMBEDDING))):
+            if name == self.form.name(_TABLE_OUTPUT):
+                if not torch.equal(files.read(name), files.read(self.form.name(_TABLE_EMBEDDING))):
                     raise InputError(f"{self.folder}: tie_word_embeddings is true, but {name} is not the embedding")
             elif not name.endswith("rotary_emb.inv_freq"):
                 raise _surplus(self.folder, name)
@@ -159,10 +165,10 @@ class MegatronWeights(Weights):
             if key.startswith(("embedding.", "decoder.", "output_layer.")):
                 raise _surplus(folder, key)
         if (folder / _FORM).exists():
-            self._form = msgspec.json.decode((folder / _FORM).read_bytes(), type=Form)
+            self.form = msgspec.json.decode((folder / _FORM).read_bytes(), type=Form)
         if (folder / _CARRIED).exists():
             files = TensorFiles(folder / _CARRIED)
-            self._carried = dict.fromkeys(sorted(files.shapes), files)
+            self.carried = dict.fromkeys(sorted(files.shapes), files)
 
     def has(self, prefix: str) -> bool:
         return any(key.startswith(prefix) for key in self._reader.stored)

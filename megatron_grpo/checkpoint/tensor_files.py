@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
@@ -53,6 +54,12 @@ class TensorFiles:
         if name not in self.quantised and (kind := self._dtypes[name]) not in _DTYPES:
             raise InputError(f"{name} in {self._folder} is {kind}: only blockwise FP8 and MXFP4 can be dequantised")
         return torch.bfloat16 if name in self.quantised else _DTYPES[self._dtypes[name]]
+
+    def nbytes(self, name: str) -> int:
+        """When it is stored again. A type that is no float counts as 8 bytes, which is the most."""
+        stored = _DTYPES.get(self._dtypes.get(name, ""), torch.int64)
+        dtype = torch.bfloat16 if name in self.quantised else stored
+        return math.prod(self.shapes[name]) * dtype.itemsize
 
     def read(self, name: str, expert: int | None = None) -> Tensor:
         """A whole tensor, or one expert of a stack. What is dequantised comes in float32."""
@@ -115,34 +122,50 @@ def _from_mxfp4(blocks: Tensor, scales: Tensor) -> Tensor:
 
 def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path, shard_bytes: int = SHARD_BYTES) -> str:
     """Hold one file's tensors at a time. Returns the type of most of the weights."""
-    shards: list[list[str]] = []
+    files: list[WrittenFile] = []
     held: dict[str, Tensor] = {}
-    sizes: Counter[str] = Counter()
-    written = 0
-
-    def write_held() -> None:
-        try:
-            save_file(held, folder / str(len(shards)), metadata={"format": "pt"})
-        except SafetensorError as error:  # such as a full disk
-            raise OSError(str(error)) from None
-        shards.append(list(held))
-        held.clear()
-
+    held_bytes = 0
     for name, tensor in tensors:
-        if held and sizes.total() - written + tensor.nbytes > shard_bytes:
-            write_held()
-            written = sizes.total()
+        if held and held_bytes + tensor.nbytes > shard_bytes:
+            files.append(write_file(held, folder, len(files)))
+            held = {}
+            held_bytes = 0
         release_freed_memory()
         held[name] = tensor.to("cpu", copy=True).contiguous()
-        sizes[str(tensor.dtype).removeprefix("torch.")] += tensor.nbytes
-    write_held()
+        held_bytes += tensor.nbytes
+    files.append(write_file(held, folder, len(files)))
+    return index_files(files, folder)
 
+
+class WrittenFile(msgspec.Struct):
+    """A safetensors file that still has its number for a name."""
+
+    number: int
+    names: list[str]
+    bytes_by_dtype: dict[str, int]
+
+
+def write_file(tensors: dict[str, Tensor], folder: Path, number: int) -> WrittenFile:
+    try:
+        save_file(tensors, folder / str(number), metadata={"format": "pt"})
+    except SafetensorError as error:  # such as a full disk
+        raise OSError(str(error)) from None
+    sizes: Counter[str] = Counter()
+    for tensor in tensors.values():
+        sizes[str(tensor.dtype).removeprefix("torch.")] += tensor.nbytes
+    return WrittenFile(number, list(tensors), dict(sizes))
+
+
+def index_files(files: Sequence[WrittenFile], folder: Path) -> str:
+    """Give all of a folder's files Hugging Face's names and index. Returns the type of most of the weights."""
     places = {}
-    for number, names in enumerate(shards):
-        file = f"model-{number + 1:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else "model.safetensors"
-        (folder / str(number)).rename(folder / file)
-        places.update(dict.fromkeys(names, file))
-    if len(shards) > 1:
+    sizes: Counter[str] = Counter()
+    for file in sorted(files, key=lambda file: file.number):
+        name = f"model-{file.number + 1:05}-of-{len(files):05}.safetensors" if len(files) > 1 else "model.safetensors"
+        (folder / str(file.number)).rename(folder / name)
+        places.update(dict.fromkeys(file.names, name))
+        sizes.update(file.bytes_by_dtype)
+    if len(files) > 1:
         index = {"metadata": {"total_size": sizes.total()}, "weight_map": places}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
     return sizes.most_common(1)[0][0]

@@ -24,7 +24,7 @@ from megatron_grpo.model.packing.pack import build_pack, pack_length
 from megatron_grpo.model.packing.planner import pack_alignment
 from megatron_grpo.model.packing.tree import Packed
 from megatron_grpo.model.settings import transformer_config
-from megatron_grpo.model.weights.gather import stream_weights
+from megatron_grpo.model.weights.local import LocalShards
 from megatron_grpo.model.weights.narrow import store_narrow
 from megatron_grpo.model.weights.shards import ShardReader, find_shards, load_shards
 
@@ -86,9 +86,11 @@ class ShardedModel:
                     if (kind := name.rpartition(".")[2]).startswith("linear_"):
                         yield f"{layer.layer_number - 1}.{'shared.' * ('shared_experts' in name)}{kind}", module
 
-    def stream_weights(self, bucket_bytes: float, base: bool = True) -> Iterator[tuple[str, Tensor]]:
-        stages = self._parallel.layer_stages(self._architecture.layers)
-        return stream_weights(self.shards, self._architecture, stages, bucket_bytes, base)
+    def local_shards(self) -> LocalShards:
+        """This rank's weights, for the weight sync and the export."""
+        by_place = {shard.mapping.place: shard for shard in self.shards}
+        group = parallel_state.get_tensor_model_parallel_group()
+        return LocalShards(lambda mapping: by_place[mapping.place].values, group.rank(), group.size())
 
     @torch.no_grad()
     def move_toward(self, other: "ShardedModel", share: float) -> None:

@@ -4,11 +4,8 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-from torch import Tensor
-
-from megatron_grpo.checkpoint.adapters import write_adapter
 from megatron_grpo.checkpoint.disk import flush
-from megatron_grpo.checkpoint.export import export
+from megatron_grpo.checkpoint.distributed_export import DistributedExport
 from megatron_grpo.checkpoint.model_files import ModelFiles
 from megatron_grpo.checkpoint.resume import Origin, open_run
 from megatron_grpo.checkpoint.saver import Saver
@@ -18,7 +15,7 @@ from megatron_grpo.errors import InputError
 from megatron_grpo.launch.job import Job
 from megatron_grpo.launch.signals import stop_cause
 from megatron_grpo.metrics.reporter import Reporter
-from megatron_grpo.model.weights.adapter import merged
+from megatron_grpo.model.weights.local import LocalShards
 from megatron_grpo.model.weights.mapping import CheckpointChunk
 from megatron_grpo.parallel.world import World
 from megatron_grpo.state import Stateful
@@ -70,17 +67,11 @@ class Checkpoints:
                 flush(path)
         self.saver.save(self.step, scores.get("eval/reward"), chunks, records | {"origin": self._origin})
 
-    def export(self, tensors: Iterator[tuple[str, Tensor]]) -> Path:
+    def export(self, shards: LocalShards) -> Path:
         """Write `hf/` and any `adapter/`, even if the last checkpoint, which may be larger, could not be written."""
-        target, model, adapter = self._job.config.output_dir / "hf", self._job.architecture, dict[str, Tensor]()
+        target = self._job.config.output_dir / "hf"
         try:
             self.saver.wait()
         finally:
-            if self._files:
-                export(self._initial.for_export(merged(tensors, model, adapter)), self._files, target)
-                if adapter:
-                    write_adapter(adapter, model, self._job.config.model.path, target.with_name("adapter"))
-            for _ in tensors:  # The other ranks take part in each bucket's collectives.
-                pass
-            self._world.barrier()  # No rank ends the job before the model is written.
+            DistributedExport(self._job, self._world, self._initial).write(shards, self._files, target)
         return target

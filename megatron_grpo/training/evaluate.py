@@ -10,7 +10,9 @@ from megatron_grpo.launch.watchdog import Watchdog
 from megatron_grpo.metrics.reporter import Reporter
 from megatron_grpo.model.kernels import check_fp8_rollouts
 from megatron_grpo.model.sharded import ShardedModel
+from megatron_grpo.model.weights.local import LocalShards
 from megatron_grpo.parallel.world import World
+from megatron_grpo.rollout.engine.sync import WeightSync
 from megatron_grpo.rollout.sources.colocated import ColocatedSource
 from megatron_grpo.rollout.sources.offline import OfflineSource
 from megatron_grpo.training.callbacks import Callbacks
@@ -24,7 +26,7 @@ def evaluate(job: Job, world: World, watchdog: Watchdog, console: TextIO, callba
     report = Reporter(config, console, active=world.rank == 0)
     source = ColocatedSource(job, world, watchdog, report) if config.generates else OfflineSource(job, world, report)
     if config.generates:
-        source.load_weights(weights.stream())
+        source.load_weights(WeightSync.from_files(job, world).update(LocalShards(weights.read)))
         metrics = source.evaluate(0)
     else:
         settings = config.model, config.parallel, job.architecture, world.device, config.rollout.temperature

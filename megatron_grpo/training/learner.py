@@ -145,9 +145,6 @@ class Learner:
             self.reference.move_toward(self.policy, share)
             self._reference_moved = True
 
-    def stream_weights(self, base: bool = True) -> Iterator[tuple[str, Tensor]]:
-        return self.policy.stream_weights(self._config.rollout.transfer_bucket_mib * 2**20, base)
-
     def offload(self, offloaded: OffloadedState) -> None:
         """Take all but the policy's weights off the device."""
         frozen = (parameter for model in self._frozen for parameter in model.parameters())

@@ -21,6 +21,7 @@ from megatron_grpo.objective.guards import Guards
 from megatron_grpo.parallel.bridge import Bridge
 from megatron_grpo.parallel.world import World
 from megatron_grpo.rollout.delivery import gather_in_rounds
+from megatron_grpo.rollout.engine.sync import WeightSync
 from megatron_grpo.rollout.engine.weights import takes_adapter
 from megatron_grpo.rollout.records import CompletionLog
 from megatron_grpo.rollout.sources.base import BatchSource
@@ -54,7 +55,10 @@ class Trainer:
         source, stored = _source(job, world, bridge, watchdog, self._report), self._checkpoints.weights
         self._length = source.length
         self._report.set_steps(source.length.steps)
-        self._device = Residency(source, lambda: Learner(job, world, initial, stored), offload, takes_adapter(job))
+        sync = WeightSync.from_trainer(job, world, bridge)
+        self._device = Residency(
+            source, sync, lambda: Learner(job, world, initial, stored), offload, takes_adapter(job)
+        )
         self._guards = Guards(config.guards, config.loss.beta)
         batch_size, rejected = config.rollout.prompts_per_step, config.data.max_rejected_rate
         self._exhaustion = ExhaustionCheck(config.sampling, batch_size, rejected)

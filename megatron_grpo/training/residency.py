@@ -6,18 +6,21 @@ The turn changes when the other scope is entered, so phases of one kind in a row
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
-from torch import Tensor
-
 from megatron_grpo.model.offload import OffloadedState
+from megatron_grpo.model.weights.local import LocalShards
+from megatron_grpo.rollout.engine.sync import WeightSync
 from megatron_grpo.rollout.sources.base import BatchSource
 from megatron_grpo.training.learner import Learner
 
 
 class Residency:
-    def __init__(self, source: BatchSource, build_learner: Callable[[], Learner], offload: bool, adapter: bool) -> None:
+    def __init__(
+        self, source: BatchSource, sync: WeightSync, build_learner: Callable[[], Learner], offload: bool, adapter: bool
+    ) -> None:
         """With `adapter`, the engine takes one apart from the base, which it keeps unless it sleeps."""
         self._keeps_base, self._has_base = adapter and not offload, False
         self._source, self._offloaded, self._synced = source, OffloadedState() if offload else None, False
+        self._sync = sync
         if offload:
             source.sleep()
         self._learner = build_learner()
@@ -28,7 +31,7 @@ class Residency:
         with around_sync or nullcontext():
             if not self._synced:
                 self._make_room()
-                self._source.load_weights(self._learner.stream_weights(base=not self._has_base))
+                self._source.load_weights(self._sync.update(self.weights(), base=not self._has_base))
                 self._synced, self._has_base = True, self._keeps_base
         yield self._source
 
@@ -41,9 +44,9 @@ class Residency:
         self._synced = False
         yield self._learner
 
-    def weights(self) -> Iterator[tuple[str, Tensor]]:
-        """The policy's Hugging Face tensors. They never leave the device, so this needs no scope."""
-        return self._learner.stream_weights()
+    def weights(self) -> LocalShards:
+        """This rank's shards of the policy. They never leave the device, so this needs no scope."""
+        return self._learner.policy.local_shards()
 
     def close(self) -> None:
         self._make_room()  # The engine must wake to close.

@@ -5,7 +5,6 @@ backward pass.
 """
 
 import re
-from collections.abc import Iterable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -40,10 +39,9 @@ def rounded(tensor: Tensor, recipe: str, role: str, scale: Tensor | None = None)
     return values.flatten(2).flatten(0, 1)[:rows, :columns].reshape(tensor.shape).to(tensor.dtype)
 
 
-def rounded_weights(tensors: Iterable[tuple[str, Tensor]], recipe: str) -> Iterator[tuple[str, Tensor]]:
-    """What an engine holds after it has quantised these tensors of the table."""
-    for name, tensor in tensors:
-        yield name, rounded(tensor, recipe, "weight") if _QUANTISED.search(name) else tensor
+def is_quantised(name: str) -> bool:
+    """Whether an engine in FP8 quantises this tensor of the table."""
+    return bool(_QUANTISED.search(name))
 
 
 def emulate(linear: Any, recipe: str) -> None:

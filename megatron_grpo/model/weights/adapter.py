@@ -1,32 +1,32 @@
-"""A stream of the table's tensors that has an adapter's among them: taken apart, or merged."""
+"""Which of an adapter's tensors belong to which of the base model's."""
 
-from collections.abc import Iterator
-
-from torch import Tensor
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from megatron_grpo.model.families import Architecture
-from megatron_grpo.model.weights.fusion import Named
 from megatron_grpo.model.weights.mapping import adapter_pairs, lora_b
+from megatron_grpo.model.weights.slices import TableTensor
 
 
-def without_adapter(tensors: Named, adapter: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-    """The base model's tensors. The adapter's are copied into `adapter`, in host memory."""
-    for name, tensor in tensors:
-        if ".lora_" in name:
-            adapter[name] = tensor.to("cpu", copy=True)
-        else:
-            yield name, tensor
+class AdapterFactors(NamedTuple):
+    """The adapter adds scale x B A to a weight."""
+
+    a: TableTensor
+    b: TableTensor
+    scale: float
 
 
-def merged(tensors: Named, model: Architecture, adapter: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-    """As `without_adapter`, with scale x B A added in float32. The sum is a new tensor, so no rounding piles up."""
+def adapter_factors(tensors: Sequence[TableTensor], model: Architecture) -> dict[TableTensor, AdapterFactors]:
+    """For each of the model's `tensors` that is adapted."""
+    by_name = {tensor.name: tensor for tensor in tensors}
     first = first_matrices(model)
-    for name, tensor in without_adapter(tensors, adapter):
-        if lora_b(name) in first:
-            key, scale = first[lora_b(name)]
-            a, b = (adapter[each].to(tensor.device).float() for each in (key, lora_b(name)))
-            tensor = tensor.float().addmm(b, a, alpha=scale).to(tensor.dtype)
-        yield name, tensor
+    factors = {}
+    for tensor in tensors:
+        b_name = lora_b(tensor.name)
+        if b_name in first:
+            a_name, scale = first[b_name]
+            factors[tensor] = AdapterFactors(by_name[a_name], by_name[b_name], scale)
+    return factors
 
 
 def first_matrices(model: Architecture) -> dict[str, tuple[str, float]]:

@@ -24,12 +24,6 @@ def split_fusion(fusion: Fusion, tensor: Tensor) -> dict[str, Tensor]:
     return separated((tensor.T if fusion.transposed else tensor).reshape(-1, *columns), fusion.parts, fusion.interleave)
 
 
-def engine_tensors(tensors: Named, model: Architecture) -> Iterator[tuple[str, Tensor]]:
-    """For vLLM. It gets every expert by itself, so that no rank has to hold a whole layer of them."""
-    for name, expert, tensor in fuse(tensors, model.fusions(stacked_experts=False)):
-        yield name if expert is None else name.replace(".experts.", f".experts.{expert}."), tensor
-
-
 def file_tensors(tensors: Named, model: Architecture, stacked_experts: bool) -> Iterator[tuple[str, Tensor]]:
     """For a Hugging Face folder. Stacks of experts are put together in host memory."""
     stacks: dict[str, Tensor] = {}

@@ -1,7 +1,17 @@
 """What the trainer hands to an engine at a weight sync."""
 
-from collections.abc import Iterable
+from collections.abc import Iterator
+from typing import NamedTuple
 
-from torch import Tensor
+from megatron_grpo.model.weights.slices import WeightSlice
 
-WeightUpdate = Iterable[tuple[str, Tensor]]
+
+class WeightUpdate(NamedTuple):
+    slices: Iterator[WeightSlice]
+    """What this rank's engine needs, in the model's order.
+
+    Reading it moves the weights, a bucket at a time. So either all ranks read it to its end, or none starts. That
+    includes trainer ranks with no engine beside them, for which it is empty.
+    """
+    has_base: bool = True
+    """If not, it has only the adapter."""

@@ -1,4 +1,4 @@
-"""The form in which the engine holds the policy: its type, and an adapter apart or merged."""
+"""The form in which the engine holds the policy: its type, its layout, and an adapter apart or merged."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -16,6 +16,7 @@ from megatron_grpo.model.families.adapters import DOWN, GATE_UP, adapted_modules
 from megatron_grpo.model.families.parts.attention import DeltaNet
 from megatron_grpo.model.families.parts.mlp import Experts
 from megatron_grpo.model.weights.adapter import first_matrices
+from megatron_grpo.model.weights.layouts import EngineLayout
 from megatron_grpo.model.weights.mapping import adapter_pairs, lora_b, param_mappings
 from megatron_grpo.model.weights.peft import as_files, to_peft
 
@@ -26,6 +27,19 @@ def engine_dtype(job: Job) -> str:
     if job.architecture.part(DeltaNet):  # vLLM's kernels for it take no float32.
         return "bfloat16"
     return "float32" if lacks_bfloat16() else job.config.model.dtype
+
+
+def engine_layout(job: Job) -> EngineLayout:
+    rollout = job.config.rollout
+    ranks = rollout.engine_devices or job.config.parallel.ranks
+    return EngineLayout(ranks, rollout.vllm_tensor_parallel_size, rollout.vllm_expert_parallel_size)
+
+
+def emulated_recipe(job: Job) -> str | None:
+    """The FP8 recipe by which the weight sync rounds the engine's weights, where vLLM does not quantise them."""
+    if job.config.rollout.fp8 and job.config.model.fp8_emulate:
+        return job.config.model.fp8 or "tensorwise"
+    return None
 
 
 def takes_adapter(job: Job) -> bool:

@@ -3,9 +3,8 @@
 import abc
 from collections.abc import Iterable
 
-from torch import Tensor
-
 from megatron_grpo.config.schema import RunLength
+from megatron_grpo.model.weights.update import WeightUpdate
 from megatron_grpo.rollout.records import Batch
 from megatron_grpo.state import Stateful
 
@@ -26,8 +25,8 @@ class BatchSource(Stateful, abc.ABC):
         """For a supervised objective, the batches whose loss is the evaluation."""
         return ()
 
-    def load_weights(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
-        """The weight sync. Either all ranks read the stream to its end, or none starts it."""
+    def load_weights(self, update: WeightUpdate) -> None:
+        """The weight sync."""
 
     def sleep(self) -> None:
         """Give up device memory, until the next `load_weights`."""

@@ -5,26 +5,26 @@ call to answer. A batch waits with the state that a checkpoint of its step needs
 """
 
 from collections import deque
-from collections.abc import Iterable
 from typing import Any, Literal
 
 import msgspec
-from torch import Tensor
 
 from megatron_grpo.checkpoint.resume import saved_state
 from megatron_grpo.config.schema import RunLength
 from megatron_grpo.launch.job import Job
 from megatron_grpo.launch.watchdog import Watchdog
 from megatron_grpo.metrics.reporter import Listener
+from megatron_grpo.model.weights.update import WeightUpdate
 from megatron_grpo.parallel.bridge import Bridge
 from megatron_grpo.parallel.world import World
+from megatron_grpo.rollout.engine.sync import WeightSync
 from megatron_grpo.rollout.records import Batch, CompletionLog, Group, GroupSummary, LoggedCompletion, Sample
 from megatron_grpo.rollout.sources.base import BatchSource
 from megatron_grpo.rollout.sources.colocated import ColocatedSource
 from megatron_grpo.serialization import encode_state
 from megatron_grpo.state import SavedState
 
-_Method = Literal["load_state_dict", "load_weights", "collect", "evaluate", "state_dict", "close"]
+_Method = Literal["load_state_dict", "load_weights", "load_adapter", "collect", "evaluate", "state_dict", "close"]
 _Call = tuple[_Method, int]
 # Engines that are always ahead give the mismatch check no token. After this many such batches, they sample a probe.
 _PROBE_INTERVAL = 8
@@ -48,9 +48,10 @@ class RemoteSource(BatchSource):
         self._bridge, self._report = bridge, report
         self.length = bridge.everyone.all_gather_object(None, RunLength | None)[-1]
 
-    def load_weights(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
-        self._call("load_weights")
-        self._bridge.send_weights(tensors)
+    def load_weights(self, update: WeightUpdate) -> None:
+        self._call("load_weights" if update.has_base else "load_adapter")
+        for _ in update.slices:  # Reading them sends this rank's share. It gets none itself.
+            pass
 
     def collect(self, step: int) -> tuple[Batch, dict[str, float]]:
         replies = self._ask("collect", step)
@@ -97,6 +98,7 @@ class EngineServer:
         self._unchecked = 0
         """Batches that it took since one gave the mismatch check something to compare."""
         self._finished = 0
+        self._sync = WeightSync.from_trainer(job, world, bridge)
         self._source = ColocatedSource(job, world, watchdog, self)
         bridge.everyone.all_gather_object(self._source.length, RunLength | None)
 
@@ -129,8 +131,8 @@ class EngineServer:
             if method == "load_state_dict":
                 self._finished = step
                 source.load_state_dict(saved_state(self._job, step))
-            elif method == "load_weights":
-                source.load_weights(self._bridge.receive_weights())
+            elif method in ("load_weights", "load_adapter"):
+                source.load_weights(self._sync.update(None, base=method == "load_weights"))
                 source.controller.lag, self._taken = source.controller.lag - self._taken, 0
             elif method == "collect":
                 self._hand_over(step)

@@ -1,0 +1,172 @@
+"""Write the trained policy as a Hugging Face folder, with all ranks.
+
+The files are dealt out in waves, one to a rank. In each wave the ranks get their files' tensors from those that hold
+them, and then all write at once. A rank holds one file at a time, in host memory.
+"""
+
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from megatron_grpo.checkpoint.adapters import write_adapter
+from megatron_grpo.checkpoint.disk import flush, partial_name
+from megatron_grpo.checkpoint.export import finish_export
+from megatron_grpo.checkpoint.model_files import ModelFiles
+from megatron_grpo.checkpoint.stored_weights import Weights
+from megatron_grpo.checkpoint.tensor_files import SHARD_BYTES, WrittenFile, index_files, write_file
+from megatron_grpo.errors import GRPOError
+from megatron_grpo.launch.job import Job
+from megatron_grpo.model.families import Architecture
+from megatron_grpo.model.weights.adapter import adapter_factors
+from megatron_grpo.model.weights.fusion import file_tensors
+from megatron_grpo.model.weights.layouts import TrainerLayout
+from megatron_grpo.model.weights.local import LocalShards, SliceReader
+from megatron_grpo.model.weights.slices import Box, TableTensor, WeightSlice, table_tensors
+from megatron_grpo.model.weights.transfer import Transfer, Want
+from megatron_grpo.parallel.world import World
+
+
+@dataclass
+class PlannedFile:
+    number: int
+    boxes: dict[TableTensor, Box] = field(default_factory=dict)
+    """Whole tensors, or runs of whole experts."""
+    carried: list[str] = field(default_factory=list)
+    """Tensors that its writer reads from the original model's files."""
+    nbytes: int = 0
+
+
+def plan_files(
+    tensors: Sequence[TableTensor], model: Architecture, stacked_experts: bool, carried: dict[str, int], limit: int
+) -> list[PlannedFile]:
+    """Cut the model, in order, into files of at most `limit` bytes. Only a file of one tensor may be larger.
+
+    `carried` has the bytes of each tensor that follows the table's.
+    """
+    files = [PlannedFile(0)]
+
+    def file_for(nbytes: int) -> PlannedFile:
+        if files[-1].nbytes and files[-1].nbytes + nbytes > limit:
+            files.append(PlannedFile(len(files)))
+        files[-1].nbytes += nbytes
+        return files[-1]
+
+    # The parts that a file joins into one tensor must go to one rank.
+    fused_names = {part: fusion.name for fusion in model.fusions(stacked_experts) for part in fusion.parts}
+    joined: dict[str, list[TableTensor]] = {}
+    for tensor in tensors:
+        if not tensor.mapping.in_adapter:
+            joined.setdefault(fused_names.get(tensor.name, tensor.name), []).append(tensor)
+
+    for parts in joined.values():
+        first = parts[0]
+        if first.stacks_experts and first.name not in fused_names:  # Each expert is a tensor of its own.
+            for expert in range(first.shape[0]):
+                boxes = file_for(first.nbytes(first.whole[1:])).boxes
+                start = boxes[first][0].start if first in boxes else expert
+                boxes[first] = first.along(0, range(start, expert + 1))
+        else:
+            boxes = file_for(sum(part.nbytes(part.whole) for part in parts)).boxes
+            boxes.update({part: part.whole for part in parts})
+    for name, nbytes in carried.items():
+        file_for(nbytes).carried.append(name)
+    return files
+
+
+def waves(files: Sequence[PlannedFile], ranks: int) -> Iterator[dict[int, PlannedFile]]:
+    """Each wave's files by their writers. Fewer files than ranks are spaced evenly, and so lie on different nodes."""
+    for start in range(0, len(files), ranks):
+        wave = files[start : start + ranks]
+        yield {place * ranks // len(wave): file for place, file in enumerate(wave)}
+
+
+class DistributedExport:
+    """All of the trainer's ranks make the same calls."""
+
+    def __init__(self, job: Job, world: World, initial: Weights) -> None:
+        """The export takes the form of the files of `initial`, and the tensors that they only carry."""
+        self._job = job
+        self._world = world
+        self._initial = initial
+        self._layout = TrainerLayout.of(job.config.parallel, job.architecture)
+        self._tensors = table_tensors(job.architecture, self._layout.tensor, getattr(torch, job.config.model.dtype))
+
+    def write(self, shards: LocalShards, model_files: ModelFiles | None, target: Path) -> None:
+        """Write `target`, with any adapter merged, and that adapter alone in `adapter/` beside it.
+
+        Each folder appears only when it is whole. The first rank must be given `model_files`.
+        """
+        reader = SliceReader(shards, adapter_factors(self._tensors, self._job.architecture))
+        self._write_model(reader, model_files, target)
+        if self._job.architecture.lora:
+            self._write_adapter(reader, target.with_name("adapter"))
+        self._world.barrier()  # No rank ends the job before all is written.
+
+    def _write_model(self, reader: SliceReader, model_files: ModelFiles | None, target: Path) -> None:
+        world = self._world
+        partial = partial_name(target)
+        written: list[WrittenFile] = []
+        tensors: dict[str, Tensor] = {}
+
+        def together(stage: Callable[[], None]) -> None:
+            failure = world.first_failure(stage, OSError)
+            if failure:
+                if world.rank == 0:
+                    shutil.rmtree(partial, ignore_errors=True)
+                world.barrier()
+                raise GRPOError(f"cannot write {target}: {failure}")
+
+        def empty_the_folder() -> None:
+            if world.rank == 0:
+                shutil.rmtree(partial, ignore_errors=True)
+                partial.mkdir(parents=True)
+
+        def write_own_file() -> None:
+            if own is None:
+                return
+            tensors.update({name: self._initial.read_carried(name).contiguous() for name in own.carried})
+            partial.mkdir(exist_ok=True)  # A network file system may not show it on this node yet.
+            written.append(write_file(tensors, partial, own.number))
+            flush(partial / str(own.number))  # Only the node that wrote a file can flush it.
+            tensors.clear()
+
+        def commit() -> None:
+            shares = world.all_gather_object(written, list[WrittenFile])
+            if world.rank == 0:
+                assert model_files
+                dtype = index_files([file for share in shares for file in share], partial)
+                finish_export(partial, dtype, model_files, target)
+
+        together(empty_the_folder)
+        carried = {name: files.nbytes(name) for name, files in self._initial.carried.items()}
+        stacked = self._initial.form.stacked_experts
+        for wave in waves(plan_files(self._tensors, self._job.architecture, stacked, carried, SHARD_BYTES), world.size):
+            own = wave.get(world.rank)
+            wants = [Want(tensor, box, [writer]) for writer, file in wave.items() for tensor, box in file.boxes.items()]
+            tensors.update(self._as_in_files(self._receive(wants, reader)))
+            together(write_own_file)
+        together(commit)
+
+    def _write_adapter(self, reader: SliceReader, target: Path) -> None:
+        """PEFT reads one file, so the first rank writes it."""
+        wants = [Want(tensor, tensor.whole, [0]) for tensor in self._tensors if tensor.mapping.in_adapter]
+        adapter = {name: values for each in self._receive(wants, reader) for name, values in each.named()}
+        if self._world.rank == 0:
+            write_adapter(adapter, self._job.architecture, self._job.config.model.path, target)
+
+    def _receive(self, wants: Sequence[Want], reader: SliceReader) -> list[WeightSlice]:
+        bucket_bytes = self._job.config.rollout.transfer_bucket_mib * 2**20
+        transfer = Transfer(wants, self._layout, self._world.rank, self._world.size, bucket_bytes)
+        return transfer.run(reader, dist.group.WORLD, self._world.device, to=torch.device("cpu"))
+
+    def _as_in_files(self, slices: Sequence[WeightSlice]) -> Iterator[tuple[str, Tensor]]:
+        """Named and joined as in the original model's files."""
+        form = self._initial.form
+        named = (pair for each in slices for pair in each.named())
+        for name, tensor in file_tensors(named, self._job.architecture, form.stacked_experts):
+            yield form.name(name), tensor.contiguous()
