@@ -198,6 +198,8 @@ def train_on_stack(settings, prepare=None):
     """Train, and hold the run to the layers and defaults that its stack stands for. Returns its folder."""
     result, config, stack = run_command(settings, prepare=prepare), load_config(settings), forked.stack
     assert result.returncode == 0, result.stderr
+    failed_trials = re.findall(r"Left out: .* it (?:raised|differs) .*", result.stdout)
+    assert not failed_trials, f"the run did without a kernel that is installed: {failed_trials}"
     (line,) = re.findall("In use: (.*)", result.stdout)
     used, model = dict(part.split(": ", 1) for part in line.split("; ")), config.model
     takes_te = model.fused_kernels and not model.fp8_emulate and (model.dtype == "bfloat16" or stack.rehearses)

@@ -110,3 +110,36 @@ def test_the_oracle_sends_nothing_to_an_installed_fla(tmp_path, models):
     logits, found = forked.call(oracle_beside_fla, folder, tmp_path)
     torch.testing.assert_close(torch.tensor(logits), oracle.load(folder)(torch.tensor([[1, 2, 3]])).logits)
     assert found == "fla"
+
+
+def doctors_kernel_findings(break_accumulation):
+    from megatron_grpo.cli.doctor.optional_kernels import optional_kernels
+
+    if break_accumulation:
+        spoil_accumulation()
+    return [(finding.level, finding.text) for finding in optional_kernels()]
+
+
+def spoil_accumulation():
+    import fused_weight_gradient_mlp_cuda as apex
+
+    apex.wgrad_gemm_accum_fp32 = lambda inputs, gradient, total: None
+
+
+@stacks.on("cuda", "te-image")
+def test_every_installed_kernel_passes_its_trial(stack):
+    findings = forked.call(doctors_kernel_findings, False)
+    assert [text for level, text in findings if level == "FAULT"] == []
+    assert (("ok", "Transformer Engine's permutation passed its trial") in findings) == stack.has_te
+
+
+@stacks.on("te-image")
+def test_a_kernel_that_fails_its_trial_fails_doctor_and_the_tests(stack, tmp_path, tiny):
+    if not (stack.rehearses or stacks.installed("apex")):
+        skips.not_installed("Apex")
+    (fault,) = [text for level, text in forked.call(doctors_kernel_findings, True) if level == "FAULT"]
+    assert fault.startswith("Apex's gradient accumulation is left out, because it differs")
+
+    settings = support.replay_settings(tmp_path, tiny, support.random_groups(1, 2, 2), model={"dtype": "bfloat16"})
+    with pytest.raises(AssertionError, match=r"did without a kernel that is installed: .*Apex"):
+        support.train_on_stack(settings, spoil_accumulation)

@@ -4,7 +4,7 @@ import itertools
 from types import SimpleNamespace
 
 import forked
-import pytest
+import skips
 import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
@@ -99,7 +99,7 @@ def kernel_calls_and_kept_numbers():
 @on("cuda")
 def test_a_gpu_makes_two_calls_a_layer_and_keeps_no_copy_of_a_prompt(stack):
     if stack.cards and forked.call(capability) < (8, 0):
-        pytest.skip("this card has no FlashAttention")
+        skips.hardware_lacks("FlashAttention, which needs compute capability 8.0")
     calls, kept = forked.call(kernel_calls_and_kept_numbers)
     assert {key: count for key, count in calls.items() if count} == {
         ("torch.bfloat16", "flash"): 2,

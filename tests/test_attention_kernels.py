@@ -7,9 +7,10 @@ from unittest import mock
 
 import forked
 import pytest
+import skips
 import torch
 from stacks import on
-from support import ints, make_completion
+from support import card_versions, ints, make_completion
 
 from megatron_grpo.config.model import ModelConfig
 from megatron_grpo.model import kernel_trial
@@ -38,14 +39,12 @@ def choose(*parts, **settings):
     return choose_attention(ModelConfig(path="unused", **settings), SimpleNamespace(parts=parts))
 
 
-def hopper_with_flash3():
-    return torch.cuda.get_device_capability()[0] == 9 and importlib.util.find_spec("flash_attn_3") is not None
-
-
 @pytest.fixture
 def flash3(stack):
-    if stack.cards and not forked.call(hopper_with_flash3):
-        pytest.skip("this needs a Hopper card and the package flash-attn-3")
+    if stack.cards and card_versions()[0][0] != 9:
+        skips.hardware_lacks("a Hopper card, for FlashAttention-3")
+    if stack.cards and importlib.util.find_spec("flash_attn_3") is None:
+        skips.not_installed("flash-attn-3")
 
 
 def errors_against_the_formula():

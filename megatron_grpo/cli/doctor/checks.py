@@ -10,6 +10,7 @@ from typing import Literal
 
 from megatron_grpo.cli.doctor.collective import installed, pinned, try_collective
 from megatron_grpo.cli.doctor.finding import Finding
+from megatron_grpo.cli.doctor.optional_kernels import optional_kernels
 from megatron_grpo.errors import GRPOError
 from megatron_grpo.launch.placement import Placement
 from megatron_grpo.rewards.programs.sandbox import bubblewrap_obstacle
@@ -32,13 +33,16 @@ def findings(placement: Placement | None, timeout: float) -> Iterator[Finding]:
 
     hide_gpu_libraries()
     yield from _devices(placement)
-    yield _library("megatron-core", "megatron.core", "install this package again, which pins it")
+    megatron = _library("megatron-core", "megatron.core", "install this package again, which pins it")
+    yield megatron
     yield _library("transformers", "transformers", "install this package again, which pins it")
     yield (found := _engine(torch.cuda.is_available()))
     if found.level == "ok" and torch.cuda.is_available():
         yield from _engine_kernels()
     yield from _leftovers()
     yield from _kernels(torch.cuda.is_available())
+    if megatron.level == "ok" and torch.cuda.is_available():
+        yield from optional_kernels()
     if obstacle := bubblewrap_obstacle():
         yield Finding(
             "note", f"no sandbox for the reward code: {obstacle}", "install bubblewrap, and allow user namespaces"
@@ -123,15 +127,15 @@ def _leftovers() -> Iterator[Finding]:
 
 
 def _kernels(on_gpu: bool) -> Iterator[Finding]:
-    from megatron_grpo.model.availability import fp8_obstacle, optional_module
+    from megatron_grpo.model.availability import fp8_obstacle
 
     if installed("apex") and not importlib.util.find_spec("amp_C"):
         fix = "pip uninstall apex. PyPI's apex is an unrelated package, and NVIDIA's comes with the NGC image"
         yield Finding("FAULT", "the installed apex is not NVIDIA's with its CUDA extensions", fix)
-    elif on_gpu and optional_module("fused_weight_gradient_mlp_cuda"):
-        yield Finding("ok", "Apex, with fused gradient accumulation")
-    elif on_gpu:
-        yield Finding("note", "no Apex: gradient accumulation is not fused", _IMAGE)
+    # A run takes a package that does not import for one that is absent, and makes no trial.
+    for package, module in (("apex", "fused_weight_gradient_mlp_cuda"), ("deep_ep", "deep_ep")):
+        if on_gpu and installed(package):
+            yield _library(package, module, "it must be built for this very torch")
     if on_gpu and not installed("transformer_engine"):
         yield Finding("note", "no Transformer Engine: no FP8 training", _IMAGE)
     elif on_gpu:
