@@ -62,20 +62,18 @@ class Activations:
 
         assert isinstance(part, Attention | LatentAttention)
         queries = part.heads * part.head_dim
-        outputs = part.heads * _value_size(part)
-        # Each head also has a log-sum-exp.
-        split = (queries + outputs + self._keys_and_values(part)) * self._number + 4 * part.heads
+        # The queries, the output, the keys and values, and a log-sum-exp for each head.
+        split = (2 * queries + self._keys_and_values(part)) * self._number + 4 * part.heads
         if isinstance(part, LatentAttention):
-            if self._fp8 or _value_size(part) > part.value_dim:  # The output again, as the projection read it
-                split += part.heads * part.value_dim * self._operand
+            split += part.heads * part.value_dim * self._operand  # The output again, without its padding
             latents = (part.query_rank or 0) + part.kv_rank * self._keys_read
             return split / self._tensor + self._own * latents * (self._number + self._operand)
         if part.qk_norm:
             split += (queries + max(part.kv_heads, self._tensor) * part.head_dim) * self._number
         if part.output_gate:
             split += 2 * queries * self._number
-        if self._fp8:
-            split += outputs
+        if self._fp8:  # The output again, as the projection read it
+            split += queries
         return split / self._tensor
 
     def _kept_by_mlp(self, part: MLP | Experts) -> float:
@@ -93,7 +91,7 @@ class Activations:
         if not isinstance(part, Attention | LatentAttention):
             return self._kept_by_attention(part)
         # The gradients of the queries, keys and values, as totals and as one call's part, and that of the output.
-        gradients = 2 * (part.heads * part.head_dim + self._keys_and_values(part)) + part.heads * _value_size(part)
+        gradients = 3 * part.heads * part.head_dim + 2 * self._keys_and_values(part)
         return gradients * self._number / self._tensor
 
     def _passing_in_mlp(self, part: MLP | Experts) -> float:
@@ -103,13 +101,6 @@ class Activations:
         return 2 * part.per_token * self.between_layers
 
     def _keys_and_values(self, part: Attention | LatentAttention) -> float:
-        """Their numbers on all tensor ranks together, with the heads that are replicated."""
+        """Their numbers on all tensor ranks together, with replicated heads, and values padded to the keys' size."""
         heads = part.heads if isinstance(part, LatentAttention) else max(part.kv_heads, self._tensor)
-        return self._keys_read * heads * (part.head_dim + _value_size(part))
-
-
-def _value_size(part: Attention | LatentAttention) -> int:
-    """Values are padded to the keys' size, but for DeepSeek's sizes, which FlashAttention-3 takes as they are."""
-    if isinstance(part, LatentAttention) and (part.head_dim, part.value_dim) == (192, 128):
-        return part.value_dim
-    return part.head_dim
+        return self._keys_read * heads * 2 * part.head_dim

@@ -69,7 +69,7 @@ def _choose(config: Config, training: bool, placement: Placement | None) -> tupl
 
     best = plans[0]
     chosen = {key: value for key, value in layout_settings(best.config).items() if key not in given}
-    values = ", ".join(f"{key} {value}" for key, value in chosen.items() if value is not None)
+    values = ", ".join(f"{key} {str(value).lower()}" for key, value in chosen.items() if value is not None)
     message = f"parallel.auto chose, for {where}: {values or 'nothing, as all is set'}."
     if gpus:
         message += f" Estimates: {best.peak / GIB:.1f} GiB at the peak, and {best.step_seconds:.0f} s a step on H100s."

@@ -75,6 +75,8 @@ class TrainerMemory:
             kept = len(content.layers) * self._between_layers
         else:
             kept = sum(count * self._kept[kind] for kind, count in content.kinds.items())
+        if not content.last:  # The schedule holds on to what it has sent to the next stage.
+            kept += self._between_layers * parallel.virtual_pipeline
         return Stage(
             parameters=held,
             weights=held * self._number,
@@ -135,8 +137,8 @@ class TrainerMemory:
         passes = [0.0]
         for kind in content.kinds:
             recomputed = self._kept[kind] if self._recomputes else 0
-            # A weight's gradient, before it is added to the total. The largest weight is about half of a layer.
-            gradient = self._parameters.kinds[kind].trained.dense_on_rank(parallel) * self._number / 2
+            # Each weight has a gradient in its own type, beside the total in float32.
+            gradient = self._parameters.kinds[kind].trained.dense_on_rank(parallel) * self._number
             passes.append(recomputed + self._passing[kind] + gradient)
 
         table_gradient = 0 if model.lora else self._parameters.embedding(parallel.tensor) // parallel.tensor

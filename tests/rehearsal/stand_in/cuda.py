@@ -65,4 +65,4 @@ def get_device_capability(_device=None):
 
 def get_device_properties(_device=None):
     major, minor = get_device_capability()
-    return SimpleNamespace(major=major, minor=minor, multi_processor_count=132, total_memory=80 * 2**30)
+    return SimpleNamespace(major=major, minor=minor, multi_processor_count=132)
