@@ -250,6 +250,9 @@ def test_measured_rates_are_the_medians_of_their_tables():
     large = np.minimum.reduce([gemm["m"], gemm["n"], gemm["k"]]) >= 2048
     assert rate(gemm, flops, large & (gemm["gemm_dtype"] == "bfloat16")) == hardware.BFLOAT16_PRODUCTS
     assert rate(gemm, flops, large & (gemm["gemm_dtype"] == "fp8_block")) == hardware.FP8_PRODUCTS
+    side = np.minimum(gemm["n"], gemm["k"])
+    narrow = (gemm["m"] >= 4096) & (side >= 512) & (side < hardware.NARROW)
+    assert rate(gemm, flops, narrow & (gemm["gemm_dtype"] == "fp8_block")) == hardware.NARROW_FP8_PRODUCTS
 
     prefill = table("attention/vllm/0.24.0/context_attention")
     flops = 2.0 * prefill["batch_size"] * prefill["isl"] ** 2 * prefill["num_heads"] * 128

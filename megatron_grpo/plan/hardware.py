@@ -8,10 +8,12 @@ import math
 from dataclasses import dataclass
 
 GIB = 2**30
+NARROW = 2048
 
 # FLOPs a second.
 BFLOAT16_PRODUCTS = 780e12
 FP8_PRODUCTS = 1000e12  # With the rounding of the activations
+NARROW_FP8_PRODUCTS = 470e12  # Where a side of the weight is under `NARROW`
 ATTENTION = 580e12  # FlashAttention-3, forward
 ENGINE_EXPERTS = 400e12  # vLLM's fused experts
 FLOAT32_PRODUCTS = 45e12  # Assumed: two thirds of the data sheet's rate, as TF32 is off
@@ -29,9 +31,9 @@ NODE_LATENCY = 10e-6  # Assumed: the same for each node beyond the first
 PYTHON_LAUNCH = 25e-6  # Assumed: the host's time for a kernel that Python starts
 
 
-def product_seconds(weights: float, rows: float, number_bytes: int) -> float:
+def product_seconds(weights: float, rows: float, number_bytes: int, narrow: bool = False) -> float:
     """To multiply `rows` tokens by matrices of that many `weights`. With few rows, reading them takes the time."""
-    rate = {1: FP8_PRODUCTS, 2: BFLOAT16_PRODUCTS, 4: FLOAT32_PRODUCTS}[number_bytes]
+    rate = {1: NARROW_FP8_PRODUCTS if narrow else FP8_PRODUCTS, 2: BFLOAT16_PRODUCTS, 4: FLOAT32_PRODUCTS}[number_bytes]
     return 2 * weights * rows / rate + weights * number_bytes / MEMORY
 
 

@@ -160,7 +160,8 @@ class TrainingTime:
             total += hardware.product_seconds(weights, self._keys_read - self._tokens, self._operand)
         if isinstance(mlp, Experts):
             rows = self._own_tokens * mlp.per_token * parallel.expert / mlp.count  # For each expert
-            total += hardware.product_seconds(kind.held.experts / parallel.expert, rows, self._operand)
+            narrow = mlp.width < hardware.NARROW
+            total += hardware.product_seconds(kind.held.experts / parallel.expert, rows, self._operand, narrow)
             total += 2 * mlp.count / parallel.expert * hardware.KERNEL
             rounded += kind.held.experts / parallel.expert
         if self._operand == 1:  # No FP8 copy of a weight outlives its micro-batch.
