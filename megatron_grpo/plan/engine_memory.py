@@ -36,6 +36,8 @@ class EngineMemory:
     cache: int = 0
     cache_tokens: int = 0
     """What a replica's cache holds, in sequences of the longest length."""
+    reloading: int = 0
+    """What the weight sync needs for a while, beside its buckets. It is no part of the engine's share."""
 
     @property
     def total(self) -> int:
@@ -113,7 +115,13 @@ def engine_memory(config: Config, shard: EngineShard, workload: Workload, device
     else:
         cache = max(0, int(rollout.engine_memory_share * device_bytes) - weights - activations - lasting)
     cache_tokens = cache * workload.engine_sequence // shard.sequence_cache(workload.engine_sequence)
-    return EngineMemory(weights, activations, lasting, cache, cache_tokens)
+    return EngineMemory(weights, activations, lasting, cache, cache_tokens, _reloading(shard))
+
+
+def _reloading(shard: EngineShard) -> int:
+    """A rank's experts of one layer twice, and the largest dense tensor unsplit."""
+    experts = max(kind.held.experts for kind in shard.parameters.kinds) // shard.expert_ranks
+    return (2 * experts + shard.model.vocab * shard.model.hidden) * shard.number_bytes
 
 
 def _layer_activations(shard: EngineShard, kind: LayerKind, tokens: int) -> int:

@@ -83,12 +83,12 @@ class Plan:
             generate = awake
         elif config.offloads(on_gpu=True):
             train = stage.training_peak + engine.lasting
-            sync = stage.weights + engine.weights + engine.lasting + buckets
+            sync = stage.weights + engine.weights + engine.lasting + engine.reloading + buckets
             generate = stage.weights + awake
         else:
             train = stage.training_peak + awake
             generate = stage.weights + stage.state + awake
-            sync = generate + buckets
+            sync = generate + engine.reloading + buckets
         return {"train": CUDA_RESERVE + train, "sync": CUDA_RESERVE + sync, "generate": CUDA_RESERVE + generate}
 
     @property
