@@ -10,7 +10,7 @@ import pytest
 import skips
 import torch
 from stacks import on
-from support import card_versions, ints, make_completion
+from support import card_versions, ints, make_completion, random_groups, replay_settings, run_command, training_steps
 
 from megatron_grpo.config.model import ModelConfig
 from megatron_grpo.model import kernel_trial
@@ -18,8 +18,8 @@ from megatron_grpo.model.families.parts.attention import Attention, LatentAttent
 from megatron_grpo.model.families.parts.rope import Rope
 from megatron_grpo.model.layers import varlen
 from megatron_grpo.model.layers.attention import attend
-from megatron_grpo.model.layers.attention_choice import choose_attention
 from megatron_grpo.model.packing.pack import build_pack
+from megatron_grpo.model.trials import attention as trial
 
 FLASH2 = "FlashAttention-2"
 FLASH3 = "FlashAttention-3"
@@ -36,7 +36,8 @@ def latent(plain_dim, value_dim):
 
 def choose(*parts, **settings):
     kernel_trial.left_out.clear()
-    return choose_attention(ModelConfig(path="unused", **settings), SimpleNamespace(parts=parts))
+    trial._flash3_passes.cache_clear()
+    return trial.choose_attention(ModelConfig(path="unused", **settings), SimpleNamespace(parts=parts))
 
 
 @pytest.fixture
@@ -184,6 +185,29 @@ def test_a_flash3_that_raises_or_is_wrong_is_left_out_with_the_reason(flash3):
     for fault, reason in (FAULTS | {"a library that does not load": "ModuleNotFoundError"}).items():
         assert found[fault][0] == FLASH2, fault
         assert reason in found[fault][1], fault
+
+
+def break_the_backward_pass():
+    operators = varlen._flash3_operators
+    varlen._flash3_operators = lambda: faulty(operators(), "no backward pass")
+
+
+@on("cuda")
+def test_a_run_names_its_kernel_and_trains_without_a_broken_one(flash3, tmp_path, tiny):
+    def train(name, prepare=None):
+        sections = {"model": {"dtype": "bfloat16"}, "loss": {"beta": 0.1}, "output_dir": str(tmp_path / name)}
+        result = run_command(replay_settings(tmp_path, tiny, random_groups(1, 3, 4), **sections), prepare=prepare)
+        assert result.returncode == 0, result.stderr
+        (step,) = training_steps(tmp_path / name)
+        assert step["kl"] < 1e-10, "the reference's pass rounds as the training pass does"
+        return result.stdout, step["grad_norm"]
+
+    healthy, norm = train("healthy")
+    assert f"attention: {FLASH3};" in healthy and f"Left out: {FLASH3}" not in healthy
+    broken, fallback_norm = train("broken", break_the_backward_pass)
+    assert f"attention: {FLASH2};" in broken
+    assert f"Left out: {FLASH3}, because it raised RuntimeError: built without it" in broken
+    assert fallback_norm == pytest.approx(norm, rel=0.02)
 
 
 def choices_without_faults():

@@ -1,6 +1,6 @@
 """Latent attention over context ranks, which trade the latent and each expand the tokens that they attend to."""
 
-import re
+import functools
 
 import test_lora
 import zoo
@@ -11,24 +11,25 @@ from test_gradients import compare_gradients
 SPLIT = {"tensor": 2, "sequence": True, "context": 2}
 
 
-def print_gathered_sizes():
+def record_gathered_sizes(folder):
     from megatron.core import parallel_state
     from megatron.core.tensor_parallel import mappings
 
     gather = mappings._gather_along_first_dim
 
-    def printing(values, group, *arguments):
+    def recording(values, group, *arguments):
         if group is parallel_state.get_context_parallel_group():
-            print(f"gathered {values[0].numel()} a token", flush=True)
+            (folder / f"{values[0].numel()}.gathered").touch()
         return gather(values, group, *arguments)
 
-    mappings._gather_along_first_dim = printing
+    mappings._gather_along_first_dim = recording
 
 
 def test_context_ranks_gather_only_the_latent_and_the_rotary_key(tmp_path, models):
     settings = replay_settings(tmp_path, models("moonlight"), random_groups(1, 2, 2), parallel={"context": 2})
-    result = run_command(settings, prepare=print_gathered_sizes)
-    assert set(re.findall(r"gathered (\d+)", result.stdout)) == {str(512 + 64)}, result.stderr
+    result = run_command(settings, prepare=functools.partial(record_gathered_sizes, tmp_path))
+    assert result.returncode == 0, result.stderr
+    assert [int(file.stem) for file in tmp_path.glob("*.gathered")] == [512 + 64]
 
 
 def test_the_gradients_are_right_with_tensor_ranks_that_hold_all_tokens(tmp_path):

@@ -21,6 +21,7 @@ from megatron_grpo.model.families.parts.mlp import Experts
 from megatron_grpo.model.trials import experts as expert_trials
 from megatron_grpo.model.trials import others as trials
 from megatron_grpo.model.trials import transformer_engine as engine_trials
+from megatron_grpo.model.trials.attention import choose_attention
 
 # In float32 its matrix products would round to TF32.
 TRANSFORMER_ENGINE_DTYPES = ("bfloat16",)
@@ -42,6 +43,8 @@ class Kernels:
     transformer_engine: bool = False
     fused_accumulation: bool = False
     overlap: bool = False
+    attention: str = ""
+    """The name of its kernel."""
     fused_delta_rule: bool = False
     """flash-linear-attention's."""
     fused_rotary: bool = False
@@ -75,8 +78,9 @@ def choose_kernels(model: ModelConfig, parallel: ParallelConfig, shape: Architec
             raise InputError(f"model.fp8 is {model.fp8}, but {obstacle}. {_EMULATE}")
         if not model.fused_kernels:
             raise InputError("model.fp8 needs Transformer Engine's layers, but model.fused_kernels is false")
+    attention = choose_attention(model, shape)
     kernels = _gpu_kernels(model, parallel, shape) if on_gpu else _cpu_kernels(model, shape)
-    return replace(kernels, overlap=on_gpu if parallel.overlap is None else parallel.overlap)
+    return replace(kernels, attention=attention, overlap=on_gpu if parallel.overlap is None else parallel.overlap)
 
 
 def _cpu_kernels(model: ModelConfig, shape: Architecture) -> Kernels:
@@ -205,6 +209,7 @@ def describe(
     emulated = " (EMULATED: its rounding, not its speed)" if model.fp8_emulate else ""
     parts = {
         "layers": "Transformer Engine" if kernels.transformer_engine else "megatron-core and torch",
+        "attention": kernels.attention,
         "Adam": adam,
         "gradient accumulation": f"fused ({'Apex' if on_gpu else 'torch'})" if kernels.fused_accumulation else "plain",
         "communication": "overlapped" if kernels.overlap else "not overlapped",

@@ -41,7 +41,6 @@ def optional_kernels() -> Iterator[Finding]:
     from megatron_grpo.compat.megatron import fused_adam, has_deep_ep
     from megatron_grpo.model import kernel_trial
     from megatron_grpo.model.kernels import choose_kernels
-    from megatron_grpo.model.layers.attention_choice import choose_attention
     from megatron_grpo.model.layers.varlen import Flash2
     from megatron_grpo.model.trials.others import fused_adam_works
 
@@ -49,7 +48,6 @@ def optional_kernels() -> Iterator[Finding]:
     settings = ModelConfig(path="unused", dtype="bfloat16")
     shape = _trial_architecture()
     try:
-        attention = choose_attention(settings, shape)
         kernels = choose_kernels(settings, ParallelConfig(), shape)
         has_fused_adam = fused_adam() is not None and fused_adam_works()
     except Exception as error:
@@ -57,6 +55,7 @@ def optional_kernels() -> Iterator[Finding]:
         yield Finding("FAULT", text, "check the driver, and the GPU's free memory")
         return
 
+    attention = kernels.attention
     if attention == Flash2.name and not installed("flash-attn-3"):
         yield Finding("note", f"attention: {attention}", "on Hopper, install flash-attn-3 as docker/Dockerfile does")
     else:

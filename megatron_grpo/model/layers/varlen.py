@@ -22,7 +22,7 @@ SoftmaxAttention = Attention | LatentAttention
 _aten = torch.ops.aten
 
 flash3_parts: set[SoftmaxAttention] = set()
-"""The kinds of layers for which FlashAttention-3 has passed its trial. `attention_choice` sets them at start-up."""
+"""The kinds of layers for which FlashAttention-3 has passed its trial. `choose_attention` sets them at start-up."""
 
 
 def kernel_for(part: SoftmaxAttention, dtype: torch.dtype, on_gpu: bool) -> Any:

@@ -1,5 +1,6 @@
 """Choose a model's attention kernel at start-up. FlashAttention-3 is used only once it has agreed with torch's."""
 
+import functools
 import importlib.util
 import math
 from collections.abc import Sequence
@@ -42,6 +43,7 @@ def _has_flash3() -> bool:
     return hopper and importlib.util.find_spec("flash_attn_3") is not None
 
 
+@functools.cache
 def _flash3_passes(part: SoftmaxAttention) -> bool:
     return kernel_trial.passes_trial(
         Flash3.name,
