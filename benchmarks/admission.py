@@ -28,6 +28,8 @@ ENGINE_BYTES = 0.7 * 85.5e9 - 3e9
 PREFILL_RATE = 400e12
 # With DeepEP's low-latency kernels, a step of vLLM's has this many tokens at most.
 DEEP_EP_STEP_TOKENS = 256
+# Assumed: their buffers for DeepSeek-V3.
+DEEP_EP_BYTES = 5e9
 
 
 class Case(NamedTuple):
@@ -39,14 +41,16 @@ class Case(NamedTuple):
     deep_ep: bool = False
 
 
-_V3_SPREAD = {"vllm_tensor_parallel_size": 8, "vllm_expert_parallel_size": 64, "fp8": True}
+_V3_SPREAD = {"vllm_tensor_parallel_size": 8, "vllm_expert_parallel_size": 64}
 CASES = {
     "8B, tensor 1": Case("Qwen3-8B", 16, 16.4, {}),
     "8B, tensor 2": Case("Qwen3-8B", 16, 8.2, {"vllm_tensor_parallel_size": 2}),
     "30B, tensor 4": Case("Qwen3-30B-A3B", 32, 15.3, {"vllm_tensor_parallel_size": 4}),
-    "V3, tensor 16": Case("DeepSeek-V3", 256, 43.8, {"vllm_tensor_parallel_size": 16, "fp8": True}),
-    "V3, tensor 8, expert 64": Case("DeepSeek-V3", 256, 14, _V3_SPREAD),
-    "V3, tensor 8, expert 64, DeepEP": Case("DeepSeek-V3", 256, 14, _V3_SPREAD, deep_ep=True),
+    "V3, tensor 32": Case("DeepSeek-V3", 256, 43.8, {"vllm_tensor_parallel_size": 32}),
+    "V3, tensor 8, expert 64": Case("DeepSeek-V3", 256, 25, _V3_SPREAD),
+    "V3 in FP8, tensor 16": Case("DeepSeek-V3", 256, 43.8, {"vllm_tensor_parallel_size": 16, "fp8": True}),
+    "V3 in FP8, tensor 8, expert 64": Case("DeepSeek-V3", 256, 14, _V3_SPREAD | {"fp8": True}),
+    "V3 in FP8, tensor 8, expert 64, DeepEP": Case("DeepSeek-V3", 256, 14, _V3_SPREAD | {"fp8": True}, deep_ep=True),
 }
 
 
@@ -61,8 +65,9 @@ def hardware(case: Case, model: Architecture, config: Config, longest: int) -> H
     prefill_seconds = (model.token_flops + attention_flops) / tensor / PREFILL_RATE
     if case.deep_ep:
         prefill_seconds += seconds(1, CONTEXT_STEP) / DEEP_EP_STEP_TOKENS
+    cache_bytes = ENGINE_BYTES - case.weight_gb * 1e9 - (DEEP_EP_BYTES if case.deep_ep else 0)
     token_bytes = model.cache_bytes(longest, tensor, 2) / longest
-    return Hardware(step_seconds, prefill_seconds, (ENGINE_BYTES - case.weight_gb * 1e9) / token_bytes)
+    return Hardware(step_seconds, prefill_seconds, cache_bytes / token_bytes)
 
 
 def cells(result: Result, steps: int) -> str:

@@ -9,7 +9,7 @@ import heapq
 import itertools
 import math
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -88,7 +88,8 @@ class _Sequence:
 class Replica:
     """Steps are counted in fractions, so that it can leap from one event to the next."""
 
-    def __init__(self, work: Workload, hardware: Hardware, max_sequences: int) -> None:
+    def __init__(self, work: Workload, hardware: Hardware, max_sequences: int, unfinished: Counter[int]) -> None:
+        """`unfinished` counts each group's completions that have not ended, over all replicas."""
         self._work = work
         self._hardware = hardware
         self._max_sequences = max_sequences
@@ -101,7 +102,7 @@ class Replica:
         self.running: dict[_Sequence, int] = {}
         """In order of start, each with the serial of its entry in the heap."""
         self._waiting: deque[_Sequence] = deque()
-        self._unfinished: dict[int, int] = {}
+        self._unfinished = unfinished
         self.finished_groups: list[int] = []
         self.prefill_due = 0.0
         """Seconds."""
@@ -115,9 +116,7 @@ class Replica:
         return len(self.running) + len(self._waiting)
 
     def add(self, group: int, members: slice = slice(None)) -> None:
-        lengths = self._work.group(group)[1][members]
-        self._waiting.extend(_Sequence(group, length) for length in lengths)
-        self._unfinished[group] = len(lengths)
+        self._waiting.extend(_Sequence(group, length) for length in self._work.group(group)[1][members])
         self.prefill_due += self._work.prompt * self._hardware.prefill_seconds
 
     def cache(self, reserve: int) -> Cache:
@@ -245,11 +244,12 @@ class Cluster:
     tick: float = 1.0
 
     def stream(self, by_tokens: bool = True) -> Result:
-        """Run the real controller. Without `by_tokens` it hears nothing of the caches, and counts only sequences."""
+        """Run the real controller. Without `by_tokens` it counts only sequences, and splits no group."""
         config = self.config
         work = self.work
-        engines = self._engines()
-        controller = Controller(config.sampling, config.rollout, config.seed, itertools.count().__next__)
+        unfinished: Counter[int] = Counter()
+        engines = self._engines(unfinished)
+        controller = Controller(config.sampling, config.rollout, config.seed, itertools.count().__next__, by_tokens)
         result = Result()
         home: dict[int, Replica] = {}
         sizes: dict[int, int] = {}
@@ -271,10 +271,13 @@ class Cluster:
             timed(controller.begin, config.max_steps - step - 1)
             while True:
                 for order in timed(controller.advance, list(map(status, engines))):
-                    start = sizes.get(order.position, 0)
-                    sizes[order.position] = start + order.count
-                    home[order.position] = engines[order.replica]
-                    home[order.position].add(order.position, slice(start, start + order.count))
+                    first = order.member
+                    if order.home is None:
+                        first = sizes.get(order.position, 0)
+                        sizes[order.position] = first + order.count + order.later
+                        unfinished[order.position] = order.count + order.later
+                        home[order.position] = engines[order.replica]
+                    engines[order.replica].add(order.position, slice(first, first + order.count))
                     issued = max(issued, order.position + 1)
                 if controller.done:
                     break
@@ -296,7 +299,8 @@ class Cluster:
     def rounds(self, round_size: int) -> Result:
         """Generate whole rounds until the batch is full, and discard the surplus."""
         batch_size = self.config.rollout.prompts_per_step
-        engines = self._engines()
+        unfinished: Counter[int] = Counter()
+        engines = self._engines(unfinished)
         result = Result()
         numbers = itertools.count()
         for _ in range(self.config.max_steps):
@@ -304,6 +308,7 @@ class Cluster:
             while len(useful) < batch_size:
                 for group in itertools.islice(numbers, round_size):
                     engines[group % self.replicas].add(group)
+                    unfinished[group] = self.work.group_size
                     useful += [group] * self.work.group(group)[0]
                 while any(engine.load for engine in engines):
                     self._run_tick(engines, result)
@@ -312,8 +317,9 @@ class Cluster:
             result.useful_tokens += sum(sum(self.work.group(group)[1]) for group in useful)
         return result
 
-    def _engines(self) -> list[Replica]:
-        return [Replica(self.work, self.hardware, self.config.rollout.vllm_max_num_seqs) for _ in range(self.replicas)]
+    def _engines(self, unfinished: Counter[int]) -> list[Replica]:
+        max_sequences = self.config.rollout.vllm_max_num_seqs
+        return [Replica(self.work, self.hardware, max_sequences, unfinished) for _ in range(self.replicas)]
 
     def _run_tick(self, engines: list[Replica], result: Result) -> None:
         size = self.config.rollout.lockstep_replicas

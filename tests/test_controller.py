@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from support import make_config
 
 from megatron_grpo.sampling.controller import Controller
-from megatron_grpo.sampling.messages import Cache, Report, Status, Verdict
+from megatron_grpo.sampling.messages import Cache, Order, Report, Status, Verdict
 from megatron_grpo.sampling.state import State
 
 
@@ -197,27 +197,46 @@ def test_a_replica_with_room_is_refilled_while_another_is_still_busy():
     assert (order.replica, order.position) == (1, 2)
 
 
-def plain(groups, longest):
+def plain(groups, longest, may_split=False):
     rollout = {"prompts_per_step": groups, "num_generations": 4, "max_completion_length": longest}
-    controller = make_controller(make_config(rollout=rollout))
+    config = make_config(rollout=rollout)
+    controller = Controller(config.sampling, config.rollout, 0, itertools.count().__next__, may_split)
     controller.begin(9)
     return controller
 
 
+def with_room(*rooms, load=8, prompt_tokens=0):
+    return [Status(load, [], cache=Cache(room, prompt_tokens, 0, 0)) for room in rooms]
+
+
 def test_groups_wait_for_room_in_a_cache_and_go_to_the_roomiest():
-    """With a limit of 4,000 the reserve is 0.55 x 2,000. A group takes 4,400 tokens, and needs 2,200 to start."""
-    controller = plain(100, 4000)
-    orders = controller.advance([Status(0, [], cache=Cache(room, 0, 0, 0)) for room in (7000, 12_000, 1)])
-    assert [order.replica for order in orders] == [1, 1, 0, 1, 0, 2]
-    assert controller.advance([Status(8, [], cache=Cache(2200, 0, 0, 0))] * 3) == []
+    """With a limit of 4,000 the reserve is 0.55 x 2,000. A group takes 4,400 tokens, and as a last one needs 2,200."""
+    controller = plain(12, 4000)
+    assert [order.replica for order in controller.advance(with_room(7000, 12_000, 1, load=0))] == [1, 1, 0, 1, 0, 2]
+    assert controller.advance(with_room(2200, 2200, 2200)) == []
     # Now prompts are known to have 3,000 tokens, so 9,000 are room for one group.
-    (order,) = controller.advance([Status(8, [], cache=Cache(room, 3000, 0, 0)) for room in (-50, 0, 9000)])
+    (order,) = controller.advance(with_room(-50, 0, 9000, prompt_tokens=3000))
     assert (order.replica, order.position) == (2, 6)
 
 
+def test_before_the_last_groups_a_replica_may_be_overbooked_by_one():
+    assert [order.replica for order in plain(100, 4000).advance(with_room(-4400, -4399, 1))] == [2, 1, 2]
+
+
+def test_last_groups_that_had_to_wait_are_split_unless_their_prompts_are_long():
+    controller = plain(3, 4000, may_split=True)
+    assert controller.advance(with_room(3000, 0)) == [Order(0, 0, 0, 4)]
+    assert controller.advance(with_room(1000, 2000, prompt_tokens=1101)) == []
+    first = controller.advance(with_room(1000, 2000, prompt_tokens=10))
+    assert first == [Order(1, 1, 1, 1, later=3), Order(0, 1, 1, 1, home=1, member=1), Order(1, 1, 1, 1, 0, 1, 2)]
+    rest = controller.advance(with_room(10**6, 0))
+    assert [(each.position, each.home, each.member) for each in rest[:3]] == [(1, 1, 3), (2, None, 0), (2, 0, 1)]
+    assert len(rest) == 5
+
+
 def test_a_replica_that_has_its_most_sequences_does_not_hold_up_one_with_less_room():
-    statuses = [Status(256, [], cache=Cache(10**6, 0, 0, 0)), Status(8, [], cache=Cache(3000, 0, 0, 0))]
-    assert [order.replica for order in plain(100, 4000).advance(statuses)] == [1]
+    statuses = with_room(10**6, load=256) + with_room(3000)
+    assert [order.replica for order in plain(8, 4000).advance(statuses)] == [1]
 
 
 def test_the_reserve_follows_the_tokens_written_and_not_the_first_completions_to_end():

@@ -164,7 +164,7 @@ class RolloutConfig(Section):
     vllm_expert_parallel_size: Count = 1
     """Ranks over which the engines' experts are spread: several whole replicas, which may be on several nodes."""
     vllm_max_num_seqs: Count = 256
-    """Completions that a replica works on at a time."""
+    """Most completions that a replica works on at a time. With long ones, its cache allows fewer."""
     vllm_gpu_memory_utilization: Number | None = Field(default=None, gt=0, le=1)
     """Share of each GPU's memory for the engine. Default: 0.7, 0.3 without `offload`, 0.85 with `engine_devices`."""
     vllm_kv_cache_gib: Positive | None = None

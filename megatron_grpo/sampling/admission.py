@@ -13,10 +13,15 @@ from megatron_grpo.sampling.messages import Status
 from megatron_grpo.sampling.state import State
 
 # Completions that start together end one by one, so at their peak they hold about this share of their final tokens.
-# With less, more are preempted. With more, the cache is seldom full. benchmarks/admission.py shows both.
+# With less, more are preempted. With more, the cache is seldom full.
 _RESERVED_SHARE = 0.55
 # Until many have ended, the tokens written for each that has ended are far above the mean length.
 _LARGEST_MEAN_SHARE = 0.5
+# The share of a new group's reserve that must be free. A queue at a replica keeps its cache full, and does no harm
+# until the last groups for each replica, which would wait there while others run dry.
+_FREE_SHARE = -1.0
+_FREE_SHARE_AT_END = 0.5
+_LAST_GROUPS = 4
 
 
 def learn_lengths(state: State, statuses: Sequence[Status]) -> None:
@@ -38,12 +43,17 @@ def reserved_tokens(state: State, max_completion_length: int) -> int:
 class Vacancies:
     """The replicas' room, for one round of orders."""
 
-    def __init__(self, statuses: Sequence[Status], max_sequences: int, reserve: int, prompt_tokens: int) -> None:
+    def __init__(
+        self, statuses: Sequence[Status], max_sequences: int, reserve: int, prompt_tokens: int, groups_left: float
+    ) -> None:
+        """`groups_left` is how many more the controller expects to start."""
         self._loads = [status.load for status in statuses]
         self._rooms = [status.cache.room if status.cache else math.inf for status in statuses]
         self._max_sequences = max_sequences
         self._reserve = reserve
         self._prompt_tokens = prompt_tokens
+        self.near_end = groups_left <= _LAST_GROUPS * len(statuses)
+        self._free_share = _FREE_SHARE_AT_END if self.near_end else _FREE_SHARE
         self._roomiest: list[tuple[float, int, int]] | None = None
 
     def add(self, replica: int, count: int) -> None:
@@ -52,7 +62,7 @@ class Vacancies:
         self._rooms[replica] -= count * self._reserve
 
     def place(self, count: int) -> int | None:
-        """The roomiest replica that can take a new group of `count` completions. An empty one takes any.
+        """The roomiest replica that can take `count` new completions of a group. An empty one takes any.
 
         A round's calls come after its `add`s, and have the same `count`.
         """
@@ -71,8 +81,7 @@ class Vacancies:
         load = self._loads[replica]
         if load + count > self._max_sequences:
             return not load
-        # A new group needs its reserve only later, when older completions have ended. So half of it must be free.
-        return not load or self._rooms[replica] > count * self._reserve / 2
+        return not load or self._rooms[replica] > self._free_share * count * self._reserve
 
     def _rank(self, replica: int) -> tuple[float, int, int]:
         return -self._rooms[replica], self._loads[replica], replica

@@ -9,6 +9,7 @@ step's groups, and nothing outside it is started, which makes the bound strict.
 """
 
 import itertools
+import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -25,10 +26,10 @@ _DEFAULT_LOOKAHEAD_SHARE = 0.75
 _SHARE_MEMORY = 0.5
 
 
-def plain_controller(rollout: RolloutConfig, prompts: int, completions: int) -> "Controller":
+def plain_controller(rollout: RolloutConfig, prompts: int, completions: int, may_split: bool = False) -> "Controller":
     """A controller that orders one group for each of that many prompts, without dynamic sampling."""
     sizes = rollout.model_copy(update={"prompts_per_step": prompts, "num_generations": completions})
-    controller = Controller(SamplingConfig(), sizes, 0, itertools.count().__next__)
+    controller = Controller(SamplingConfig(), sizes, 0, itertools.count().__next__, may_split)
     controller.begin(0)
     return controller
 
@@ -67,7 +68,16 @@ class Outcome:
 class Controller:
     """Call `begin`, then `advance` until `done`, then `finish`. Between steps, `state` is all there is to save."""
 
-    def __init__(self, settings: SamplingConfig, rollout: RolloutConfig, seed: int, draw: Callable[[], int]) -> None:
+    def __init__(
+        self,
+        settings: SamplingConfig,
+        rollout: RolloutConfig,
+        seed: int,
+        draw: Callable[[], int],
+        may_split: bool = False,
+    ) -> None:
+        """`may_split` says that a completion needs only its prompt, so that any replica can write it."""
+        self._may_split = may_split and not settings.dynamic  # Dynamic sampling has no last groups: it looks ahead.
         self._settings = settings if settings.dynamic else SamplingConfig(max_staleness=0)
         self._rollout, self._seed, self._draw = rollout, seed, draw
         self._bound = group_bound(self._settings, rollout.prompts_per_step)
@@ -102,6 +112,10 @@ class Controller:
         self._unread = deque(slots)
         self._read: list[Slot] = []
         self._found = 0
+        self._held_back = False
+        """Whether a group has had to wait for room in this step."""
+        self._unplaced: deque[tuple[Slot, int]] = deque()
+        """The members of a split group that have no replica yet."""
 
     @property
     def done(self) -> bool:
@@ -171,10 +185,11 @@ class Controller:
 
     def _issue(self, statuses: Sequence[Status]) -> list[Order]:
         state = self.state
-        if not state.additions and not self._wants_more():
+        if not state.additions and not self._unplaced and not self._wants_more():
             return []
         orders = []
-        vacancies = Vacancies(statuses, self._rollout.vllm_max_num_seqs, self.reserve, state.prompt_tokens)
+        limit = self._rollout.vllm_max_num_seqs
+        vacancies = Vacancies(statuses, limit, self.reserve, state.prompt_tokens, self._groups_left())
         for position, count in state.additions.items():
             slot = state.window[position]
             assert slot.replica is not None
@@ -183,15 +198,33 @@ class Controller:
         state.additions.clear()
 
         count = self._settings.screen_generations or self._rollout.num_generations
-        while self._wants_more():
-            replica = vacancies.place(count)
+        together = 1 if self._splits(vacancies, len(statuses)) else count
+        while self._unplaced or self._wants_more():
+            replica = vacancies.place(together)
             if replica is None:
+                self._held_back = True
                 break
+            if self._unplaced:
+                slot, member = self._unplaced.popleft()
+                orders.append(Order(replica, slot.position, slot.prompt, 1, home=slot.replica, member=member))
+                continue
             slot = self._unstarted.popleft()
             slot.replica, slot.version = replica, state.version - self.lag
             self._pending += 1
-            orders.append(Order(replica, slot.position, slot.prompt, count))
+            self._unplaced.extend((slot, member) for member in range(together, count))
+            orders.append(Order(replica, slot.position, slot.prompt, together, later=count - together))
         return orders
+
+    def _splits(self, vacancies: Vacancies, replicas: int) -> bool:
+        """Whether to deal completions one by one.
+
+        A group's completions tend to be long together. So whole, a step's last groups would keep a few replicas full
+        for long after the others have run dry. Each replica that writes one must also read and cache the prompt.
+        """
+        if self._unplaced:
+            return True
+        has_last_groups = self._may_split and replicas > 1 and self._held_back and vacancies.near_end
+        return has_last_groups and self.state.prompt_tokens <= self.reserve
 
     def _wants_more(self) -> bool:
         if not self._unstarted:
@@ -200,6 +233,12 @@ class Controller:
             return True
         share = self.state.useful_seen / self.state.groups_seen
         return self._useful + share * self._pending < self._wanted
+
+    def _groups_left(self) -> float:
+        """How many more groups are expected to start before no more are wanted."""
+        share = self.state.useful_seen / self.state.groups_seen
+        needed = (self._wanted - self._useful) / share - self._pending if share else math.inf
+        return min(len(self._unstarted), needed)
 
     def _carry_over(self, outcome: Outcome) -> None:
         """Keep the groups behind the batch as partial rollouts for the next step, unless they would be too stale."""

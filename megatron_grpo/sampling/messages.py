@@ -49,12 +49,20 @@ class Status(msgspec.Struct, array_like=True):
     """Finished completions that wait for the sharded reward models."""
     cache: Cache | None = None
     """Without it, only the number of sequences limits the replica."""
+    has_parcels: bool = False
+    """It has written completions of other replicas' groups, and it is time to send them home."""
 
 
 class Order(msgspec.Struct):
-    """Start a group, or add to it."""
+    """Start a group, or add to it. In a *split* group, each completion after the first has an order of its own."""
 
     replica: int
     position: int
     prompt: int
     count: int
+    later: int = 0
+    """The further completions of a split group, which any replica may be ordered to write."""
+    home: int | None = None
+    """In the order for one of those, the replica that has its group."""
+    member: int = 0
+    """And its place in that group."""

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from megatron_grpo.config.rollout import RolloutConfig
 from megatron_grpo.parallel.world import World, as_tensor, from_frame, to_frame
 from megatron_grpo.rollout.engine.replica import Replica
+from megatron_grpo.rollout.engine.request import Generated
 from megatron_grpo.rollout.environments.scheduler import NextTurn
 from megatron_grpo.sampling.controller import Controller
 from megatron_grpo.sampling.messages import Status
@@ -53,6 +54,8 @@ class Coordinator:
 
     def __init__(self, world: World, rollout: RolloutConfig) -> None:
         replica_size = rollout.vllm_tensor_parallel_size
+        self._world = world
+        self._replica_size = replica_size
         self._deterministic = rollout.deterministic
         self.replica, self.replicas = world.rank // replica_size, world.size // replica_size
         self._leader = self.replica * replica_size
@@ -89,6 +92,8 @@ class Coordinator:
             for order in orders:
                 if order.replica == self.replica:
                     replica.follow(order)
+            if statuses and any(status.has_parcels for status in statuses):
+                self._deliver(replica)
             if statuses and _time_to_classify(statuses):
                 replica.classify()
             if controller.done:
@@ -128,6 +133,14 @@ class Coordinator:
         votes = torch.tensor(flags, dtype=torch.uint8)
         dist.all_reduce(votes, dist.ReduceOp.MAX, self._peers)
         return votes.bool().tolist()
+
+    def _deliver(self, replica: Replica) -> None:
+        """Send the completions of split groups from the leaders to all ranks of the replicas that have those groups."""
+        parcels = replica.take_parcels()
+        homes = (rank // self._replica_size for rank in range(self._world.size))
+        outgoing = [parcels.get(home, []) if self.leads else [] for home in homes]
+        for parcel in self._world.all_to_all_object(outgoing, list[Generated]):
+            replica.unpack(parcel)
 
     def _step(self, replica: Replica) -> float:
         """Returns the seconds spent on the replica's own requests, and not on dummy passes."""

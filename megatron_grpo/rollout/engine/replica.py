@@ -18,6 +18,7 @@ from megatron_grpo.rollout.environments.scheduler import AnyConversations, Conve
 from megatron_grpo.rollout.environments.turns import forked
 from megatron_grpo.rollout.records import NO_IDS, Completion, Group, TokenData
 from megatron_grpo.sampling.messages import Cache, Order, Report, Status
+from megatron_grpo.serialization import Ints
 
 _IDLE_WAIT_SECONDS = 0.02
 
@@ -77,6 +78,12 @@ class Replica:
         self._running: dict[str, Place] = {}
         self._waiting: set[Place] = set()
         """Conversations between two turns."""
+        self._away: set[Place] = set()
+        """Members of split groups that another replica writes, or that have no replica yet."""
+        self._guests: dict[str, int] = {}
+        """The requests that run here for other replicas' groups, each with that replica."""
+        self._parcels: dict[int, list[Generated]] = {}
+        """What those have written, by the replica to send it to."""
         self._scoring: dict[int, Future[list[Scored]]] = {}
         self._unclassified: dict[int, Request] = {}
         """Finished groups that wait for the sharded reward models, before their other rewards."""
@@ -90,7 +97,7 @@ class Replica:
 
     @property
     def busy(self) -> bool:
-        return bool(self._running)
+        return bool(self._running or self._guests)
 
     def resume(self, steps_done: int, version: int) -> None:
         """Go on with the partial rollouts, under the policy `version` that the engine has now."""
@@ -98,7 +105,7 @@ class Replica:
         # A run that is resumed from a checkpoint has no counts from before it, and must admit groups alike.
         self._tokens_reported = self._engine.tokens_written
         self._finished = 0
-        under_way = {*self._running.values(), *self._waiting}
+        under_way = {*self._running.values(), *self._waiting, *self._away}
         for position, group in sorted(self.groups.items()):
             for member, completion in enumerate(group.completions):
                 if completion.finish_reason is None and (position, member) not in under_way:
@@ -119,6 +126,9 @@ class Replica:
             self._receive(generated)
 
     def follow(self, order: Order) -> None:
+        if order.home is not None:
+            self._write_member(order, order.home)
+            return
         if order.position not in self.groups:
             row = self.rows[order.position] = self.task.rows[order.prompt]
             # A conversation's prompt is known only after its environment's reset.
@@ -130,6 +140,23 @@ class Replica:
             if self.task.prefixes:
                 completions[-1].extend(self.task.prefixes[order.prompt])
             (self._begin if self.resources.multi_turn else self._submit)(order.position, len(completions) - 1)
+        for _ in range(order.later):
+            self._away.add((order.position, len(completions)))
+            completions.append(Completion.started())
+
+    def take_parcels(self) -> dict[int, list[Generated]]:
+        parcels = self._parcels
+        self._parcels = {}
+        return parcels
+
+    def unpack(self, parcel: list[Generated]) -> None:
+        """Take in what another replica wrote for this one's groups. What it had to abort goes on here."""
+        for generated in parcel:
+            position, member = map(int, generated.request.split("."))
+            self._away.remove((position, member))
+            self._extend((position, member), generated)
+            if not generated.finish_reason:
+                self._submit(position, member)
 
     def next_turns(self, await_all: bool) -> list[NextTurn]:
         return self._scheduler.next_turns(await_all) if self._scheduler else []
@@ -169,8 +196,11 @@ class Replica:
         self.await_scores(scored)
         reports = [self.task.judge(position, self.groups[position]) for position in scored]
         unclassified = sum(len(request.texts) for request in self._unclassified.values())
-        load = len(self._running) + len(self._waiting)
-        return Status(load, reports, unclassified=unclassified, cache=self._cache(reserve))
+        load = len(self._running) + len(self._waiting) + len(self._guests)
+        # All engines stand still while parcels travel. So they wait for this one to run dry, unless one must go on.
+        aborted = any(not each.finish_reason for parcel in self._parcels.values() for each in parcel)
+        has_parcels = aborted or bool(self._parcels and not load)
+        return Status(load, reports, unclassified=unclassified, cache=self._cache(reserve), has_parcels=has_parcels)
 
     def classify(self) -> bool:
         """Run the sharded reward models, with all other ranks. Returns whether any of them had groups waiting."""
@@ -202,10 +232,10 @@ class Replica:
     def _cache(self, reserve: int) -> Cache:
         room = self._engine.free_cache_tokens()
         for request, written in self._engine.written().items():
-            if written < reserve:
+            if written < reserve and request in self._running:
                 position, member = self._running[request]
-                earlier = len(self.groups[position].completions[member].token_ids)
-                room -= max(0, reserve - written - earlier)
+                written += len(self.groups[position].completions[member].token_ids)
+            room -= max(0, reserve - written)
         for position, member in self._waiting:  # vLLM counts their blocks as free, but they will be back.
             room -= max(reserve, len(self.groups[position].completions[member].token_ids))
         prompt_tokens = sum(len(group.prompt_ids) for group in self.groups.values()) // max(1, len(self.groups))
@@ -215,7 +245,13 @@ class Replica:
         return cache
 
     def _receive(self, generated: Generated) -> None:
-        position, member = place = self._running.pop(generated.request)
+        if generated.request in self._guests:
+            self._parcels.setdefault(self._guests.pop(generated.request), []).append(generated)
+        else:
+            self._extend(self._running.pop(generated.request), generated)
+
+    def _extend(self, place: Place, generated: Generated) -> None:
+        position, member = place
         completion = self.groups[position].completions[member]
         completion.extend(generated.tokens)
         if generated.routes is not None:
@@ -234,17 +270,33 @@ class Replica:
         if self._scheduler:
             self._scheduler.begin((position, member), self.rows[position], self.groups[position])
 
+    def _write_member(self, order: Order, home: int) -> None:
+        """One completion of a split group."""
+        if home == order.replica:
+            self._away.remove((order.position, order.member))
+            self._submit(order.position, order.member)
+            return
+        prompt_ids = np.array(self._tokenizer.encode(self.task.rows[order.prompt]["prompt"]), np.int32)
+        request = self._start((order.position, order.member), prompt_ids, Completion.started())
+        self._guests[request] = home
+
     def _submit(self, position: int, member: int) -> None:
-        group, decoding = self.groups[position], self.task.decoding
-        completion, request = group.completions[member], f"{position}.{member}"
+        group = self.groups[position]
+        request = self._start((position, member), group.prompt_ids, group.completions[member])
+        self._running[request] = position, member
+
+    def _start(self, place: Place, prompt_ids: Ints, completion: Completion) -> str:
+        """Returns the name of its request to the engine."""
+        decoding = self.task.decoding
+        request = ".".join(map(str, place))
         # Each completion has its own seed, whichever replica samples it, and a new one when it is resumed.
         key = f"{self.task.seed}/{request}/{len(completion.token_ids)}"
         seed = int.from_bytes(hashlib.blake2b(key.encode(), digest_size=7).digest())
-        context = completion.context(group.prompt_ids)
+        context = completion.context(prompt_ids)
         left = min(decoding.max_tokens - len(completion.token_ids), self.resources.max_length - len(context))
         written = len(completion.token_ids) - (completion.turns[-1].start if completion.turns else 0)
         self._engine.add(request, context, replace(decoding, max_tokens=left), seed, self._version, written)
-        self._running[request] = position, member
+        return request
 
     def _score_if_finished(self, position: int) -> None:
         finished = all(each.finish_reason for each in self.groups[position].completions)

@@ -1,5 +1,6 @@
 """Batches and evaluations from the engines on these ranks."""
 
+import functools
 import itertools
 import time
 from collections.abc import Callable
@@ -60,7 +61,8 @@ class ColocatedSource(BatchSource):
             Replica(task, resources),
             prompts.stream(config.data.shuffle, config.seed, config.epoch_sizes(prompts.sizes)),
         )
-        self.controller = Controller(config.sampling, rollout, config.seed, lambda: prompts.next_usable(stream.draw))
+        draw = functools.partial(prompts.next_usable, stream.draw)
+        self.controller = Controller(config.sampling, rollout, config.seed, draw, may_split=not resources.multi_turn)
         digest = prompts.digest()
         self._partial = PartialRollouts(self.controller, stream, digest, self._replica, coordinator, report.notice)
         self._values = ValueEstimator(config.advantage, rollout, coordinator, self._metrics.shaped_reward)
@@ -109,7 +111,7 @@ class ColocatedSource(BatchSource):
             self._report.notice(f"A completion is right when {rule} is at least {least}. eval.reward chooses another.")
         self._evaluated = True
         rollout = config.rollout.model_copy(update={"max_completion_length": length})
-        controller = plain_controller(rollout, len(rows), settings.num_generations)
+        controller = plain_controller(rollout, len(rows), settings.num_generations, not self._resources.multi_turn)
         decoding = Decoding(length, temperature, settings.top_p, settings.top_k, settings.min_p)
         replica = Replica(Task(rows, decoding, f"{config.seed}/eval", keep_all, self.length.steps), self._resources)
         replica.resume(steps_done, 0)
