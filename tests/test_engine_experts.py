@@ -1,12 +1,16 @@
 """The engines' expert parallelism, with data-parallel attention."""
 
 import functools
+from types import SimpleNamespace
 
+import adapted_experts
 import pytest
 import zoo
+from stacks import CARDS
 from support import FUNCTIONS, live_settings, merged, read_lines, train_on_stack, training_steps
 from test_async import keep_the_engines_ahead
 from test_live import assert_engine_follows
+from test_lora import STACKS, peft_adapter
 from test_reward_models import classifier
 from test_routing_replay import assert_routes_are_the_models
 
@@ -83,3 +87,34 @@ def test_a_deterministic_run_of_conversations_repeats(tmp_path, moe):
     first, second = (train_on_stack(merged(settings, output_dir=tmp_path / name)) for name in "ab")
     assert training_steps(first)[0]["rollout/logprob_mismatch"] < 1e-3
     assert (first / "rollouts.jsonl").read_bytes() == (second / "rollouts.jsonl").read_bytes()
+
+
+def adapt_experts_on_a_cpu():
+    """vLLM sends each token's adapter along with it, from a table that only a GPU's wrapper has under this name."""
+    from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
+
+    adapted_experts.install()
+    PunicaWrapperCPU.token_mapping_meta = property(
+        lambda wrapper: SimpleNamespace(token_lora_mapping=wrapper.token_lora_indices)
+    )
+
+
+def test_an_idle_replica_keeps_the_adapter_on_its_experts(tmp_path, models):
+    """With one group, the second replica makes only dummy passes."""
+    folder = models("qwen3_moe")
+    peft_adapter(folder, tmp_path / "given", 0.03, target_modules=["q_proj"], target_parameters=STACKS)
+    lora = {"adapter": str(tmp_path / "given"), "merge_for_engine": False}
+    given = {"dtype": "bfloat16" if CARDS else "float32"}
+    settings = live_settings(tmp_path, folder, model=given, lora=lora, max_steps=2, **layout(2, 1, 2))
+    settings = merged(settings, rollout={"prompts_per_step": 1})
+    run = train_on_stack(settings, None if CARDS else adapt_experts_on_a_cpu)
+    assert_engine_follows(run, 2, 0.05 if CARDS else 1e-4)
+
+
+@pytest.mark.parametrize("name", ["mixtral", "qwen3_moe", "gpt_oss", "glm4_moe", "qwen3_5_moe", "qwen3_next"])
+def test_each_other_mixture_runs_in_two_replicas_of_two_ranks(name, tmp_path, tiny, models):
+    """vLLM has code of its own for each. One completion outlasts the others, so some passes have a single token."""
+    settings = live_settings(tmp_path, models(name, **zoo.FOR_VLLM.get(name, {})), max_steps=1, **layout(4, 2, 4))
+    rollout = {"prompts_per_step": 3, "num_generations": 2, "max_completion_length": 24}
+    (step,) = training_steps(train_on_stack(merged(settings, model={"tokenizer": str(tiny)}, rollout=rollout)))
+    assert step["rollout/logprob_mismatch"] < (0.05 if name in ("qwen3_5_moe", "qwen3_next") else 1e-3)

@@ -116,10 +116,14 @@ def test_a_first_run_needs_no_home_folder_no_warm_cache_and_no_torchvision(tmp_p
     assert cache.stat().st_mode & 0o077 == 0 and list(cache.glob("vllm/modelinfos/*"))
 
 
-def test_the_model_runner_that_this_device_would_not_take_works_too(tmp_path, models, monkeypatch):
+@pytest.mark.parametrize(("ranks", "groups", "sequences"), [(1, 2, 9), (2, 3, 3)], ids=["alone", "in an expert group"])
+def test_the_model_runner_that_this_device_would_not_take_works_too(
+    ranks, groups, sequences, tmp_path, models, monkeypatch
+):
     """vLLM takes V2 on a GPU and V1 on a CPU. This has reloads, sleep, aborts, seeds, stops, kept sets and routes."""
-    rollout = {"prompts_per_step": 2, "num_generations": 3, "max_completion_length": 8, "vllm_max_num_seqs": 9}
+    rollout = {"prompts_per_step": groups, "num_generations": 3, "max_completion_length": 8}
     rollout |= {"offload": True, "deterministic": True, "routing_replay": True, "top_p": 0.95}
+    rollout |= {"vllm_expert_parallel_size": ranks, "vllm_max_num_seqs": sequences}
     settings = live_settings(
         tmp_path,
         models("qwen3_moe"),
@@ -135,13 +139,13 @@ def test_the_model_runner_that_this_device_would_not_take_works_too(tmp_path, mo
             pytest.skip("pip install --no-deps --target build/triton triton")
         program = [str(ROOT / "tests" / "v2_on_cpu.py")]
         monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(triton), os.environ["PYTHONPATH"]]))
-    subprocess.run(command(settings, ranks=1, program=program), check=True)
+    subprocess.run(command(settings, ranks=ranks, program=program), check=True)
     assert ("Using V2 Model Runner" in (tmp_path / "run" / "logs" / "rank0.log").read_text()) == on_cpu
     steps = assert_engine_follows(tmp_path / "run", 2)
     assert any(step["sampling/groups_carried"] for step in steps)
     assert_routes_are_the_models(tmp_path / "run", models("qwen3_moe"), "qwen3_moe")
-    groups = read_lines(tmp_path / "run" / "rollouts.jsonl")
-    assert all(len({tuple(each["token_ids"]) for each in group["completions"]}) > 1 for group in groups)
-    for each in (completion for group in groups for completion in group["completions"]):
+    trained = read_lines(tmp_path / "run" / "rollouts.jsonl")
+    assert all(len({tuple(each["token_ids"]) for each in group["completions"]}) > 1 for group in trained)
+    for each in (completion for group in trained for completion in group["completions"]):
         *before, last = (END <= token < END + 12 for token in each["token_ids"])
         assert not any(before) and last == (each["finish_reason"] == "stop")

@@ -127,4 +127,4 @@ def allow_async_scheduling_on_cpu() -> None:
         adapt(config)
         config.scheduler_config.async_scheduling = wanted
 
-    CpuPlatform.check_and_update_config = staticmethod(adapt_the_rest)  # type: ignore[method-assign,assignment]
+    CpuPlatform.check_and_update_config = staticmethod(adapt_the_rest)

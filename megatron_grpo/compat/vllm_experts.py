@@ -44,7 +44,7 @@ def mend_single_tokens_in_deepseek() -> None:
             return states
         return tuple(tensor_model_parallel_all_gather(each, 0)[:1] for each in states)
 
-    DeepseekV2DecoderLayer.forward = forward_and_share  # type: ignore[method-assign,assignment]
+    DeepseekV2DecoderLayer.forward = forward_and_share
 
 
 @functools.cache
@@ -63,9 +63,9 @@ def complete_cpu_expert_parallelism() -> None:
             topk_ids = local_ids.clamp(min=0)
         return compute(kernel, topk_ids=topk_ids, topk_weights=topk_weights, expert_map=None, **rest)
 
-    FusedMoEKernelModularImpl._fused_experts = compute_own  # type: ignore[method-assign,assignment]
-    CpuCommunicator.all_gatherv = _all_gather_uneven  # type: ignore[method-assign,assignment]
-    CpuCommunicator.reduce_scatterv = _reduce_scatter_uneven  # type: ignore[method-assign,assignment]
+    FusedMoEKernelModularImpl._fused_experts = compute_own
+    CpuCommunicator.all_gatherv = _all_gather_uneven
+    CpuCommunicator.reduce_scatterv = _reduce_scatter_uneven
 
 
 def _all_gather_uneven(communicator: Any, tensors: list[Tensor], dim: int, sizes: list[int]) -> list[Tensor]:

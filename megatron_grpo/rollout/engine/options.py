@@ -20,6 +20,7 @@ from megatron_grpo.launch.job import Job
 from megatron_grpo.model.families import Architecture
 from megatron_grpo.model.families.parts.attention import DeltaNet, LatentAttention
 from megatron_grpo.model.families.parts.mlp import Experts
+from megatron_grpo.rollout.engine.all_to_all import all_to_all_options
 from megatron_grpo.rollout.engine.request import logprobs_needed
 from megatron_grpo.rollout.engine.weights import engine_dtype, lora_options
 
@@ -45,6 +46,8 @@ def engine_config(job: Job, max_length: int, on_gpu: bool) -> Any:
         raise InputError(f"rollout.vllm_kwargs has {unknown[0]}, which is no argument of vLLM's EngineArgs")
     _prepare_vllm(job, on_gpu)
     options = engine_options(job, max_length, on_gpu)
+    if on_gpu:
+        options.update(all_to_all_options(job, torch.cuda.device_count()))
     try:
         with rank_within_expert_group(job.config.rollout.vllm_expert_parallel_size):
             # `LLM()`'s defaults suit the device. With any other context, an engine step has only 2,048 tokens.

@@ -17,6 +17,7 @@ from megatron_grpo.data.tokenizer import Tokenizer, load_tokenizer
 from megatron_grpo.errors import InputError
 from megatron_grpo.launch.job import Job
 from megatron_grpo.launch.watchdog import Watchdog
+from megatron_grpo.model import kernel_trial
 from megatron_grpo.parallel.world import World
 from megatron_grpo.rewards.classifier import RewardModel
 from megatron_grpo.rewards.pool import RewardPool
@@ -70,6 +71,9 @@ def set_up(
     name = f"{world.from_first_rank(lambda: uuid.uuid4().hex, str)}-{coordinator.replica}-"
     stop = StopStrings(config.rollout.stop, tokenizer.decode) if config.rollout.stop else None
     engine = Engine(job, max_length, stop_ids, stop, watchdog, name)
+    if config.rollout.engine_devices or not job.training:  # Otherwise the trainer reports on this process's trials.
+        for kernel, reason in kernel_trial.left_out.items():
+            notify(f"Left out of the engine: {kernel}, because {reason}")
     conversations: AnyConversations | None = None
     turns = TurnReader(tokenizer, stop_ids), max_length, config.environment.max_turns
     if isinstance(environments, AgentPool):
