@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-import importlib
+import importlib.util
 import os
 import re
 import sys
@@ -92,7 +92,12 @@ def test_each_kernel_that_raises_or_is_a_tenth_off_is_left_out_alone(tmp_path, m
     forked.call(break_each_kernel, tmp_path, moe)
 
 
-def break_the_other_kernels(meeting, folder):
+def has_fla():
+    find_spec = importlib.util.find_spec
+    return mock.patch("importlib.util.find_spec", lambda name, *rest: name == "fla" or find_spec(name, *rest))
+
+
+def break_the_other_kernels(meeting, folder, recurrent):
     from megatron_grpo.model.kernels import ExpertProduct
     from megatron_grpo.model.layers import delta_rule, elementwise
     from megatron_grpo.model.trials import others
@@ -121,15 +126,21 @@ def break_the_other_kernels(meeting, folder):
         verdicts = []
         for rule in rules:
             forget_trials()
-            with mock.patch.object(others, "fused_delta_rule", rule):
-                verdicts.append(others.delta_rule_works(1, 2, 8, 8))
+            with mock.patch.object(others, "fused_delta_rule", rule), has_fla():
+                verdicts.append(choose(recurrent).fused_delta_rule)
         assert verdicts == [True, False, False]
         assert "with gradients are not those without" in kernel_trial.left_out["flash-linear-attention"]
 
+        # There, flash-linear-attention's FlashQLA back end takes only the passes without gradients.
+        consumer_card = mock.patch("torch.cuda.get_device_capability", return_value=(12, 0))
+        with consumer_card, mock.patch.dict(os.environ, REHEARSE_CAPABILITY="12.0"), has_fla():
+            choose(recurrent)
+            assert os.environ["FLA_FLASH_QLA"] == "0"
+
 
 @on("cuda")
-def test_torchs_product_its_compiler_and_the_delta_rule_have_trials_too(tmp_path, moe):
-    forked.call(break_the_other_kernels, tmp_path, moe)
+def test_torchs_product_its_compiler_and_the_delta_rule_have_trials_too(tmp_path, moe, models):
+    forked.call(break_the_other_kernels, tmp_path, moe, models("qwen3_next"))
 
 
 def look_for_traces(meeting, folder, settings):

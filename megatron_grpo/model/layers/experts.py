@@ -16,7 +16,9 @@ def multiply_in_one_launch(linear: Any) -> None:
     forward = linear.forward
 
     def forward_in_one_launch(tokens: Tensor, counts: list[int]) -> Any:
-        if in_fp8() or not len(tokens):
+        # Nothing clears an idle expert's gradient on this path, so that is only safe where it is added to a total.
+        all_written = all(counts) or linear.fuse_wgrad_accumulation
+        if in_fp8() or not len(tokens) or not all_written:
             return forward(tokens, counts)
         # Transformer Engine would copy the counts itself, and wait for the device as it does.
         on_device = torch.tensor(counts).to(tokens.device, non_blocking=True)

@@ -46,7 +46,8 @@ def grouped_product_works(dtype: torch.dtype) -> bool:
 @functools.cache
 def single_launch_works() -> bool:
     """On an H100 it takes cuBLAS 13.4. Outside FP8, an expert's tokens may be any number."""
-    return _grouped_works("cuBLAS's grouped product", torch.bfloat16, None, [37, 0, 1, 130], one_launch=True)
+    works = functools.partial(_grouped_works, "cuBLAS's grouped product", torch.bfloat16, None, one_launch=True)
+    return works([37, 1, 130]) and works([37, 0, 130])
 
 
 @functools.cache
