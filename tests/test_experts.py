@@ -170,7 +170,7 @@ def count_waits(with_deep_ep):
 
 
 @on("te-image")
-@pytest.mark.parametrize("recipe", [None, "blockwise"])
+@pytest.mark.parametrize("recipe", [None, "tensorwise"])
 def test_deep_ep_trains_as_the_all_to_all_does_and_neither_waits_twice(stack, recipe, tmp_path, wide_models):
     """Two ranks' sums have one order, so all bits agree."""
     settings = replay_settings(

@@ -127,7 +127,7 @@ class DeepEPExchange:
         self._buffer = deep_ep_buffer(self._group, tokens)
         self._experts = chosen.shape[1]
         top_weights, self._ids = weights.masked_fill(~chosen, _NOT_CHOSEN).topk(self._per_token, sorted=False)
-        ids = self._ids.masked_fill(top_weights == _NOT_CHOSEN, -1)  # A replayed route may name an expert twice.
+        ids = self._ids.where(chosen.gather(1, self._ids), -1)  # A replayed route may name an expert twice.
         by_rank, by_node, by_expert, bound_for, _ = self._buffer.get_dispatch_layout(ids, self._experts)
         rows, row_ids, top_weights, counts, self._handle, _ = self._buffer.dispatch(
             tokens.contiguous(),

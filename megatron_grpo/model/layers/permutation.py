@@ -33,7 +33,7 @@ class Permutation(Protocol):
 
 def permutation(mask: Tensor, counts: list[int], fused: bool, alignment: int = 1) -> Permutation:
     """Only the fused kernels pad. Experts in FP8 pad what comes to them unaligned, at the price of another copy."""
-    if fused and sum(counts):
+    if fused and any(counts):
         return FusedPermutation(mask, counts, alignment)
     return TorchPermutation(mask, counts)
 

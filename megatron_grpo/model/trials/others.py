@@ -63,7 +63,7 @@ def fused_adam_works() -> bool:
     shapes = [(70_001,), (3,)]
 
     def updates(adam_class: Any, norm: Callable[[list[Tensor]], Tensor]) -> list[Tensor]:
-        parameters = [torch.nn.Parameter(values) for values in random_tensors(torch.float32, *shapes)]
+        parameters = [values.requires_grad_() for values in random_tensors(torch.float32, *shapes)]
         before = torch.cat(parameters).detach()
         adam = adam_class(parameters, lr=0.1, betas=(0.8, 0.9), eps=0.01, weight_decay=0.3)
         for seed in (1, 2):
