@@ -77,7 +77,7 @@ def filling_step(config: Config) -> tuple[list[str], int]:
 
 
 def describe(config: Config) -> str:
-    sizes = config.parallel.model_dump(include={"tensor", "pipeline", "context", "expert"})
+    sizes = {axis: getattr(config.parallel, axis) for axis in ("tensor", "pipeline", "context", "expert")}
     parts = [f"{axis} {size}" for axis, size in sizes.items() if size > 1]
     parts.append(f"{config.parallel.max_tokens_per_microbatch:,} tokens")
     if config.model.recompute == "full":
