@@ -80,8 +80,9 @@ def print_bytes(scratch: str) -> None:
         expert_ranks = max(rollout.vllm_tensor_parallel_size, rollout.vllm_expert_parallel_size)
         shard = (total - experts) / rollout.vllm_tensor_parallel_size + experts / expert_ranks
 
+        last_rank = sync_of(job, job.config.ranks - 1)
         start = time.thread_time()
-        plan = sync_of(job, job.config.ranks - 1).plan()
+        plan = last_rank.plan()
         planning = time.thread_time() - start
         rounds = [each for transfer in plan for each in transfer.rounds]
         received = message_bytes([each.receives for each in rounds])
