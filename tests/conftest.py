@@ -8,8 +8,8 @@ import pytest
 import skips
 import stacks
 from hypothesis import settings
-from torch_kernels import GPU_KERNEL_PACKAGES
 
+from megatron_grpo.compat.transformers import GPU_KERNEL_PACKAGES
 from megatron_grpo.launch import ranks
 from megatron_grpo.launch.placement import disable_telemetry
 

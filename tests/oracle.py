@@ -6,8 +6,9 @@ import statistics
 
 import torch
 import transformers
-from torch_kernels import torch_kernels_only
 from transformers.models.qwen3_moe.modeling_qwen3_moe import load_balancing_loss_func
+
+from megatron_grpo.compat.transformers import torch_kernels_only
 
 
 def load(folder, dtype=torch.float32, **options):

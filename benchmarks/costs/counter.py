@@ -180,7 +180,8 @@ class Counter(TorchDispatchMode):
         """The other ranks are taken to hold what this one holds."""
         group = dist.ProcessGroup.unbox(next(each for each in args if isinstance(each, torch.ScriptObject)))
         buffers = [each for each in args[:2] if not isinstance(each, torch.ScriptObject)]
-        if name != "barrier" and self.inside != "kernel":
+        by_deep_ep = self.inside == "kernel" and name == "alltoall_base_"  # Its own rule counts that.
+        if name != "barrier" and not by_deep_ep:
             self.add_collective(_operation(name), max(byte_count(each) for each in buffers), group)
         if "allgather" in name or name == "alltoall_base_":
             sources = device_tensors(args[1])

@@ -9,6 +9,7 @@ import transformers
 from torch import Tensor
 
 from megatron_grpo.checkpoint.stored_weights import MegatronWeights
+from megatron_grpo.compat.transformers import torch_kernels_only
 from megatron_grpo.config import load_config
 from megatron_grpo.errors import GRPOError
 from megatron_grpo.launch.placement import Placement, prepare_rank
@@ -39,7 +40,8 @@ def verify(megatron: Path, hugging_face: Path, model: Architecture) -> float:
 def _hugging_face_model(folder: Path, model: Architecture) -> torch.nn.Module:
     """In transformers' own classes, also where a checkpoint names code of its own."""
     named = None if model.multimodal else model.causal_lm
-    return getattr(transformers, named or "AutoModelForCausalLM").from_pretrained(folder, dtype=torch.float32)
+    with torch_kernels_only():
+        return getattr(transformers, named or "AutoModelForCausalLM").from_pretrained(folder, dtype=torch.float32)
 
 
 def _megatron_logits(folder: Path, model: Architecture, ids: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """A reward model: a sequence classifier that scores each conversation in its own template and tokenizer."""
 
+import contextlib
 import threading
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import torch
 import transformers
 from torch.nn.utils.rnn import pad_sequence
 
+from megatron_grpo.compat.transformers import torch_kernels_only
 from megatron_grpo.rewards.calling import Request, Score, trl_completions
 
 _BATCH_TOKENS = 16384
@@ -39,7 +41,8 @@ class RewardModel:
         transformers.logging.disable_progress_bar()
         self._tokenizer, self._lock = RewardTokenizer(folder, trusted), threading.Lock()
         options = {"dtype": getattr(torch, dtype), "trust_remote_code": False, "output_loading_info": True}
-        model, loaded = transformers.AutoModelForSequenceClassification.from_pretrained(folder, **options)
+        with torch_kernels_only() if device.type == "cpu" else contextlib.nullcontext():
+            model, loaded = transformers.AutoModelForSequenceClassification.from_pretrained(folder, **options)
         if loaded["missing_keys"]:  # transformers fills them with random numbers.
             raise ValueError(f"its weights lack {min(loaded['missing_keys'])}")
         model.config.get_text_config().pad_token_id = self._tokenizer.pad_id

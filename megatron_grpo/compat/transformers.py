@@ -6,15 +6,16 @@ them whatever device the tensors are on.
 
 import contextlib
 import sys
+from collections.abc import Iterator
 
 GPU_KERNEL_PACKAGES = ("fla", "causal_conv1d", "mamba_ssm")
 
 
 @contextlib.contextmanager
-def torch_kernels_only():
+def torch_kernels_only() -> Iterator[None]:
     """For the families that are first imported inside. Afterwards the packages can be imported again."""
     before = {name: sys.modules[name] for name in GPU_KERNEL_PACKAGES if name in sys.modules}
-    sys.modules.update(dict.fromkeys(GPU_KERNEL_PACKAGES))
+    sys.modules.update(dict.fromkeys(GPU_KERNEL_PACKAGES))  # type: ignore[arg-type]
     try:
         yield
     finally:
