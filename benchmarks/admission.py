@@ -7,13 +7,12 @@ tools/fetch_sources.sh unpacks.
 """
 
 import argparse
-import functools
 import tempfile
 from typing import Any, NamedTuple
 
 from cost import config_folder
-from costs.decoding import DecodeStep
-from simulation import Cluster, Hardware, Result, Workload
+from costs.estimate import replica_hardware, workload
+from simulation import Cluster, Hardware, Result
 
 from megatron_grpo.config import Config, load_config
 from megatron_grpo.model.families import Architecture, read_architecture
@@ -22,13 +21,8 @@ GROUPS = 256
 GROUP_SIZE = 8
 PROMPT = 256
 USEFUL_SHARE = 0.6
-CONTEXT_STEP = 256
-# Assumed: the engine's share of an H100's bytes, less its activations, and the FLOPs a second at which it reads.
+# Assumed: the engine's share of an H100's bytes, less its activations, and DeepEP's buffers for DeepSeek-V3.
 ENGINE_BYTES = 0.7 * 85.5e9 - 3e9
-PREFILL_RATE = 400e12
-# With DeepEP's low-latency kernels, a step of vLLM's has this many tokens at most.
-DEEP_EP_STEP_TOKENS = 256
-# Assumed: their buffers for DeepSeek-V3.
 DEEP_EP_BYTES = 5e9
 
 
@@ -54,20 +48,11 @@ CASES = {
 }
 
 
-def hardware(case: Case, model: Architecture, config: Config, longest: int) -> Hardware:
-    tensor = config.rollout.vllm_tensor_parallel_size
-    seconds = functools.cache(DecodeStep(model, config.rollout, case.deep_ep).seconds)
-
-    def step_seconds(batch: int, context: float) -> float:
-        return seconds(batch, CONTEXT_STEP * max(1, round(context / CONTEXT_STEP)))
-
-    attention_flops = sum(layer.attention.pair_flops for layer in model.layout) * longest / 4
-    prefill_seconds = (model.token_flops + attention_flops) / tensor / PREFILL_RATE
-    if case.deep_ep:
-        prefill_seconds += seconds(1, CONTEXT_STEP) / DEEP_EP_STEP_TOKENS
+def hardware(case: Case, model: Architecture, config: Config) -> Hardware:
+    longest = config.rollout.max_completion_length
     cache_bytes = ENGINE_BYTES - case.weight_gb * 1e9 - (DEEP_EP_BYTES if case.deep_ep else 0)
-    token_bytes = model.cache_bytes(longest, tensor, 2) / longest
-    return Hardware(step_seconds, prefill_seconds, cache_bytes / token_bytes)
+    token_bytes = model.cache_bytes(longest, config.rollout.vllm_tensor_parallel_size, 2) / longest
+    return replica_hardware(config, model, cache_bytes / token_bytes, case.deep_ep)
 
 
 def cells(result: Result, steps: int) -> str:
@@ -93,11 +78,11 @@ def main() -> None:
         sizes = {"prompts_per_step": GROUPS, "num_generations": GROUP_SIZE, "max_completion_length": longest}
         settings = {"model": {"path": "."}, "max_steps": arguments.steps, "rollout": sizes | case.rollout}
         config = load_config(settings)
-        replica = hardware(case, model, config, longest)
+        replica = hardware(case, model, config)
         replicas = case.gpus // config.rollout.vllm_tensor_parallel_size
         for run in arguments.runs:
             share = USEFUL_SHARE if run == "dynamic" else 1.0
-            work = Workload(share, GROUP_SIZE, arguments.seed, longest // 3, longest, PROMPT, group_sigma=0.4)
+            work = workload(config, PROMPT, share, arguments.seed)
             cluster = Cluster(config.changed("sampling", dynamic=run == "dynamic"), work, replicas, replica, tick=4.0)
             before = cluster.stream(by_tokens=False)
             after = cluster.stream()
