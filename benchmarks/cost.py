@@ -33,6 +33,7 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
     parser.add_argument(
         "--without", nargs="*", default=[], help="libraries to do without, as tools/rehearse_gpu.sh has"
     )
+    parser.add_argument("--deep-ep", action="store_true", help="with DeepEP, which the image lacks")
     parser.add_argument("--no-sync", action="store_true", help="leave out the weight sync and the step's estimate")
     parser.add_argument("--top", type=int, default=0, help="also show this many of the costliest lines of each phase")
     parser.add_argument("--json", action="store_true", help="print the counts as JSON")
@@ -113,9 +114,8 @@ def estimate_step(
 ) -> dict[str, float | None]:
     from costs import estimate
 
-    deep_ep = "deep_ep" not in arguments.without
     return {
-        "generation": estimate.generation_seconds(config, model, arguments.prompt, deep_ep),
+        "generation": estimate.generation_seconds(config, model, arguments.prompt, arguments.deep_ep),
         "weight sync": phases["sync"]["estimated_seconds"],
         "training": estimate.training_seconds(config, phases, arguments.prompt, arguments.completions),
     }
@@ -144,7 +144,7 @@ def main() -> None:
     arguments, settings = parse_arguments()
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
-    meta_device.install(arguments.without)
+    meta_device.install(arguments.without, arguments.deep_ep)
     with tempfile.TemporaryDirectory() as scratch:
         config, model = read_job(config_folder(arguments.model, scratch), arguments.gpus, settings)
 

@@ -23,8 +23,8 @@ ENGINE = "--rollout.vllm_expert_parallel_size 8"
 CASES = {
     "dense": ("Qwen3-8B", DENSE),
     "dense in FP8": ("Qwen3-8B", f"{DENSE} --model.fp8 tensorwise"),
-    "mixture": ("Qwen3-30B-A3B", f"{MIXTURE} {ENGINE} --without deep_ep"),
-    "mixture in FP8 with DeepEP": ("Qwen3-30B-A3B", f"{MIXTURE} {ENGINE} --model.fp8 blockwise"),
+    "mixture": ("Qwen3-30B-A3B", f"{MIXTURE} {ENGINE}"),
+    "mixture in FP8 with DeepEP": ("Qwen3-30B-A3B", f"{MIXTURE} {ENGINE} --model.fp8 blockwise --deep-ep"),
 }
 COUNTS = ("launches", "tflop", "elementwise_gb", "collectives", "collective_gb", "host_syncs", "peak_gib")
 # One of the training pass's host syncs is made once in a run, to upload the rotary frequencies.

@@ -64,17 +64,17 @@ def product_seconds(m: int, n: int, k: int, dtype: str) -> float:
 
 
 @functools.cache
-def attention_rate(for_hopper: bool, direction: str, length: int, heads: int, kv_heads: int, head_dim: int) -> float:
-    """FLOPs a second. The measured forward kernel is FlashAttention-3, whose rate cuDNN's is also given."""
+def attention_rate(for_hopper: bool, direction: str, queries: int, keys: int, heads: int, head_dim: int) -> float:
+    """FLOPs a second for so many queries, which have up to `keys` each. The table is of FlashAttention-3."""
     if not for_hopper:
         return _FLASH_2_RATES[direction]
     if direction == "backward":
         return _HOPPER_BACKWARD_RATE
-    shape = {"isl": length, "num_heads": heads, "num_key_value_heads": kv_heads, "head_dim": head_dim}
-    where = {"kv_cache_dtype": "bfloat16", "window_size": 0, "batch_size": 1}
+    shape = {"isl": keys, "batch_size": queries / keys, "num_heads": heads, "head_dim": head_dim}
+    where = {"kv_cache_dtype": "bfloat16", "window_size": 0}
     rows = _nearest("attention/vllm/0.24.0/context_attention", tuple(shape.items()), **where)
-    length, heads, _, head_dim, seconds = rows[0]
-    return float(2 * length * length * heads * head_dim / seconds)
+    length, batch, heads, head_dim, seconds = np.median(rows, axis=0)  # Over the numbers of key-value heads
+    return float(2 * batch * length * length * heads * head_dim / seconds)
 
 
 @functools.cache

@@ -197,7 +197,7 @@ def _accumulating_product(counter: Counter, name: str, args: tuple[Any, ...], _r
 
 def _attention(counter: Counter, direction: str, args: tuple[Any, ...], result: Any) -> None:
     kernel, call, *tensors = args
-    query, key, value = tensors[1:4] if direction == "backward" else tensors[:3]
+    query, _, value = tensors[1:4] if direction == "backward" else tensors[:3]
     lengths = zip(call.queries.lengths, call.keys.lengths, strict=True)
     pairs = sum(attended_pairs(queries, keys, call.causal, call.window) for queries, keys in lengths)
     # Forward, the scores and the output. Backward, the scores again and four gradients.
@@ -207,7 +207,7 @@ def _attention(counter: Counter, direction: str, args: tuple[Any, ...], result: 
     flops = 2 * pairs * query.shape[1] * widths
     name = type(kernel).__name__.lstrip("_")
     for_hopper = name not in ("Flash2", "MemoryEfficient")
-    shape = (max(call.keys.lengths), query.shape[1], key.shape[1], query.shape[2])
+    shape = (len(query), max(call.keys.lengths), query.shape[1], query.shape[2])
     size = byte_count(tensors) + byte_count(result)
     seconds = max(flops / h100.attention_rate(for_hopper, direction, *shape), h100.memory_seconds(size))
     counter.add("attention", f"{name} {direction}", Cost(1, flops, size, seconds))

@@ -16,7 +16,7 @@ ROOT = Path(__file__).resolve().parents[2]
 SOURCES = ROOT / "build" / "sources"
 
 
-def install(without: list[str]) -> None:
+def install(without: list[str], deep_ep: bool) -> None:
     """Call this before megatron-core is imported. `without` are libraries that the installation lacks."""
     if not (SOURCES / "transformer_engine").is_dir():
         sys.exit("run tools/fetch_sources.sh first")
@@ -25,6 +25,7 @@ def install(without: list[str]) -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     os.environ["REHEARSE_CAPABILITY"] = "9.0"
     os.environ["REHEARSE_WITHOUT"] = " ".join(without)
+    os.environ["REHEARSE_WITH"] = "deep_ep" if deep_ep else ""
 
     hook = importlib.import_module("stand_in.imports")
     hook._WithoutCuda = _rewriter(hook._WithoutCuda)
