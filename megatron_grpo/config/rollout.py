@@ -158,7 +158,7 @@ class RolloutConfig(Section):
     offload: bool | None = None
     """Offload the trainer's state while the engine generates, and let the engine sleep in between. Default: on GPUs."""
     transfer_bucket_mib: Positive = 256.0
-    """The weight sync goes in buckets of this size, or one tensor where that is larger."""
+    """The most that a rank sends or receives at once in the weight sync and the export."""
     vllm_tensor_parallel_size: Count = 1
     """Ranks that form one engine replica."""
     vllm_expert_parallel_size: Count = 1

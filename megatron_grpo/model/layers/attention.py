@@ -77,7 +77,9 @@ class _MergedAttention(torch.autograd.Function):
         output = output.float() if len(calls) > _FEW_CALLS else output
         for call, result in zip(calls[1:], results, strict=True):
             rows = call.queries.rows
-            output[rows], log_sums[rows] = _merge(*call.queries.take(output, log_sums), *result)
+            merged, log_sums[rows] = _merge(*call.queries.take(output, log_sums), *result)
+            if not isinstance(rows, slice):  # A slice was merged where it lies.
+                output[rows] = merged
         if sinks is not None:  # A sink is one more key, whose value is zero.
             output, log_sums = _merge(output, log_sums, output.new_zeros(()), sinks.float())
         ctx.save_for_backward(query, key, value, sinks, output := output.to(query.dtype), log_sums)
@@ -103,9 +105,10 @@ class _MergedAttention(torch.autograd.Function):
 
 @fused
 def _merge(output: Tensor, log_sums: Tensor, part: Tensor, part_log_sums: Tensor) -> tuple[Tensor, Tensor]:
-    """Attention over two sets of keys together, from each one's output and log-sum-exp."""
+    """Attention over two sets of keys together, from each one's output and log-sum-exp. It overwrites `output`."""
     share = (part_log_sums - log_sums).sigmoid().unsqueeze(2)
-    return output.float().lerp(part.float(), share).to(output.dtype), log_sums.logaddexp(part_log_sums)
+    output.copy_(output.float().lerp(part.float(), share))
+    return output, log_sums.logaddexp(part_log_sums)
 
 
 @fused
