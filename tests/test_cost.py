@@ -29,10 +29,10 @@ CASES = {
 COUNTS = ("launches", "tflop", "elementwise_gb", "collectives", "collective_gb", "host_syncs", "peak_gib")
 # One of the training pass's host syncs is made once in a run, to upload the rotary frequencies.
 TRAINING_CEILINGS = {
-    "dense": (463, 31.2, 22.4, 25, 1.67, 1, 8.0),
-    "dense in FP8": (557, 31.2, 27.5, 33, 1.26, 1, 8.2),
-    "mixture": (672, 15.4, 18.5, 35, 1.56, 3, 4.2),
-    "mixture in FP8 with DeepEP": (1218, 15.4, 22.9, 47, 1.47, 3, 4.3),
+    "dense": (461, 31.2, 22.2, 25, 1.67, 1, 8.0),
+    "dense in FP8": (555, 31.2, 27.3, 33, 1.26, 1, 8.2),
+    "mixture": (668, 15.4, 18.2, 35, 1.56, 3, 4.2),
+    "mixture in FP8 with DeepEP": (1210, 15.4, 21.5, 41, 1.46, 3, 4.3),
 }
 SYNC_CEILINGS = {
     "Qwen3-8B": (82, 0, 10.0, 10, 1.64, 0, 7.6),
