@@ -12,7 +12,7 @@ import forked
 import pytest
 import torch
 from stacks import on
-from support import fp8_model, merged, random_groups, replay_settings, run_command, weights_of
+from support import fp8_model, live_settings, merged, random_groups, replay_settings, run_command, weights_of
 from test_experts import add_deep_ep
 from test_gradient_modes import one_rank
 
@@ -180,7 +180,7 @@ def break_on_rank_1(faults):
 
 
 @on("te-image")
-def test_kernels_that_fail_on_one_rank_are_left_out_on_all_and_the_update_is_right(tmp_path, moe):
+def test_kernels_that_fail_on_one_rank_are_left_out_on_all_and_the_update_is_right(tmp_path, moe, stack):
     # With this epsilon the update is the gradient times 16, as in test_gradients.
     optimizer = {"learning_rate": 16e8, "adam_epsilon": 1e8, "max_grad_norm": 0}
     parallel = {"data": 2, "expert": 2}
@@ -193,7 +193,9 @@ def test_kernels_that_fail_on_one_rank_are_left_out_on_all_and_the_update_is_rig
     }
     result = run_command(settings, prepare=functools.partial(break_on_rank_1, list(faults.values())))
     assert result.returncode == 0, result.stderr
-    assert re.findall("Left out: (.*), because on rank 1 it", result.stdout) == list(faults)
+    # The real Transformer Engine's layers are not taken in float32.
+    tried = list(faults) if stack.rehearses else ["fused Adam"]
+    assert re.findall("Left out: (.*), because on rank 1 it", result.stdout) == tried
     assert "Adam: torch" in result.stdout and "permutation: torch" in result.stdout
 
     healthy = run_command(merged(settings, output_dir=tmp_path / "healthy"))
@@ -271,3 +273,24 @@ def test_the_user_can_keep_a_kernel_from_being_tried(no_trials_yet):
             "Left out: one, because MEGATRON_GRPO_LEAVE_OUT names it",
             "MEGATRON_GRPO_LEAVE_OUT names 'tow', which is none of this run's kernels: one, two",
         ]
+
+
+def fail_a_trial_in_each_engine():
+    from megatron_grpo.rollout.engine.vllm_engine import Engine
+
+    start = Engine.__init__
+
+    def start_after_a_trial(*arguments):
+        kernel_trial.passes_trial("one", raising, lambda: [torch.ones(1)], 0.05)
+        start(*arguments)
+
+    Engine.__init__ = start_after_a_trial
+
+
+@pytest.mark.parametrize("subcommand", ["eval", "train"])
+def test_engines_with_no_trainer_beside_them_say_what_they_left_out(subcommand, tmp_path, tiny):
+    held_out = {"path": str(tmp_path / "prompts.jsonl"), "max_prompts": 1}
+    settings = live_settings(tmp_path, tiny, max_steps=1, eval=held_out, rollout={"engine_devices": 1})
+    result = run_command(settings, subcommand, prepare=fail_a_trial_in_each_engine)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("Left out: one, because it raised RuntimeError") == 1

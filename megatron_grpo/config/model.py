@@ -32,7 +32,7 @@ class ModelConfig(Section):
     bf16_last_layers: Natural = 0
     """Layers at the end that stay out of FP8."""
     fused_kernels: bool = True
-    """Use grouped experts, fused gradient accumulation, and on GPUs in bfloat16 Transformer Engine's layers."""
+    """Use grouped experts, fused gradient accumulation, and on GPUs in bfloat16 the other optional kernels."""
 
 
 class LoraConfig(Section):

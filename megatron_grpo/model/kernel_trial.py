@@ -36,9 +36,14 @@ def passes_trial(name: str, optional: Computation, plain: Computation, tolerance
     return reason is None
 
 
+def left_out_lines() -> list[str]:
+    """A start-up line for each kernel that was left out."""
+    return [f"Left out: {name}, because {reason}" for name, reason in left_out.items()]
+
+
 def report() -> list[str]:
-    """A start-up line for each kernel that was left out, and for each name in `LEAVE_OUT` that matched none."""
-    lines = [f"Left out: {name}, because {reason}" for name, reason in left_out.items()]
+    """The trainer's start-up lines: those, and one for each name in `LEAVE_OUT` that matched no kernel."""
+    lines = left_out_lines()
     for name in sorted(_unwanted() - _tried - left_out.keys()):
         lines.append(f"{LEAVE_OUT} names {name!r}, which is none of this run's kernels: {', '.join(sorted(_tried))}")
     return lines

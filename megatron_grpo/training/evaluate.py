@@ -8,6 +8,7 @@ from megatron_grpo.launch.events import StepEvent
 from megatron_grpo.launch.job import Job
 from megatron_grpo.launch.watchdog import Watchdog
 from megatron_grpo.metrics.reporter import Reporter
+from megatron_grpo.model import kernel_trial
 from megatron_grpo.model.kernels import check_fp8_rollouts
 from megatron_grpo.model.sharded import ShardedModel
 from megatron_grpo.model.weights.local import LocalShards
@@ -31,6 +32,8 @@ def evaluate(job: Job, world: World, watchdog: Watchdog, console: TextIO, callba
     else:
         settings = config.model, config.parallel, job.architecture, world.device, config.rollout.temperature
         metrics = held_out_loss(source.held_out(), ShardedModel(weights.read, *settings), job, world)
+    for notice in kernel_trial.left_out_lines():
+        report.notice(notice)
     if world.rank == 0:
         line = json.dumps({"model": config.model.path, **metrics})
         with (config.output_dir / "eval.jsonl").open("a") as file:

@@ -77,11 +77,11 @@ class _MergedAttention(torch.autograd.Function):
         output = output.float() if len(calls) > _FEW_CALLS else output
         for call, result in zip(calls[1:], results, strict=True):
             rows = call.queries.rows
-            merged, log_sums[rows] = _merge(*call.queries.take(output, log_sums), *result)
+            merged, log_sums[rows] = merge_parts(*call.queries.take(output, log_sums), *result)
             if not isinstance(rows, slice):  # A slice was merged where it lies.
                 output[rows] = merged
         if sinks is not None:  # A sink is one more key, whose value is zero.
-            output, log_sums = _merge(output, log_sums, output.new_zeros(()), sinks.float())
+            output, log_sums = merge_parts(output, log_sums, output.new_zeros(()), sinks.float())
         ctx.save_for_backward(query, key, value, sinks, output := output.to(query.dtype), log_sums)
         ctx.calls, ctx.kernel = calls, kernel
         return output
@@ -100,11 +100,11 @@ class _MergedAttention(torch.autograd.Function):
             if len(ctx.calls) > _FEW_CALLS:
                 parts[0] = parts[0].float()
             totals = list(map(_add, totals, parts, (queries, keys, keys), (query, key, value)))
-        return *totals, None if sinks is None else _sink_gradient(grads[0], output, log_sums, sinks), None, None
+        return *totals, None if sinks is None else sink_gradient(grads[0], output, log_sums, sinks), None, None
 
 
 @fused
-def _merge(output: Tensor, log_sums: Tensor, part: Tensor, part_log_sums: Tensor) -> tuple[Tensor, Tensor]:
+def merge_parts(output: Tensor, log_sums: Tensor, part: Tensor, part_log_sums: Tensor) -> tuple[Tensor, Tensor]:
     """Attention over two sets of keys together, from each one's output and log-sum-exp. It overwrites `output`."""
     share = (part_log_sums - log_sums).sigmoid().unsqueeze(2)
     output.copy_(output.float().lerp(part.float(), share))
@@ -112,7 +112,7 @@ def _merge(output: Tensor, log_sums: Tensor, part: Tensor, part_log_sums: Tensor
 
 
 @fused
-def _sink_gradient(grad: Tensor, output: Tensor, log_sums: Tensor, sinks: Tensor) -> Tensor:
+def sink_gradient(grad: Tensor, output: Tensor, log_sums: Tensor, sinks: Tensor) -> Tensor:
     return -((sinks - log_sums).exp() * (grad.float() * output).sum(2)).sum(0)
 
 

@@ -132,15 +132,15 @@ class _Convolution(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, filters: Tensor) -> Tensor:
         ctx.save_for_backward(inputs, filters)
-        return _correlate(inputs, filters)
+        return correlate(inputs, filters)
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
-        return _convolution_gradients(grads[0], *ctx.saved_tensors)
+        return convolution_gradients(grads[0], *ctx.saved_tensors)
 
 
 @fused
-def _correlate(inputs: Tensor, filters: Tensor) -> Tensor:
+def correlate(inputs: Tensor, filters: Tensor) -> Tensor:
     rows, wide, filters = len(inputs) - len(filters) + 1, inputs.float(), filters.float()
     total = wide[:rows] * filters[0]
     for shift in range(1, len(filters)):
@@ -149,7 +149,7 @@ def _correlate(inputs: Tensor, filters: Tensor) -> Tensor:
 
 
 @fused
-def _convolution_gradients(grad: Tensor, inputs: Tensor, filters: Tensor) -> tuple[Tensor, Tensor]:
+def convolution_gradients(grad: Tensor, inputs: Tensor, filters: Tensor) -> tuple[Tensor, Tensor]:
     grad, wide, by_filters = grad.float(), inputs.float(), []
     by_inputs = torch.zeros_like(wide)
     for shift in range(len(filters)):

@@ -114,20 +114,20 @@ class SigmoidGate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, gate: Tensor) -> Tensor:
         ctx.save_for_backward(values, gate)
-        return _gated(values, gate)
+        return gated(values, gate)
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
-        return _gate_gradients(grads[0], *ctx.saved_tensors)
+        return gate_gradients(grads[0], *ctx.saved_tensors)
 
 
 @fused
-def _gated(values: Tensor, gate: Tensor) -> Tensor:
+def gated(values: Tensor, gate: Tensor) -> Tensor:
     return (values * gate.float().sigmoid()).to(values.dtype)
 
 
 @fused
-def _gate_gradients(grad: Tensor, values: Tensor, gate: Tensor) -> tuple[Tensor, Tensor]:
+def gate_gradients(grad: Tensor, values: Tensor, gate: Tensor) -> tuple[Tensor, Tensor]:
     opening = gate.float().sigmoid()
     by_values = grad * opening
     return by_values.to(values.dtype), (by_values * values * (1 - opening)).to(gate.dtype)

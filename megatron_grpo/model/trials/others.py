@@ -12,7 +12,7 @@ from torch import Tensor
 
 from megatron_grpo.compat.megatron import fused_adam, fused_norm
 from megatron_grpo.model import kernel_trial
-from megatron_grpo.model.layers import elementwise, logprobs, self_attention
+from megatron_grpo.model.layers import attention, delta_net, elementwise, logprobs, self_attention
 from megatron_grpo.model.layers.delta_rule import DeltaRule, chunked_delta_rule, fused_delta_rule
 from megatron_grpo.model.packing.row import Sequences
 from megatron_grpo.model.trials.harness import TOLERANCE, agrees, random_tensors
@@ -20,7 +20,7 @@ from megatron_grpo.model.trials.harness import TOLERANCE, agrees, random_tensors
 
 @functools.cache
 def compiler_works(dtype: torch.dtype) -> bool:
-    """The compiled norms, rotation, gate and blocks of logits, with their gradients.
+    """The compiled norms, rotation, gates, convolution, attention's merge and blocks of logits, with their gradients.
 
     They are compiled as one graph of fixed shapes, which takes the least time. The run's own graphs are made from
     its own tensors, as the compiler tunes a kernel for the sizes that it first sees.
@@ -45,6 +45,9 @@ def _fused_functions(values: Tensor, grad: Tensor, weight: Tensor, by_row: Tenso
     statistics = logprobs.block_statistics(values.clone(), columns, 0.7)
     normalizer, expected = statistics[:2].float()
     heads = values.view(2, 3, 4, 128), weight, weight, grad[:2].float().view(2, 1, 1, 128), 1e-5
+    output = values.view(6, 4, 128)
+    other = grad.view(6, 4, 128)
+    log_sums = by_row.view(6, 4)
     return [
         *self_attention.split_heads(*heads),
         *self_attention.head_gradients(*heads, *grad.view(2, 3, 4, 128).tensor_split([-2, -1], 2)),
@@ -54,6 +57,12 @@ def _fused_functions(values: Tensor, grad: Tensor, weight: Tensor, by_row: Tenso
         logprobs.block_gradient(values.clone(), columns, 0.7, normalizer, expected, by_row, by_row),
         fused_bias_swiglu.weighted_swiglu(values, by_row.unsqueeze(1)),
         *fused_bias_swiglu.weighted_swiglu_back(grad[:, :64], values, by_row.unsqueeze(1)),
+        elementwise.gated(values, grad),
+        *elementwise.gate_gradients(grad, values, grad.flip(0)),
+        *attention.merge_parts(output.clone(), log_sums, other, log_sums.flip(0)),
+        attention.sink_gradient(other, output, log_sums, weight[:4]),
+        delta_net.correlate(values, grad[:4]),
+        *delta_net.convolution_gradients(grad[3:], values, grad[:4]),
     ]
 
 

@@ -125,8 +125,8 @@ def _gpu_options(job: Job) -> Iterator[tuple[str, Any]]:
     yield "enable_sleep_mode", job.training and config.offloads(on_gpu=True)
     if expandable_segments_enabled_from_env():  # That all-reduce cannot share such memory, and calls exit().
         yield "disable_custom_all_reduce", True
-    # Some kernels pad the experts to whole blocks. vLLM then never sees a layer as complete, and holds every layer's
-    # new experts, unsharded, until the weight sync ends. Such experts get kernels that do not pad.
+    # Some kernels pad the experts to whole blocks, which takes memory that `plan` does not count. Such experts get
+    # kernels that do not pad.
     mixture = model.part(Experts)
     pieces = 1 if config.rollout.vllm_expert_parallel_size > 1 else config.rollout.vllm_tensor_parallel_size
     widths = (model.hidden, mixture.width // pieces) if mixture else ()

@@ -14,6 +14,7 @@ from megatron_grpo.config.schema import RunLength
 from megatron_grpo.launch.job import Job
 from megatron_grpo.launch.watchdog import Watchdog
 from megatron_grpo.metrics.reporter import Listener
+from megatron_grpo.model import kernel_trial
 from megatron_grpo.model.weights.update import WeightUpdate
 from megatron_grpo.parallel.bridge import Bridge
 from megatron_grpo.parallel.world import World
@@ -100,6 +101,8 @@ class EngineServer:
         self._finished = 0
         self._sync = WeightSync.from_trainer(job, world, bridge)
         self._source = ColocatedSource(job, world, watchdog, self)
+        for line in kernel_trial.left_out_lines():
+            self.notice(f"On the engines' devices: {line}")
         bridge.everyone.all_gather_object(self._source.length, RunLength | None)
 
     def notice(self, text: str) -> None:
