@@ -53,6 +53,8 @@ def test_the_engine_follows_each_family(name, ranks, tmp_path, tiny, models):
     split = {"parallel": {"tensor": ranks}, "rollout": {"vllm_tensor_parallel_size": ranks}}
     settings = live_settings(tmp_path, folder, model={"tokenizer": str(tiny)}, max_steps=4, **split)
     recurrent = name in ("qwen3_5", "qwen3_5_moe", "qwen3_next")
+    if name == "qwen3_5_moe":  # In bfloat16 some tokens would take other experts, which hides what the weights do.
+        settings = merged(settings, rollout={"routing_replay": True})
     assert_engine_follows(megatron_grpo.train(settings), 4, 0.05 if recurrent else 1e-3)
 
 
