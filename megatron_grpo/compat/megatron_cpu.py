@@ -46,6 +46,7 @@ class _Torch:
             manual_seed=lambda seed: None,
             get_rng_state=torch.get_rng_state,
             Stream=object,
+            current_stream=object,  # Version 0.19 asks for it before it sums the gradients.
         )
         self.zeros = _on_cpu(torch.zeros)
         self.tensor = _on_cpu(torch.tensor)
