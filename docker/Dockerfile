@@ -14,15 +14,14 @@ COPY docker/keep_base.py /opt/base/
 RUN python /opt/base/keep_base.py record torch transformer_engine apex
 
 # vLLM's wheel asks for PyPI's torch, but its kernels use only torch's stable ABI.
+# Its FlashAttention-3 has no backward pass, so training takes PyTorch's build, which uses that ABI too.
 RUN pip install --no-deps vllm==0.32.0 \
+    && pip install --no-deps --index-url https://download.pytorch.org/whl/cu130 flash-attn-3==3.0.0 \
     && python /opt/base/keep_base.py requirements vllm > /opt/base/vllm.txt \
     && pip install --requirement /opt/base/vllm.txt
 
 # Else each node would compile FlashInfer's kernels. This is `vllm download-kernels`, whose command line needs a GPU.
 RUN python -c "from vllm.entrypoints.cli import download_kernels as d; exit(d._download_flashinfer_kernels(False))"
-
-# FlashAttention-3, as PyTorch builds it against torch's stable ABI. The copy in vLLM's wheel has no backward pass.
-RUN pip install --no-deps --index-url https://download.pytorch.org/whl/cu130 flash-attn-3==3.0.0
 
 COPY . .
 # hadolint ignore=DL3013

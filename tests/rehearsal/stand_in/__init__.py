@@ -16,7 +16,7 @@ kernels' own rounding, determinism or speed, nor races between streams, nor NCCL
 
 | variable | meaning |
 |---|---|
-| `REHEARSE_WITHOUT` | libraries to do without: `transformer_engine`, `apex` or both |
+| `REHEARSE_WITHOUT` | libraries to do without: any of `transformer_engine`, `apex` and `flash_attn_3` |
 | `REHEARSE_WITH` | libraries to add: `deep_ep` |
 | `REHEARSE_CAPABILITY` | the compute capability that a CPU claims. Default: 9.0. MXFP8 needs 10.0 |
 | `REHEARSE_COMPILE` | if set, `torch.compile` also compiles on a CPU, which takes a C++ compiler and a minute |
