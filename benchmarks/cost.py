@@ -62,6 +62,8 @@ def read_job(folder: Path, gpus: int, settings: list[str]) -> tuple[Any, Any]:
         model, _ = read_models(config)
     except InputError as error:
         raise SystemExit(error) from None
+    if config.rollout.engine_devices or config.frozen_paths:
+        raise SystemExit("rollout.engine_devices, reference.path and teacher.path cannot be counted: leave them out")
     data, spare = divmod(gpus, config.parallel.model_ranks)
     if spare:
         raise SystemExit(f"the model's {config.parallel.model_ranks} ranks do not divide --gpus {gpus}")

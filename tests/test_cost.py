@@ -23,6 +23,7 @@ ENGINE = "--rollout.vllm_expert_parallel_size 8"
 CASES = {
     "dense": ("Qwen3-8B", DENSE),
     "dense in FP8": ("Qwen3-8B", f"{DENSE} --model.fp8 tensorwise"),
+    "dense with no optional library": ("Qwen3-8B", f"{DENSE} --without transformer_engine apex flash_attn_3"),
     "mixture": ("Qwen3-30B-A3B", f"{MIXTURE} {ENGINE}"),
     "mixture in FP8 with DeepEP": ("Qwen3-30B-A3B", f"{MIXTURE} {ENGINE} --model.fp8 blockwise --deep-ep"),
 }
@@ -31,6 +32,7 @@ COUNTS = ("launches", "tflop", "elementwise_gb", "collectives", "collective_gb",
 TRAINING_CEILINGS = {
     "dense": (461, 31.2, 22.2, 25, 1.67, 1, 8.0),
     "dense in FP8": (555, 31.2, 27.3, 33, 1.26, 1, 8.2),
+    "dense with no optional library": (506, 31.2, 26.8, 25, 1.67, 1, 8.1),
     "mixture": (668, 15.4, 18.2, 35, 1.56, 3, 4.2),
     "mixture in FP8 with DeepEP": (1210, 15.4, 21.5, 41, 1.46, 3, 4.3),
 }

@@ -11,6 +11,7 @@ import importlib
 import os
 import sys
 from pathlib import Path
+from typing import Any
 
 ROOT = Path(__file__).resolve().parents[2]
 SOURCES = ROOT / "build" / "sources"
@@ -34,6 +35,7 @@ def install(without: list[str], deep_ep: bool) -> None:
     importlib.import_module("stand_in.cuda").current_device = lambda: "meta"
     importlib.import_module("megatron_grpo.compat.megatron_cpu").hide_gpu_libraries()
     _do_without_autocast()
+    _show_hidden_reads()
 
 
 def _rewriter(rehearsal: type) -> type:
@@ -70,3 +72,18 @@ def _do_without_autocast() -> None:
     torch.get_autocast_dtype = lambda *_: torch.bfloat16
     torch.amp.autocast_mode.autocast = lambda *_, **__: contextlib.nullcontext()
     torch.amp.autocast = torch.amp.autocast_mode.autocast
+
+
+def _show_hidden_reads() -> None:
+    """`torch.tensor` reads each tensor in a list where no dispatch mode sees it. megatron's plain norm does that."""
+    import torch
+    from torch.utils._pytree import tree_map_only
+
+    make = torch.tensor
+
+    def tensor(data: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(data, list):
+            data = tree_map_only(torch.Tensor, torch.Tensor.item, data)
+        return make(data, *args, **kwargs)
+
+    torch.tensor = tensor
