@@ -17,6 +17,7 @@ class DecodeStep:
         self._model = model
         self._tensor = rollout.vllm_tensor_parallel_size
         self._expert = rollout.vllm_expert_parallel_size
+        self._replicas = rollout.lockstep_replicas
         self._fp8 = rollout.fp8
         self._deep_ep = deep_ep
 
@@ -61,10 +62,9 @@ class DecodeStep:
     def _experts(self, part: Experts, batch: int) -> float:
         hidden = self._model.hidden
         seconds = self._mlp(part.shared_width, batch) if part.shared_width else 0.0
-        replicas = max(1, self._expert // self._tensor)
         tensor = self._tensor if self._expert == 1 else 1
-        if replicas > 1:
+        if self._replicas > 1:
             seconds += h100.decode_dispatch_seconds(batch / self._tensor, hidden, self._expert, self._deep_ep)
-        tokens = batch * replicas * part.per_token // 8
+        tokens = batch * self._replicas * part.per_token // 8
         shape = (hidden, part.width, part.count, tensor, self._expert)
         return seconds + h100.decode_experts_seconds(tokens, shape, self._fp8)

@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
-from megatron.core import parallel_state, tensor_parallel
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from costs import kernels
@@ -21,6 +20,7 @@ from megatron_grpo.config import Config
 from megatron_grpo.launch.job import Job
 from megatron_grpo.model import kernel_trial, optimizer, sharded
 from megatron_grpo.model.families import Architecture
+from megatron_grpo.parallel.groups import init_model_parallel
 from megatron_grpo.parallel.world import World
 from megatron_grpo.rollout.engine.sync import WeightSync
 from megatron_grpo.rollout.records import Batch, Completion, Group
@@ -118,13 +118,4 @@ def _join_fake_group(config: Config, rank: int) -> None:
     parallel = config.parallel
     dist.init_process_group("cpu:fake,meta:fake", store=FakeStore(), rank=rank, world_size=parallel.ranks)
     dist.all_gather_object = all_gather_object
-    parallel_state.initialize_model_parallel(
-        tensor_model_parallel_size=parallel.tensor,
-        pipeline_model_parallel_size=parallel.pipeline,
-        virtual_pipeline_model_parallel_size=parallel.interleaving,
-        context_parallel_size=parallel.context,
-        expert_model_parallel_size=parallel.expert,
-        expert_tensor_parallel_size=1,
-        create_gloo_process_groups=False,
-    )
-    tensor_parallel.model_parallel_cuda_manual_seed(config.seed)
+    init_model_parallel(parallel, config.seed, gloo_groups=False)

@@ -160,7 +160,7 @@ class DistributedExport:
             write_adapter(adapter, self._job.architecture, self._job.config.model.path, target)
 
     def _receive(self, wants: Sequence[Want], reader: SliceReader) -> list[WeightSlice]:
-        bucket_bytes = self._job.config.rollout.transfer_bucket_mib * 2**20
+        bucket_bytes = self._job.config.rollout.transfer_bucket_bytes
         transfer = Transfer(wants, self._layout, self._world.rank, self._world.size, bucket_bytes)
         return transfer.run(reader, dist.group.WORLD, self._world.device, to=torch.device("cpu"))
 

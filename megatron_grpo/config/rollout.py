@@ -183,6 +183,10 @@ class RolloutConfig(Section):
         return self.top_k or (_DEFAULT_MOST_KEPT if self.top_p < 1 or self.min_p else 0)
 
     @property
+    def transfer_bucket_bytes(self) -> float:
+        return self.transfer_bucket_mib * 2**20
+
+    @property
     def lockstep_replicas(self) -> int:
         """The replicas of an expert group, which make every forward pass together. 1 without expert parallelism."""
         return max(1, self.vllm_expert_parallel_size // self.vllm_tensor_parallel_size)

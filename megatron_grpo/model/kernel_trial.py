@@ -25,7 +25,7 @@ def passes_trial(name: str, optional: Computation, plain: Computation, tolerance
     All ranks must make the same trials in the same order. They then all take the same kernels.
     """
     _tried.add(name)
-    if name in _unwanted():
+    if name in unwanted():
         reason: str | None = f"{LEAVE_OUT} names it"
     else:
         with _same_random_state(), torch.enable_grad():
@@ -44,12 +44,13 @@ def left_out_lines() -> list[str]:
 def report() -> list[str]:
     """The trainer's start-up lines: those, and one for each name in `LEAVE_OUT` that matched no kernel."""
     lines = left_out_lines()
-    for name in sorted(_unwanted() - _tried - left_out.keys()):
+    for name in sorted(unwanted() - _tried - left_out.keys()):
         lines.append(f"{LEAVE_OUT} names {name!r}, which is none of this run's kernels: {', '.join(sorted(_tried))}")
     return lines
 
 
-def _unwanted() -> set[str]:
+def unwanted() -> set[str]:
+    """The kernels that `LEAVE_OUT` names."""
     return {name.strip() for name in os.environ.get(LEAVE_OUT, "").split(",")} - {""}
 
 

@@ -11,6 +11,7 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron_grpo.compat import megatron_cpu
 from megatron_grpo.compat.processor import keep_freed_memory, limit_kernel_cache, speed_up_float32_products
 from megatron_grpo.config import Config
+from megatron_grpo.config.model import ParallelConfig
 from megatron_grpo.errors import InputError
 from megatron_grpo.launch.layout import scoring_layout
 from megatron_grpo.launch.placement import Placement
@@ -31,21 +32,27 @@ def init_distributed(config: Config, placement: Placement) -> tuple[World, Bridg
     dist.init_process_group(backend, store=side, rank=rank, world_size=size, timeout=timeout)
     if trains or any(reward.model for reward in config.rewards):
         parallel = parallel if trains else scoring_layout(config)
-        parallel_state.initialize_model_parallel(
-            tensor_model_parallel_size=parallel.tensor,
-            pipeline_model_parallel_size=parallel.pipeline,
-            virtual_pipeline_model_parallel_size=parallel.interleaving,
-            context_parallel_size=parallel.context,
-            expert_model_parallel_size=parallel.expert,
-            expert_tensor_parallel_size=1,
-            distributed_timeout_minutes=parallel.timeout / 60,
-        )
-        torch.manual_seed(config.seed)
-        tensor_parallel.model_parallel_cuda_manual_seed(config.seed)
+        init_model_parallel(parallel, config.seed)
     world = World(rank, size, device, dist.new_group(backend="gloo", timeout=timeout), timeout)
     if trainers == placement.size:
         return world, None
     return world, Bridge(store, placement.rank, placement.size, trainers, device, timeout)
+
+
+def init_model_parallel(parallel: ParallelConfig, seed: int, gloo_groups: bool = True) -> None:
+    """Make megatron-core's process groups from torch's default one, and seed its generators."""
+    parallel_state.initialize_model_parallel(
+        tensor_model_parallel_size=parallel.tensor,
+        pipeline_model_parallel_size=parallel.pipeline,
+        virtual_pipeline_model_parallel_size=parallel.interleaving,
+        context_parallel_size=parallel.context,
+        expert_model_parallel_size=parallel.expert,
+        expert_tensor_parallel_size=1,
+        distributed_timeout_minutes=parallel.timeout / 60,
+        create_gloo_process_groups=gloo_groups,
+    )
+    torch.manual_seed(seed)
+    tensor_parallel.model_parallel_cuda_manual_seed(seed)
 
 
 def destroy_distributed() -> None:

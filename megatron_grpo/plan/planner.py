@@ -76,7 +76,7 @@ class Plan:
             return {"train": CUDA_RESERVE + stage.training_peak}
         engine = self.engine.memory
         awake = engine.total + self.reward_models
-        buckets = int(3 * config.rollout.transfer_bucket_mib * 2**20)
+        buckets = int(3 * config.rollout.transfer_bucket_bytes)
         if config.rollout.engine_devices:
             train = stage.training_peak
             sync = stage.weights + stage.state + buckets

@@ -135,7 +135,7 @@ class _Search:
         elif config.offloads(on_gpu=True):
             beside = max(stage.weights for stage in trainer.stages)
         else:
-            buckets = int(3 * config.rollout.transfer_bucket_mib * 2**20)
+            buckets = int(3 * config.rollout.transfer_bucket_bytes)
             beside = max(max(stage.training_peak, stage.weights + stage.state + buckets) for stage in trainer.stages)
         room = self._limit - CUDA_RESERVE - trainer.reward_models - beside
         return max(1, math.floor(100 * room / self._planner.device_bytes)) / 100

@@ -64,8 +64,7 @@ def _obstacles(job: Job) -> Iterator[str]:
     if config.rollout.fp8 and not config.model.fp8_emulate and config.model.fp8 != "blockwise":
         yield "they send FP8 only as model.fp8: blockwise scales it"
     trains_here = job.training and not config.rollout.engine_devices
-    unwanted = map(str.strip, os.environ.get(kernel_trial.LEAVE_OUT, "").split(","))
-    if trains_here and config.parallel.expert > _DEEP_EP_NODE and DEEP_EP not in unwanted:
+    if trains_here and config.parallel.expert > _DEEP_EP_NODE and DEEP_EP not in kernel_trial.unwanted():
         # NVSHMEM, on which both rest, has one group of ranks for the whole process.
         fix = f"To give it to the engine, set {kernel_trial.LEAVE_OUT}={DEEP_EP}"
         yield f"the trainer's experts span nodes too, and only one of the two can use DeepEP there. {fix}"

@@ -70,7 +70,7 @@ class WeightSync:
 
     @property
     def _bucket_bytes(self) -> float:
-        return self._job.config.rollout.transfer_bucket_mib * 2**20
+        return self._job.config.rollout.transfer_bucket_bytes
 
     @functools.cached_property
     def _tensors(self) -> list[TableTensor]:
