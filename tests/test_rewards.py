@@ -1,12 +1,19 @@
 """Built-in rewards, and users' functions in real worker processes."""
 
+import asyncio
 import contextlib
+import math
 import subprocess
 import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from decimal import Decimal
+from fractions import Fraction
 
+import numpy as np
+import pandas as pd
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import FUNCTIONS, ints, make_completion, make_config, read_lines
@@ -16,7 +23,7 @@ from megatron_grpo.config.data import DataConfig, DatasetConfig
 from megatron_grpo.data.row_store import read_rows
 from megatron_grpo.rewards import exact_match, format_reward, math_reward, regex_reward
 from megatron_grpo.rewards.answers import vote
-from megatron_grpo.rewards.calling import Request
+from megatron_grpo.rewards.calling import Request, RewardFunction
 from megatron_grpo.rewards.pool import RewardPool
 from megatron_grpo.rollout.records import Group
 from megatron_grpo.rollout.sources.metrics import RolloutMetrics
@@ -219,6 +226,44 @@ def test_a_high_failure_rate_stops_the_run():
 def test_a_wrong_result_names_the_function(value, message):
     with scorer("returns", value=value) as (score, _), pytest.raises(InputError, match=f"function returns .*{message}"):
         score("a", "b")
+
+
+def called_directly(result, count):
+    function = RewardFunction("r", f"{FUNCTIONS}:returns", {"value": result})
+    with asyncio.Runner() as runner:
+        return [score.value for score in function(Request({"prompt": "p"}, ["a"] * count, [[1]] * count, 0, 1), runner)]
+
+
+RESULT_FORMS = {
+    "one-element tensors": lambda: [torch.tensor([5.0]), torch.tensor([[-1]]), torch.tensor([math.nan])],
+    "scalar tensors": lambda: [torch.tensor(5.0, requires_grad=True), torch.tensor(True), None],
+    "a whole tensor": lambda: torch.tensor([5, math.nan, 0.5], dtype=torch.bfloat16),
+    "a column of logits": lambda: torch.tensor([[5.0], [1.0], [0.5]]),
+    "NumPy's scalars": lambda: [np.float16(0.5), np.True_, np.int8(-3)],
+    "an array": lambda: np.array([1, np.nan, 0.25]),
+    "an array with None": lambda: np.array([1, None, 0.25]),
+    "truth values": lambda: (True, False, math.nan),
+    "a generator": lambda: (n / 2 for n in range(3)),
+    "a dict's values": lambda: {"a": 1, "b": 2, "c": None}.values(),
+    "a pandas column": lambda: pd.Series([1, None, 3], index=[7, 8, 9]),
+    "exact numbers": lambda: [Decimal("0.5"), Fraction(1, 4), 2],
+}
+
+
+@pytest.mark.filterwarnings("ignore:Converting a tensor with requires_grad")
+@pytest.mark.parametrize("form", RESULT_FORMS.values(), ids=RESULT_FORMS)
+def test_a_result_has_the_values_that_torch_reads_from_it_as_in_trl(form):
+    expected = torch.tensor([math.nan if each is None else each for each in form()], dtype=torch.float32).tolist()
+    assert called_directly(form(), 3) == [None if math.isnan(each) else each for each in expected]
+
+
+def test_arrays_of_one_element_are_numbers_and_longer_ones_are_refused():
+    assert called_directly(np.array([[5.0], [np.nan]]), 2) == [5, None]
+    assert called_directly([{"score": torch.tensor([2.0])}], 1) == [2]
+    assert called_directly(torch.tensor([[3.0]]).squeeze(), 1) == [3]
+    for result in (torch.ones(2, 2), np.ones((2, 0)), torch.tensor(1.0), "10", {0: 1, 1: 0}, {0, 1}, [1j, 0]):
+        with pytest.raises(InputError, match="the reward function r returned"):
+            called_directly(result, 2)
 
 
 def test_a_required_parameter_takes_its_column_as_people_spell_it():

@@ -9,10 +9,10 @@ import math
 import numbers
 import pickle
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsFloat
 
 import numpy as np
 
@@ -87,11 +87,7 @@ class RewardFunction:
             (results,) = _awaited([self._call({f"{key}s": [one[key] for one in each] for key in each[0]})], runner)
         else:
             (results,) = _awaited([self._call(_trl_arguments(request, logged, columns))], runner)
-        results = results.tolist() if hasattr(results, "tolist") else results
-        if not isinstance(results, list | tuple):
-            raise self._misuse(f"returned {results!r:.80}, not a list with a result for each completion")
-        if len(results) != len(request.texts):
-            raise self._misuse(f"returned {len(results)} results for {len(request.texts)} completions")
+        results = self._one_for_each(results, len(request.texts))
         shared = {name: sum(values) / len(values) for name, values in logged.items()}
         rows = _logged_rows(columns, len(results))
         scores = zip(map(self._score, results), rows, strict=True)
@@ -106,27 +102,45 @@ class RewardFunction:
             raise self._misuse(f"cannot be called: {error}. On offer are {', '.join(offered)}") from None
         return self._function(**arguments)
 
+    def _one_for_each(self, results: Any, count: int) -> list[Any]:
+        """As in TRL, the results may come in any sequence: a list, a tensor, an array, a column or a generator."""
+        if count == 1 and getattr(results, "ndim", None) == 0:  # `squeeze()` leaves that of a batch of one.
+            return [results]
+        if isinstance(results, str | bytes | Mapping | Set) or not np.iterable(results):
+            raise self._misuse(f"returned {results!r:.80}, not a list with a result for each completion")
+        listed = list(results)
+        if len(listed) != count:
+            raise self._misuse(f"returned {len(listed)} results for {count} completions")
+        return listed
+
     def _score(self, result: Any) -> Score:
-        extras = {}
-        if isinstance(result, Mapping):
-            if "score" not in result:
-                raise self._misuse(f"returned a dict without 'score': {result!r:.80}")
-            others = {f"rewards/{self._name}/{key}": _scalar(value) for key, value in result.items() if key != "score"}
-            extras = {key: float(value) for key, value in others.items() if isinstance(value, numbers.Real)}
-            result = result["score"]
-        result = _scalar(result)
-        if result is not None and (not isinstance(result, numbers.Real) or math.isinf(result)):
+        if not isinstance(result, Mapping):
+            return Score(self._reward(result))
+        if "score" not in result:
+            raise self._misuse(f"returned a dict without 'score': {result!r:.80}")
+        others = {f"rewards/{self._name}/{key}": _scalar(value) for key, value in result.items() if key != "score"}
+        extras = {key: float(value) for key, value in others.items() if isinstance(value, numbers.Real)}
+        return Score(self._reward(result["score"]), extras)
+
+    def _reward(self, result: Any) -> float | None:
+        """One completion's result as a number. As in TRL, NaN is the same as None: the reward does not apply."""
+        value = _scalar(result)
+        if value is None:
+            return None
+        is_number = isinstance(value, SupportsFloat) and not hasattr(value, "__len__")
+        if not is_number or math.isinf(value):
             raise self._misuse(f"returned {result!r:.80}, but a reward is a finite number or None")
-        # As in TRL, NaN means "does not apply".
-        return Score(None if result is None or math.isnan(result) else float(result), extras)
+        return None if math.isnan(value) else float(value)
 
     def _misuse(self, problem: str) -> InputError:
         return InputError(f"the reward function {self._name} {problem}")
 
 
 def _scalar(value: Any) -> Any:
-    """NumPy's and torch's scalars as Python's."""
-    return value.item() if getattr(value, "ndim", None) == 0 else value
+    """A NumPy scalar, or an array or tensor of one element, as Python's value. Anything else stays as it is."""
+    if hasattr(value, "item") and hasattr(value, "shape") and math.prod(value.shape) == 1:
+        return value.item()
+    return value
 
 
 def _logged_rows(columns: dict[str, list[Any]], count: int) -> list[dict[str, Any]]:
