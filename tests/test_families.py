@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 import zoo
-from support import ROOT, live_settings, run_command, write_lines
+from support import ROOT, VOCAB, live_settings, run_command, write_lines
 from torch.utils.flop_counter import FlopCounterMode
 
 from megatron_grpo import InputError
@@ -83,6 +83,26 @@ def test_absent_fields_mean_what_they_do_in_transformers(tmp_path, tiny):
         short = read(tmp_path, fields)
         full = read(tmp_path, transformers.AutoConfig.from_pretrained(tmp_path).to_dict())
         assert (short, short.context, short.carried) == (full, full.context, full.carried), family
+
+
+@pytest.mark.parametrize("name", ["smollm3", "gemma3", "qwen3_5", "deepseek_v3"])
+@pytest.mark.parametrize("given", [{}, {"pad_token_id": None}, {"pad_token_id": 5}, {"pad_token_id": -2}], ids=str)
+def test_the_padding_row_is_that_of_transformers(name, given, tmp_path, models):
+    """Beside a vision tower, only the text config's id counts."""
+    fields = json.loads((models(name) / "config.json").read_text()) | {"pad_token_id": 9}
+    text = fields.get("text_config", fields)
+    del text["pad_token_id"]
+    text.update(given, vocab_size=130_000)
+    ours = read(tmp_path, fields)
+    auto = transformers.AutoModelForImageTextToText if ours.multimodal else transformers.AutoModelForCausalLM
+    with torch.device("meta"):
+        theirs = auto.from_config(transformers.AutoConfig.from_pretrained(tmp_path))
+    assert ours.padding_idx == theirs.get_input_embeddings().padding_idx
+
+
+def test_a_pad_id_outside_the_vocabulary_names_no_row(tmp_path, tiny):
+    assert changed(tmp_path, tiny, pad_token_id=VOCAB).padding_idx is None
+    assert changed(tmp_path, tiny, pad_token_id=-VOCAB - 1).padding_idx is None
 
 
 def test_a_sliding_window_is_never_ignored(tmp_path, tiny):

@@ -4,14 +4,16 @@ Adam's first update is -rate * g / (|g| + epsilon). With a huge epsilon that is 
 exported model shows the gradient that the optimizer got, after all reductions and resharding.
 """
 
+import json
 import re
+import shutil
 
 import oracle
 import pytest
 import torch
 import zoo
 from stacks import cases, on
-from support import random_groups, replay_settings, train_on_stack, training_steps, weights_of
+from support import VOCAB, random_groups, replay_settings, train_on_stack, training_steps, weights_of
 
 EPSILON, GAIN = 1e8, 16
 LAYOUTS = {
@@ -76,6 +78,25 @@ def compare_gradients(tmp_path, folder, groups, parallel, recompute="none", expe
 def test_gradients_are_those_of_transformers(layout, tmp_path, request):
     model, parallel, recompute = LAYOUTS[layout]
     compare_gradients(tmp_path, request.getfixturevalue(model), random_groups(1, 5, 4), parallel, recompute)
+
+
+@cases(
+    "model, pad_id, parallel",
+    [
+        ("cpu", "tiny", 7, {"pipeline": 2}),
+        ("te-image", "untied", -1, {"tensor": 2, "sequence": True}),
+    ],
+)
+def test_the_pad_tokens_row_gets_no_gradient_from_the_look_up(model, pad_id, parallel, tmp_path, request):
+    folder = shutil.copytree(request.getfixturevalue(model), tmp_path / "model")
+    fields = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(fields | {"pad_token_id": pad_id}))
+    groups = random_groups(1, 3, 4)
+    for group in groups:
+        group["prompt_ids"][-1] = pad_id % VOCAB
+        for completion in group["completions"][::2]:
+            completion["token_ids"][len(completion["token_ids"]) // 2] = pad_id % VOCAB
+    compare_gradients(tmp_path, folder, groups, parallel)
 
 
 # Four tensor ranks outnumber the key-value heads. Three context ranks do not divide a delta net's heads.

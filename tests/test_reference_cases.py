@@ -83,3 +83,8 @@ def test_every_family(name, stack, tmp_path, shared):
 )
 def test_every_method(name, layout, tmp_path, shared):
     check(name, layout, tmp_path, "methods")
+
+
+@on("cpu")
+def test_a_sampled_pad_token_whose_embedding_is_zero(tmp_path, shared):
+    check("sampled-pad-token", "", tmp_path, "../inputs")

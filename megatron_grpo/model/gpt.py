@@ -40,6 +40,7 @@ class PackedGPT(GPTModel):
         )
         self._fuses_heads = fuses_heads(config, kernels)
         self.real_vocab = architecture.vocab
+        self._padding_idx = architecture.padding_idx
         self.head: Tensor | None = None
         """[h] A reward model's output layer, in float32. Its logit then stands in place of each score."""
         # Gemma rounds this factor to the weights' type.
@@ -69,11 +70,7 @@ class PackedGPT(GPTModel):
         return Scores._make(self._join_context(values, pack) for values in scores)
 
     def hidden_states(self, pack: Pack) -> Tensor:
-        embedded = self.embedding(pack.token_ids.unsqueeze(0), None) if self.pre_process else None
-        if embedded is not None and self._embedding_scale:
-            embedded = embedded * self._embedding_scale
-        if embedded is not None and torch.is_grad_enabled():
-            embedded.requires_grad_()  # If it is frozen, activation checkpointing would skip the backward pass.
+        embedded = self._embed(pack.token_ids) if self.pre_process else None
         rotations, dtype = {}, self.config.params_dtype
         for rope, (frequencies, factor) in self._frequencies.items():
             frequencies = frequencies.to(pack.positions.device)
@@ -85,6 +82,23 @@ class PackedGPT(GPTModel):
                 return self.decoder(embedded, None, rotary_pos_emb=whole, packed_seq_params=pack.segments)
             rotations[rope] = (angles.cos() * factor).to(dtype), (angles.sin() * factor).to(dtype)
         return self.decoder(embedded, None, packed_seq_params=replace(pack.segments, rotations=rotations))
+
+    def _embed(self, token_ids: Tensor) -> Tensor:
+        """[tokens] -> [tokens, 1, h]. With sequence parallelism, the result has only this tensor rank's tokens."""
+        embedded = self.embedding(token_ids.unsqueeze(0), None)
+        if embedded.requires_grad and self._padding_idx is not None:
+            # megatron-core's embedding has no `padding_idx`. That row is often zero, and the first norm then multiplies
+            # its gradient by 1 / sqrt(epsilon), so that clipping would wipe out the rest of the update.
+            if self.config.sequence_parallel:
+                group = self.pg_collection.tp
+                token_ids = token_ids.chunk(group.size())[group.rank()]
+            is_pad = (token_ids == self._padding_idx).view(-1, 1, 1)
+            embedded.register_hook(lambda gradient: gradient.masked_fill(is_pad, 0))
+        if self._embedding_scale:
+            embedded = embedded * self._embedding_scale
+        if torch.is_grad_enabled():
+            embedded.requires_grad_()  # If it is frozen, activation checkpointing would skip the backward pass.
+        return embedded
 
     def output_weight(self) -> Tensor:
         tied = self.share_embeddings_and_output_weights

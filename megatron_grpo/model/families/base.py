@@ -70,6 +70,8 @@ class Architecture(abc.ABC):
     # These do not change what the weights compute.
     context: int = field(compare=False)
     stop_ids: tuple[int, ...] = field(compare=False)
+    padding_idx: int | None = field(compare=False)
+    """The embedding's row that gets no gradient from the look-up. A tied output layer still trains it."""
     carried: tuple[str, ...] = field(compare=False)
     """How the names of the tensors begin that are not the language model's, and go to the export as they are."""
     multimodal: bool = field(compare=False)
@@ -107,6 +109,7 @@ class Architecture(abc.ABC):
             norm_epsilon=fields["rms_norm_eps"],
             tied=fields["tie_word_embeddings"],
             context=fields["max_position_embeddings"],
+            padding_idx=_padding_idx(fields),
             carried=cls.carries(fields),
             **others,
         )
@@ -158,6 +161,15 @@ class Architecture(abc.ABC):
         for attention, _ in self.layout:
             flops[attention.window] += attention.pair_flops
         return flops
+
+
+def _padding_idx(fields: Fields) -> int | None:
+    """As in `torch.nn.Embedding`, a negative id counts from the end. One outside the vocabulary names no row."""
+    pad_id = fields.get("pad_token_id")
+    vocab = fields["vocab_size"]
+    if isinstance(pad_id, int) and -vocab <= pad_id < vocab:
+        return pad_id % vocab
+    return None
 
 
 def layer_type(fields: Fields, layer: int, default: str, *supported: str) -> str:

@@ -14,6 +14,7 @@ class Gemma3(Llama, model_type=("gemma3", "gemma3_text")):
     defaults |= {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "query_pre_attn_scalar": 256}
     defaults |= {"max_position_embeddings": 131072, "rms_norm_eps": 1e-6, "tie_word_embeddings": True}
     defaults |= {"sliding_window": 4096, "sliding_window_pattern": 6, "rope_theta": 1e6, "rope_local_base_freq": 1e4}
+    defaults |= {"pad_token_id": 0}
     fixed = without(Llama.fixed, "hidden_act")
     fixed |= {"hidden_activation": "gelu_pytorch_tanh", "use_bidirectional_attention": False}
     causal_lm = "Gemma3ForCausalLM"

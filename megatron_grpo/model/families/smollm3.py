@@ -9,7 +9,7 @@ from megatron_grpo.model.families.parts.attention import Attention
 
 class SmolLM3(Llama, model_type="smollm3"):
     defaults = Llama.defaults | {"max_position_embeddings": 32768, "num_key_value_heads": 4, "rope_theta": 2e6}
-    defaults |= {"tie_word_embeddings": True, "no_rope_layer_interval": 4}
+    defaults |= {"tie_word_embeddings": True, "no_rope_layer_interval": 4, "pad_token_id": 128004}
 
     @classmethod
     def attention(cls, fields: Fields, layer: int) -> Attention:
