@@ -194,7 +194,7 @@ def test_a_setting_without_effect_is_named_with_what_it_needs(words, needed):
     ("words", "remedy", "warning"),
     [
         ("--loss.loss_type dpo --rollout.temperature 0.7", "--rollout.temperature 1", "divides logits by 0.7"),
-        ("--loss.loss_type cispo", "--loss.epsilon_high 5", "caps each token's weight at 0.2"),
+        ("--loss.loss_type cispo --loss.epsilon_high 0.2", "--loss.epsilon_high 5", "caps each token's weight at 0.2"),
         ("--advantage.function a:b --advantage.estimator median", "--advantage.estimator mean", "advantage.estimator"),
     ],
 )
@@ -283,3 +283,50 @@ def test_yaml_beyond_the_limits_is_refused(text, message, tmp_path):
     (tmp_path / "c.yaml").write_text(text)
     with pytest.raises(InputError, match=message):
         load_config(tmp_path / "c.yaml")
+
+
+@pytest.mark.parametrize("text", ["[/INST]", "[END]", "[|endofturn|]", "[INST] Q", "{", "}", "---", "Q: #", ","])
+def test_text_on_the_command_line_stays_as_it_was_typed(text):
+    keys = ["rollout.stop", "wandb.name", "mlflow.tags.a", "rewards.0.kwargs.pattern", "rewards.0.name"]
+    words = [word for key in keys for word in (f"--{key}", text)]
+    config = load_config({"model": {"path": "m"}, "rewards": [{"function": "regex"}]}, words)
+    (reward,) = config.rewards
+    assert config.rollout.stop == [text]
+    assert {config.wandb.name, config.mlflow.tags["a"], reward.kwargs["pattern"], reward.name} == {text}
+
+
+@pytest.mark.parametrize(
+    ("key", "text", "value"),
+    [
+        ("rollout.stop", '["[/INST]"]', ["[/INST]"]),
+        ("rollout.stop", "[END, Q]", ["END", "Q"]),
+        ("rollout.stop", "[</answer>]", ["</answer>"]),
+        ("rollout.stop", "[]", []),
+        ("data.kwargs.a", "[1, b]", {"a": [1, "b"]}),
+        ("data.kwargs.a", "1e-3", {"a": 0.001}),
+        ("data.kwargs.a", "false", {"a": False}),
+        ("data.kwargs.a", "'7'", {"a": "7"}),
+        ("data.kwargs.a", "Score: 10 # if right", {"a": "Score: 10 # if right"}),
+        ("data.kwargs.a", "2025-01-31", {"a": "2025-01-31"}),
+    ],
+)
+def test_lists_and_arguments_on_the_command_line(key, text, value):
+    section, name, *_ = key.split(".")
+    assert getattr(getattr(load_config({"model": {"path": "m"}}, [f"--{key}", text]), section), name) == value
+
+
+def test_cispo_caps_weights_at_five_as_trl_does():
+    assert make_config(loss={"loss_type": "cispo"}).loss.upper_epsilon == 5
+    assert make_config(loss={"loss_type": "grpo", "epsilon": 0.1}).loss.upper_epsilon == 0.1
+
+
+@pytest.mark.parametrize(
+    ("name", "is_format"),
+    [
+        *((name, False) for name in ("information_recall", "Transformation", "formation_energy", "informative")),
+        *((name, True) for name in ("format", "soft_format_reward_func", "XMLFormatReward", "FORMAT-2", "formatting")),
+    ],
+)
+def test_only_the_word_format_makes_a_format_reward(name, is_format):
+    config = make_config(rewards=[{"function": f"a.py:{name}"}, {"function": "a.py:length", "weight": 0.5}])
+    assert config.deciding_rewards[0] == ("length" if is_format else name)

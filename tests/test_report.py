@@ -25,7 +25,7 @@ from test_completions import job, make_log, noise
 
 import megatron_grpo
 from megatron_grpo import cli
-from megatron_grpo.config.secrets import redacted
+from megatron_grpo.config.redaction import redacted
 from megatron_grpo.metrics.report import page
 from megatron_grpo.metrics.reporter import Reporter
 from megatron_grpo.rollout.records import CompletionLog, LoggedCompletion, Sample

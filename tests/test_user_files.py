@@ -9,7 +9,8 @@ from support import merged, random_groups, replay_settings, run_command
 import megatron_grpo
 from megatron_grpo import InputError
 from megatron_grpo.config import load_config
-from megatron_grpo.config.secrets import may_be_same, redacted
+from megatron_grpo.config.redaction import redacted
+from megatron_grpo.config.secrets import may_be_same
 from megatron_grpo.launch.job import prepare_job
 
 

@@ -15,7 +15,10 @@ INTRODUCTION = """# Settings
 
 Give settings in a YAML file, and override any with `--section.key VALUE`. Entries of a list go by
 number (`--rewards.0.weight 2`), and `null` unsets a key. Paths in a file are relative to that file,
-and paths on the command line to the working directory. `org/name` is a hub name unless that path exists."""
+and paths on the command line to the working directory. `org/name` is a hub name unless that path exists.
+
+On the command line, a list or a mapping is written as in YAML, and text stays as it is typed:
+`--rollout.stop '[/INST]'` is one stop string, and `--rollout.stop '["[/INST]", "\\n\\n"]'` is two."""
 
 
 def table(title: str, section: type[BaseModel]) -> str:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_grpo.config.locate import CARRIED_FILES, CONFIG_FILES, TOKENIZER_FILES, read_json
-from megatron_grpo.config.secrets import redacted
+from megatron_grpo.config.redaction import redacted
 from megatron_grpo.data.tokenizer import is_mislabelled, load_tokenizer, sentencepiece_config
 from megatron_grpo.launch.job import Job
 

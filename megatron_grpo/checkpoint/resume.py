@@ -13,6 +13,7 @@ import msgspec
 from megatron_grpo.checkpoint import disk, folder
 from megatron_grpo.config import Config
 from megatron_grpo.config.locate import TRACKER, iteration_name, read_json, tracked_checkpoint
+from megatron_grpo.config.redaction import redacted
 from megatron_grpo.config.rollout import RewardConfig
 from megatron_grpo.config.secrets import may_be_same, public_settings
 from megatron_grpo.errors import InputError
@@ -37,7 +38,7 @@ def saved_state(job: Job, step: int) -> SavedState:
     checkpoint = job.checkpoints / iteration_name(step)
     # A setting that the checkpoint's release did not have was at its default.
     before = dict(_flatten(public_settings(Config(model=job.config.model))))
-    before |= dict(_flatten(SavedState(checkpoint).get("origin", Origin).settings))
+    before |= dict(_flatten(redacted(SavedState(checkpoint).get("origin", Origin).settings)))
     before["rewards"] = [RewardConfig(name="").model_dump() | entry for entry in before["rewards"]]
     for key in ("data.sources", "eval.sources"):
         before[key] = [{"kwargs": {}} | entry for entry in before[key]]

@@ -12,9 +12,10 @@ from pydantic import BaseModel, ValidationError
 
 from megatron_grpo.config.advice import advice
 from megatron_grpo.config.data import names_function
+from megatron_grpo.config.overrides import override_pairs, override_value
+from megatron_grpo.config.redaction import redacted
 from megatron_grpo.config.schema import Config
-from megatron_grpo.config.secrets import redacted
-from megatron_grpo.config.yaml_text import parse_yaml, read_yaml
+from megatron_grpo.config.yaml_text import read_yaml
 from megatron_grpo.errors import InputError
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -33,11 +34,11 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: S
     settings = {key: value for key, value in settings.items() if value is not None or key not in Config.model_fields}
     settings.setdefault("output_dir", str(Config.model_fields["output_dir"].default.absolute()))
     settings.setdefault("model", {})
-    given = list(_pairs(overrides))
+    given = list(override_pairs(overrides))
     if any(key in _LENGTHS and text != "null" for key, text in given):
         settings = {key: value for key, value in settings.items() if key not in _LENGTHS}
     for key, text in given:
-        _assign(settings, key, _anchor(_parse_value(key, text), Path.cwd(), key))
+        _assign(settings, key, _anchor(override_value(key, text), Path.cwd(), key))
         _forget_choice(settings, key)
     settings = {key: value for key, value in settings.items() if value is not None or key not in _LENGTHS}
     if settings.keys() >= _LENGTHS:
@@ -49,7 +50,7 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: S
 
 
 def overridden_keys(overrides: Sequence[str]) -> set[str]:
-    return {key for key, _ in _pairs(overrides)}
+    return {key for key, _ in override_pairs(overrides)}
 
 
 def all_keys(section: type[BaseModel] = Config, prefix: str = "") -> Iterator[str]:
@@ -59,28 +60,6 @@ def all_keys(section: type[BaseModel] = Config, prefix: str = "") -> Iterator[st
         for kind in (field.annotation, *typing.get_args(field.annotation)):
             if typing.get_origin(kind) is None and isinstance(kind, type) and issubclass(kind, BaseModel):
                 yield from all_keys(kind, f"{prefix}{name}.")
-
-
-def _pairs(words: Sequence[str]) -> Iterator[tuple[str, str]]:
-    remaining = iter(words)
-    for word in remaining:
-        if not word.startswith("--"):
-            raise InputError(f"unexpected argument {word!r}: give settings as --section.key VALUE")
-        key, equals, value = word[2:].partition("=")
-        text = value if equals else next(remaining, None)
-        if text is None or (not equals and text.startswith("--")):
-            raise InputError(f"--{key} needs a value")
-        yield key, text
-
-
-def _parse_value(key: str, text: str) -> Any:
-    """Scalars stay text, for the schema to convert: YAML would turn a folder named 010 into 8."""
-    if text == "null":
-        return None
-    structured = text.startswith(("[", "{")) or "kwargs." in key
-    if key.endswith(("system_prompt", "chat_template", "separator")) or not structured:
-        return text
-    return parse_yaml(text, f"--{key}")
 
 
 def _assign(settings: dict[str, Any], key: str, value: Any) -> None:

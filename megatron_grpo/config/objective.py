@@ -83,7 +83,7 @@ class LossConfig(Section):
     epsilon: NonNegative = 0.2
     """The ratio is clipped below at 1 - `epsilon`."""
     epsilon_high: NonNegative | None = None
-    """The ratio is clipped above at 1 + this (for `cispo`, at this). Default: `epsilon`."""
+    """The ratio is clipped above at 1 + this (for `cispo`, at this). Default: `epsilon`, and 5 for `cispo`."""
     delta: Number | None = Field(default=None, gt=1)
     """Two-sided clip: an upper limit on the unclipped ratio."""
     dual_clip: Number | None = Field(default=None, gt=1)
@@ -150,7 +150,10 @@ class LossConfig(Section):
     @property
     def upper_epsilon(self) -> float:
         """`epsilon_high`, or its default."""
-        return self.epsilon if self.epsilon_high is None else self.epsilon_high
+        if self.epsilon_high is not None:
+            return self.epsilon_high
+        # CISPO caps the ratio itself and not its distance from 1, so `epsilon` would cap every token. 5 is TRL's.
+        return 5.0 if self.loss_type == "cispo" else self.epsilon
 
 
 class ReferenceConfig(Section):

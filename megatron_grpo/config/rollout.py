@@ -55,6 +55,8 @@ class WorkerSettings(NamedTuple):
     rewards: list[RewardConfig]
     scoring: ScoringConfig
     start_timeout: float
+    secrets: list[str]
+    """What their errors must not quote."""
 
 
 class McpServerConfig(Section):

@@ -1,6 +1,7 @@
 """A run's settings, section by section. Rules that span sections are in `rules`."""
 
 import math
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,12 +10,20 @@ from megatron_grpo.config.data import CompletionColumns, DataConfig, EvalConfig
 from megatron_grpo.config.logs import CompletionsConfig, MlflowConfig, SwanlabConfig, WandbConfig
 from megatron_grpo.config.model import LoraConfig, ModelConfig, ParallelConfig
 from megatron_grpo.config.objective import AdvantageConfig, GuardsConfig, LossConfig, ReferenceConfig, TeacherConfig
+from megatron_grpo.config.redaction import hidden_values
 from megatron_grpo.config.rollout import EnvironmentConfig, RewardConfig, RolloutConfig, ScoringConfig, WorkerSettings
 from megatron_grpo.config.sampling import SamplingConfig
 from megatron_grpo.config.training import CheckpointConfig, OptimizerConfig, ProfileConfig
 
 # vLLM's default on an H100 for `max_num_batched_tokens`.
 _ENGINE_STEP_TOKENS = 16384
+
+
+def _rewards_format(reward: RewardConfig) -> bool:
+    """Whether "format" is a word of its name or its function's, as in `soft_format` and `XMLFormatReward`."""
+    function_name = (reward.function or "").rpartition(":")[2]
+    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", f"{reward.name} {function_name}")
+    return any(word.lower() in ("format", "formats", "formatted", "formatting") for word in words)
 
 
 class RunLength(NamedTuple):
@@ -90,8 +99,7 @@ class Config(Section):
             return [self.eval.reward]
         if len(self.rewards) < 2 or self.scoring.pass_threshold != 1:  # Another threshold was chosen for the sum.
             return []
-        labelled = {each.name: f"{each.name} {(each.function or '').rpartition(':')[2]}" for each in self.rewards}
-        of_the_task = [each for each in self.rewards if each.weight > 0 and "format" not in labelled[each.name].lower()]
+        of_the_task = [each for each in self.rewards if each.weight > 0 and not _rewards_format(each)]
         return [each.name for each in sorted(of_the_task or self.rewards, key=lambda each: -each.weight)]
 
     @property
@@ -115,7 +123,12 @@ class Config(Section):
 
     @property
     def workers(self) -> WorkerSettings:
-        return WorkerSettings(self.rewards, self.scoring, self.parallel.timeout)
+        return WorkerSettings(self.rewards, self.scoring, self.parallel.timeout, self.secrets)
+
+    @property
+    def secrets(self) -> list[str]:
+        """The parts of these settings that no message may quote."""
+        return hidden_values(self.model_dump())
 
     @property
     def generates(self) -> bool:

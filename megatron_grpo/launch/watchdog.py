@@ -14,8 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NoReturn, TextIO
 
-from megatron_grpo.config.rollout import RewardConfig
-from megatron_grpo.config.secrets import scrubbed
+from megatron_grpo.config.redaction import scrubbed
 from megatron_grpo.errors import GRPOError, InputError
 from megatron_grpo.text import printable
 
@@ -39,11 +38,9 @@ def disk_full(logs: Path) -> str:
 class Watchdog:
     """Ends this rank when it fails, when another has, or when a guarded call hangs."""
 
-    def __init__(
-        self, logs: Path, rank: int, timeout: float, rewards: list[RewardConfig], errors: TextIO | None
-    ) -> None:
-        """Messages are cleared of the secrets in `rewards`. The job's first goes to `errors`, unless that is None."""
-        self._logs, self._rank, self._rewards, self._errors = logs, rank, rewards, errors
+    def __init__(self, logs: Path, rank: int, timeout: float, secrets: list[str], errors: TextIO | None) -> None:
+        """Messages are cleared of `secrets`. The job's first goes to `errors`, unless that is None."""
+        self._logs, self._rank, self._secrets, self._errors = logs, rank, secrets, errors
         self._timeout = timeout
         self._deadline: tuple[float, str] | None = None
         self._status = 1
@@ -69,13 +66,13 @@ class Watchdog:
         """Exit at once: an orderly shutdown would wait for ranks that are waiting for this one."""
         self._ending.acquire()
         try:
-            message = scrubbed(self._describe(error), self._rewards)
+            message = scrubbed(self._describe(error), self._secrets)
             if self._record(message):
                 if isinstance(error, InputError):
                     self._status = error.exit_status
                 if self._errors:
                     print(printable(f"error: {message}"), file=self._errors, flush=True)
-            print(scrubbed("".join(traceback.format_exception(error)), self._rewards), file=sys.stderr, flush=True)
+            print(scrubbed("".join(traceback.format_exception(error)), self._secrets), file=sys.stderr, flush=True)
         finally:
             os._exit(self._status)
 

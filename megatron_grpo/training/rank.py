@@ -21,7 +21,7 @@ def run_rank(job: Job, placement: Placement, show_errors: bool, launcher: Path |
     """`launcher` is the folder through which this rank reaches its launcher's callbacks."""
     with _output_to(rank_log(job.logs, placement.rank)) as (console, errors):
         watchdog = Watchdog(
-            job.logs, placement.rank, job.config.parallel.timeout, job.config.rewards, errors if show_errors else None
+            job.logs, placement.rank, job.config.parallel.timeout, job.config.secrets, errors if show_errors else None
         )
         try:
             prepare_rank(placement)

@@ -11,8 +11,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+from megatron_grpo.config.redaction import scrubbed
 from megatron_grpo.config.rollout import WorkerSettings
-from megatron_grpo.config.secrets import scrubbed
 from megatron_grpo.errors import InputError
 from megatron_grpo.launch.children import ChildProcesses
 from megatron_grpo.launch.placement import child_variables
@@ -84,7 +84,7 @@ class Worker:
             death, self._pid = self._death(), reply
             raise CallError(death)
         if status != "ok":
-            raise (InputError if status == "misuse" else CallError)(scrubbed(reply, self._settings.rewards))
+            raise (InputError if status == "misuse" else CallError)(scrubbed(reply, self._settings.secrets))
         return reply
 
     def _kill(self) -> None:

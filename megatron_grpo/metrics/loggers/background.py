@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Mapping
 
 from megatron_grpo.config import Config
-from megatron_grpo.config.secrets import scrubbed
+from megatron_grpo.config.redaction import scrubbed
 from megatron_grpo.errors import InputError
 from megatron_grpo.metrics.loggers.base import Logger
 from megatron_grpo.metrics.loggers.mlflow import MLflow
@@ -66,7 +66,7 @@ class Loggers:
         self._wait_for(lambda logger: None, "Training goes on, and its metrics follow if it does")
         for worker in self._workers:
             if worker.failure and not steps_done:
-                raise InputError(f"cannot log to {worker.kind.title}: {scrubbed(worker.failure, config.rewards)}")
+                raise InputError(f"cannot log to {worker.kind.title}: {scrubbed(worker.failure, config.secrets)}")
         self._drop_failed()
 
     def metrics(self, step: int, values: Mapping[str, float]) -> None:
@@ -94,7 +94,7 @@ class Loggers:
         for worker in [worker for worker in self._workers if worker.failure]:
             self._workers.remove(worker)
             worker.submit(None)
-            title, cause = worker.kind.title, scrubbed(worker.failure, self._config.rewards)
+            title, cause = worker.kind.title, scrubbed(worker.failure, self._config.secrets)
             self._notice(
                 f"warning: {title} failed, and gets no more of this job's metrics ({cause}). See metrics.jsonl"
             )

@@ -8,7 +8,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from megatron_grpo.config import Config
-from megatron_grpo.config.secrets import public_settings, redacted
+from megatron_grpo.config.redaction import redacted
+from megatron_grpo.config.secrets import public_settings
 from megatron_grpo.metrics.loggers.base import Logger, run_id
 from megatron_grpo.text import encodable
 

@@ -25,8 +25,8 @@ class WeightsAndBiases(Logger):
             resume="allow",
             dir=config.output_dir,
             config=public_settings(config),
-            # It would also send the command line and all output, either of which may hold a key.
-            settings=wandb.Settings(console="off", x_disable_meta=True, save_code=False),
+            # It would also send the command line, all output and the git remote's URL, any of which may hold a key.
+            settings=wandb.Settings(console="off", x_disable_meta=True, save_code=False, disable_git=True),
         )
         self._run.define_metric("*", step_metric="step")
 

@@ -5,7 +5,6 @@ import contextlib
 import json
 import math
 import os
-import shlex
 import shutil
 import threading
 from collections.abc import Callable
@@ -13,8 +12,8 @@ from concurrent.futures import Future
 from typing import Any
 
 from megatron_grpo.config.extras import import_extra
+from megatron_grpo.config.redaction import REDACTED, hidden_values, redacted, scrubbed
 from megatron_grpo.config.rollout import McpServerConfig
-from megatron_grpo.config.secrets import REDACTED, scrubbed
 from megatron_grpo.errors import InputError
 
 # The SDK starts a server in a session of its own, which the end of the worker's process group would not reach. So a
@@ -27,7 +26,7 @@ class McpTools:
 
     def __init__(self, settings: McpServerConfig) -> None:
         self._mcp, self._settings = import_extra("mcp", "mcp"), settings
-        self._name = scrubbed(f"the MCP server {settings.url or shlex.join(settings.command)}", [])
+        self._name = f"the MCP server {redacted(settings.url) or ' '.join(redacted(settings.command, 'command'))}"
         if settings.command and not shutil.which(settings.command[0]):
             raise InputError(f"{self._name} cannot start: there is no program {settings.command[0]}")
         for variable in filter(None, (*settings.variables, settings.key_variable)):
@@ -77,7 +76,7 @@ class McpTools:
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
         text, key = str(error) or type(error).__name__, _key(self._settings)
-        return scrubbed(text.replace(key, REDACTED) if key else text, [])
+        return scrubbed(text.replace(key, REDACTED) if key else text, hidden_values(self._settings.model_dump()))
 
 
 class _Connection:

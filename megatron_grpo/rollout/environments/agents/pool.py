@@ -5,8 +5,8 @@ import threading
 from concurrent.futures import Future
 from typing import Any
 
+from megatron_grpo.config.redaction import scrubbed
 from megatron_grpo.config.rollout import EnvironmentConfig, WorkerSettings
-from megatron_grpo.config.secrets import scrubbed
 from megatron_grpo.data.rows import Row
 from megatron_grpo.errors import InputError
 from megatron_grpo.rollout.environments.agents.endpoint import Endpoint
@@ -49,7 +49,7 @@ class AgentPool:
             self._orders.put((key, session, None))
 
     def note_failure(self, cause: str) -> None:
-        self.first_failure = self.first_failure or f"the agent failed: {scrubbed(cause, self._workers.rewards)}"
+        self.first_failure = self.first_failure or f"the agent failed: {scrubbed(cause, self._workers.secrets)}"
 
     def check(self, ending: Ending) -> None:
         """Raise for what would go wrong in every rollout."""
