@@ -173,7 +173,8 @@ def swap_ranks(of_experts):
             1,
             "first model.layers.2.self_attn.qkv_proj.weight",
         ),
-        (functools.partial(swap_ranks, False), 2, "embed_tokens got NaN"),
+        # Either rank may fail first, and the two do not finish their layers in the same order.
+        (functools.partial(swap_ranks, False), 2, "got NaN: either the model's weights have some, or this rank holds"),
         (functools.partial(swap_ranks, True), 2, "but vLLM's model.layers.0.mlp.experts holds units"),
     ],
     ids=["a part of a parameter is left out", "another rank's rows", "another rank's experts"],
