@@ -1,10 +1,16 @@
 """Tool calls in each family's format, through its published template."""
 
 import contextlib
+import enum
+import json
 from concurrent.futures import Future
+from typing import Any, Literal
 
 import published
+import pydantic
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from support import FUNCTIONS, make_completion, make_config
 from test_data import user
 
@@ -106,3 +112,115 @@ def test_other_text_is_no_call_and_a_broken_call_is_a_fault():
     assert [read_reply(text, TOOLS).calls for text in ('{"name": "Ada"}', "4", "[g(1)]")] == [[]] * 3
     for text in ("[TOOL_CALLS][{", "<tool_call>[1]</tool_call>", "[f(a=open('x'))]", "[f(1)]"):
         assert [bool(call.error) for call in read_reply(text, TOOLS).calls] == [True]
+
+
+class Point(pydantic.BaseModel):
+    x: int
+    next: "Point | None" = None
+
+
+class Level(enum.IntEnum):
+    LOW = 1
+
+
+def schemas_of(hint):
+    """A tool with one argument `a`, as pydantic and so most MCP servers describe it."""
+    parameters = pydantic.create_model("Arguments", a=(hint, ...)).model_json_schema()
+    return [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
+
+
+def xml_calls(text):
+    yield f"<tool_call>\n<function=f>\n<parameter=a>\n{text}\n</parameter>\n</function>\n</tool_call>"
+    yield f"<tool_call>f\n<arg_key>a</arg_key>\n<arg_value>{text}</arg_value>\n</tool_call>"
+
+
+ARGUMENTS = [
+    (list[str] | None, '["a", "b"]', ["a", "b"]),
+    (list[str] | None, "['a', \"it's\"]", ["a", "it's"]),
+    (list[str] | None, "None", None),
+    (list[int], "(1, 2)", [1, 2]),
+    (dict, "{'a': True, 'b': null}", {"a": True, "b": None}),
+    (Point, '{"x": 1}', {"x": 1}),
+    (Point | None, "{'x': 1}", {"x": 1}),
+    (Level, "1", 1),
+    (int | None, "3", 3),
+    (int, "'3'", 3),
+    (int, "3.0", 3),
+    (int, "007", 7),
+    (int, "1,000", "1,000"),
+    (int, "12 # of them", "12 # of them"),
+    (float | None, "-.5", -0.5),
+    (float, "1e999", "1e999"),
+    (bool | None, "False", False),
+    (bool, "0", False),
+    (int | str, "12", 12),
+    (int | str, "007", "007"),
+    (str | list[str], "12", "12"),
+    (str | list[str], "['a']", ["a"]),
+    (str | None, "12", "12"),
+    (str | None, "'a'", "'a'"),
+    (str | None, "null", None),
+    (str, "null", "null"),
+    (str, "['a']", "['a']"),
+    (Literal["1", 2], "1", "1"),
+    (Literal["1", 2], "2", 2),
+    (Literal["none", "all"] | None, "none", "none"),
+    (Literal["red", "blue"], "'red'", "red"),
+    (Any, "[1]", [1]),
+    (Any, "1", "1"),
+    (list, "[open('x')]", "[open('x')]"),
+    (list, "['\\ud83d']", "['\\ud83d']"),
+]
+
+
+@pytest.mark.parametrize(("hint", "text", "value"), ARGUMENTS)
+def test_an_xml_argument_gets_the_type_of_its_schema(hint, text, value):
+    for written in xml_calls(text):
+        (call,) = read_reply(written, schemas_of(hint)).calls
+        assert repr(call.arguments) == repr({"a": value})
+
+
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        {"properties": {"a": {"type": ["array", "null"]}}},
+        {"properties": {"a": {"oneOf": [{"type": "string"}, {"allOf": [{"items": {}}]}]}}},
+        {"$ref": "#/definitions/a~1b", "definitions": {"a/b": {"properties": {"a": {"type": "list"}}}}},
+        {"properties": {"b": {"anyOf": [{"type": "array"}]}, "a": {"$ref": "#/properties/b/anyOf/0"}}},
+        {"properties": {"a": {"anyOf": [{"$ref": "#/properties/a"}, {"$ref": "#/lost/x"}, {"type": "array"}]}}},
+        {"additionalProperties": {"type": "array"}},
+    ],
+)
+def test_each_way_to_declare_a_list_gives_one(parameters):
+    tools = [{"function": {"name": "f", "parameters": parameters}}]
+    for written in xml_calls("['x', 'y']"):
+        assert read_reply(written, tools).calls == [ToolCall("f", {"a": ["x", "y"]})]
+
+
+_LEAVES = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False)
+_WORDS = st.text("a1 '\"\\é\n[,#")
+_VALUES = st.recursive(_LEAVES | _WORDS, lambda inner: st.lists(inner) | st.dictionaries(_WORDS, inner), max_leaves=6)
+_NO_TEXT = schemas_of(list | dict | float | bool | None)
+
+
+@given(_VALUES.filter(lambda value: not isinstance(value, str)), st.sampled_from([repr, json.dumps]))
+def test_any_value_is_read_back_from_pythons_notation_and_from_json(value, spell):
+    (call,) = read_reply(next(xml_calls(spell(value))), _NO_TEXT).calls
+    assert repr(call.arguments["a"]) == repr(value)
+
+
+def test_arguments_get_their_types_behind_a_response_template_too(tmp_path):
+    theirs = published.save_tokenizer(tmp_path, "qwen3_coder")
+    calls = {
+        "open_pattern": r"<tool_call>\s*<function=(?P<name>\w+)>",
+        "close": "</tool_call>",
+        "repeats": True,
+        "content": "xml-inline",
+        "content_args": {"tag_pattern": r"<parameter=(?P<key>\w+)>\n(?P<value>.*?)\n</parameter>"},
+        "transform": {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}},
+    }
+    theirs.response_template = {"start_anchor": "<|im_start|>assistant\n", "fields": {"tool_calls": calls}}
+    theirs.save_pretrained(tmp_path)
+    ours = load_tokenizer(tmp_path, {"tools": schemas_of(Point)})
+    ids = [*ours.encode_rendered(next(xml_calls("{'x': 1}"))), ours.end_id]
+    assert ours.read_reply(ids, user("Go.")).calls == [ToolCall("f", {"a": {"x": 1}})]

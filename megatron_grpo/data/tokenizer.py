@@ -11,7 +11,7 @@ from typing import Any
 from megatron_grpo.config.locate import read_json
 from megatron_grpo.data.messages import Message, is_prefilled, text_of
 from megatron_grpo.data.template import ChatTemplate
-from megatron_grpo.data.tool_calls import Reply, read_call, read_reply
+from megatron_grpo.data.tool_calls import Reply, read_call, read_reply, with_types
 from megatron_grpo.errors import InputError
 
 Prompt = str | list[Message]
@@ -28,7 +28,12 @@ class Tokenizer(abc.ABC):
 
     def with_tools(self, tools: list[dict[str, Any]]) -> "Tokenizer":
         """The same tokenizer, whose template shows these tools' schemas."""
-        Tokenizer.__init__(other := copy.copy(self), self._variables | {"tools": tools})
+        return self.with_variables({"tools": tools})
+
+    def with_variables(self, variables: dict[str, Any]) -> "Tokenizer":
+        """The same tokenizer, whose template also gets these variables."""
+        other = copy.copy(self)
+        Tokenizer.__init__(other, self._variables | variables)
         return other
 
     def encode(self, prompt: Prompt) -> list[int]:
@@ -156,7 +161,7 @@ class _HuggingFace(Tokenizer):
         except ValueError:
             return Reply("", [read_call(None)])
         reasoning = f"<think>\n{thought}\n</think>\n\n" if (thought := message.get("reasoning_content")) else ""
-        calls = [read_call(call.get("function")) for call in message.get("tool_calls") or []]
+        calls = [with_types(read_call(call.get("function")), tools) for call in message.get("tool_calls") or []]
         return Reply(reasoning + text_of(message), calls)
 
     def _encode_text(self, text: str) -> list[int]:

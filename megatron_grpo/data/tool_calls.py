@@ -6,6 +6,8 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from megatron_grpo.data.tool_arguments import typed_arguments
+
 Schemas = Sequence[dict[str, Any]]
 _TAGGED = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
 _FUNCTION = re.compile(r"<function=([^<>]+)>(.*?)(?:</function>|\Z)", re.DOTALL)
@@ -69,6 +71,14 @@ def read_call(call: Any) -> ToolCall:
     return ToolCall("unknown", {}, "a tool call should be a JSON object with a name and arguments")
 
 
+def with_types(call: ToolCall, tools: Schemas) -> ToolCall:
+    """A call that transformers has parsed, which leaves values as text behind a `$ref` or in Python's quotes."""
+    for tool in tools:
+        if tool["function"]["name"] == call.name:
+            return call._replace(arguments=typed_arguments(call.arguments, tool["function"].get("parameters") or {}))
+    return call
+
+
 def _mistral(section: str) -> list[ToolCall]:
     """A JSON list, or in newer models a name and its arguments."""
     if named := _MISTRAL_NAMED.fullmatch(section):
@@ -93,8 +103,7 @@ def _glm(text: str, tools: dict[str, Any]) -> list[ToolCall]:
 
 
 def _arguments(pairs: list[tuple[str, str]], tool: dict[str, Any]) -> dict[str, Any]:
-    types = tool.get("parameters", {}).get("properties", {})
-    return {key: _typed(value, types.get(key, {})) for key, value in pairs}
+    return typed_arguments(dict(pairs), tool.get("parameters") or {})
 
 
 def _functions(text: str, tools: dict[str, Any]) -> list[ToolCall]:
@@ -104,13 +113,6 @@ def _functions(text: str, tools: dict[str, Any]) -> list[ToolCall]:
         arguments = _arguments(_PARAMETER.findall(body), tools.get(name, {}))
         calls.append(read_call({"name": name, "arguments": arguments or body.strip() or {}}))
     return calls
-
-
-def _typed(text: str, schema: dict[str, Any]) -> Any:
-    if schema.get("type", "string") == "string":
-        return text
-    value = _loaded({"True": "true", "False": "false"}.get(text, text))
-    return text if value is None and text not in ("null", "None") else value
 
 
 def _python_calls(text: str, tools: dict[str, Any]) -> list[ToolCall]:
