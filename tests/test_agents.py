@@ -119,7 +119,9 @@ def test_an_agent_that_fails_costs_only_its_own_rollout(tmp_path, tiny):
         }
         for one in groups
     ]
-    assert endings == [{(True, None, "stop")}] * 4 + [{(False, None, "length")}, {(False, 1, "stop")}]
+    assert endings == [{(True, None, "stop")}] * 4 + [{(True, None, "length")}, {(False, 1, "stop")}]
+    (step,) = training_steps(tmp_path / "run")
+    assert (step["rewards/failures"], step["rewards/overruns"], step["reward"]) == (8, 2, pytest.approx(1 / 6))
     programs = [int(path.name) for path in (tmp_path / "notes").iterdir()]
     assert len(programs) == 2 and not any(map(is_running, programs))
 

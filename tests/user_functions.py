@@ -80,6 +80,21 @@ def sometimes_raises(completion_ids):
     return [ids[0] % 5 for ids in completion_ids]
 
 
+def by_first_token(completion_ids):
+    """Right for a third of the first tokens, wrong for a third, and an error for the rest."""
+    if any(ids[0] % 3 == 0 for ids in completion_ids):
+        raise KeyError("no such thing")
+    return [1.0 if ids[0] % 3 == 1 else -1.0 for ids in completion_ids]
+
+
+def fails_by_kind(completions, kind):
+    if kind[0] == "old":
+        raise KeyError("an old cause")
+    if kind[0] == "new":
+        raise OSError("a new cause")
+    return [None if kind[0] == "none" else float(index % 2) for index in range(len(completions))]
+
+
 def rank_advantage(rewards, lengths):
     return rewards.argsort().argsort() / lengths
 

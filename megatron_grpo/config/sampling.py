@@ -15,7 +15,7 @@ class SamplingConfig(Section):
     on_exhausted: Literal["train", "skip", "error"] = "train"
     """At that bound: train on what there is, keep it for the next step, or save the model and stop."""
     max_empty_steps: Count = 10
-    """Stop after this many steps in a row that found no useful group."""
+    """Stop after this many steps in a row without any reward or, with `dynamic`, without a useful group."""
     max_staleness: Natural = 2
     """Most policy versions by which a trained token may lag. 0 is strictly on-policy."""
     lookahead: NonNegative | None = None

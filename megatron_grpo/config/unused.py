@@ -38,7 +38,7 @@ def _surprises(config: Config) -> Iterator[str]:
 def _needs(config: Config) -> Iterator[tuple[str, str, object]]:
     """Patterns of keys, what those need, and whether they have it."""
     sampling, advantage, loss, guards = config.sampling, config.advantage, config.loss, config.guards
-    selection = "sampling.max_groups_per_step sampling.on_exhausted sampling.max_empty_steps sampling.lookahead"
+    selection = "sampling.max_groups_per_step sampling.on_exhausted sampling.lookahead"
     filtering = "sampling.*_pass_rate sampling.filter_function sampling.*_generations sampling.buffer_* sampling.*skip*"
     yield f"{selection} {filtering}", "sampling.dynamic: true", sampling.dynamic
     yield "sampling.buffer_*", "sampling.buffer_size", sampling.buffer_size

@@ -1,4 +1,8 @@
-"""From rewards to advantages. NaN marks a completion without a reward: it is in no baseline, and gets 0."""
+"""From rewards to advantages.
+
+NaN marks a completion to which no reward applies: it is in no baseline, and gets 0. A completion that failed gets its
+group's lowest reward instead, since an advantage of 0 would put it ahead of a wrong answer.
+"""
 
 import itertools
 from collections.abc import Sequence
@@ -28,14 +32,15 @@ def completion_advantages(
     summaries: Sequence[GroupSummary], settings: AdvantageConfig, reward_weights: dict[str, float], max_length: int
 ) -> list[Array]:
     """[completions] for each group: the advantages or, where steps have values, the shaped rewards."""
-    tables = [_reward_table(summary, settings, list(reward_weights), max_length) for summary in summaries]
-    weights = np.array([*reward_weights.values(), 1.0])
     if settings.multi_objective_aggregation == "normalize_then_sum":
-        tables = [np.stack([_standardised(column, settings) for column in table.T], axis=1) for table in tables]
-    rewards = [np.where(np.isnan(table).all(1), np.nan, np.nansum(table * weights, axis=1)) for table in tables]
+        rewards = [_normalised_sums(each.completions, settings, reward_weights, max_length) for each in summaries]
+    else:
+        rewards = [shaped_rewards(each.completions, settings, reward_weights, max_length) for each in summaries]
     batch = np.concatenate(rewards)
     if settings.continuations:
-        advantages = rewards
+        # Continuations may have scored lower than the whole group. A failure must not end above them.
+        stored = [np.array([each.failure_reward for each in group.completions], np.float64) for group in summaries]
+        advantages = [np.fmin(*pair) for pair in zip(rewards, stored, strict=True)]
     elif settings.function:
         advantages = [_custom(settings.function, *pair) for pair in zip(rewards, summaries, strict=True)]
     elif settings.multi_objective_aggregation == "normalize_then_sum":
@@ -61,11 +66,56 @@ def token_advantages(advantage: float, length: int, settings: AdvantageConfig) -
     return np.full(length, advantage) if decay == 1 else advantage * decay ** np.arange(length - 1.0, -1, -1)
 
 
-def _reward_table(summary: GroupSummary, settings: AdvantageConfig, names: list[str], max_length: int) -> Array:
-    """[completions, names + 1] Each of these rewards, and in the last column length shaping."""
-    table = np.array([[each.rewards[name] for name in names] for each in summary.completions], dtype=np.float64)
-    shaping = np.array([-length_penalty(each, settings, max_length) for each in summary.completions])
-    return np.column_stack([table, np.where(np.isnan(table).all(1), np.nan, shaping)])
+def shaped_rewards(
+    completions: Sequence[CompletionSummary], settings: AdvantageConfig, weights: dict[str, float], max_length: int
+) -> Array:
+    """[completions] For completions of one prompt, the weighted sum of the rewards less the length penalty.
+
+    One that failed gets the lowest of these. It escapes no length penalty by failing: with its own penalty, the
+    lowest sum may come out lower still.
+    """
+    sums = _weighted_sums(_reward_table(completions, list(weights)), np.array(list(weights.values())))
+    penalties = np.array([length_penalty(each, settings, max_length) for each in completions])
+    shaped = sums - penalties
+    failed = np.array([each.failed for each in completions])
+    shaped[failed] = np.minimum(_lowest(shaped), _lowest(sums) - penalties[failed])
+    return shaped
+
+
+def _normalised_sums(
+    completions: Sequence[CompletionSummary], settings: AdvantageConfig, weights: dict[str, float], max_length: int
+) -> Array:
+    """[completions] The weighted sum of the rewards, each standardised in the group. Length shaping is one of them.
+
+    A completion that failed gets the group's worst of each, so it is last however they are scaled.
+    """
+    table = _reward_table(completions, list(weights))
+    failed = np.array([each.failed for each in completions])
+    for column, weight in enumerate(weights.values()):
+        sign = -1 if weight < 0 else 1
+        table[failed, column] = sign * _lowest(sign * table[:, column])
+
+    shaping = np.array([-length_penalty(each, settings, max_length) for each in completions], np.float64)
+    shaping[np.isnan(table).all(1)] = np.nan
+    shaping[failed] = np.minimum(shaping[failed], _lowest(shaping[~failed]))
+
+    standardised = np.stack([_standardised(column, settings) for column in (*table.T, shaping)], axis=1)
+    return _weighted_sums(standardised, np.array([*weights.values(), 1.0]))
+
+
+def _reward_table(completions: Sequence[CompletionSummary], names: list[str]) -> Array:
+    """[completions, names]"""
+    return np.array([[each.rewards[name] for name in names] for each in completions], dtype=np.float64)
+
+
+def _weighted_sums(table: Array, weights: Array) -> Array:
+    """[completions, rewards] -> [completions], over the rewards that apply."""
+    return np.where(np.isnan(table).all(1), np.nan, np.nansum(table * weights, axis=1))
+
+
+def _lowest(values: Array) -> float:
+    """The lowest value that is not NaN, or NaN if there is none."""
+    return float(np.fmin.reduce(values, initial=np.nan))
 
 
 def _standardised(values: Array, settings: AdvantageConfig) -> Array:
@@ -96,6 +146,9 @@ def _custom(spec: str, rewards: Array, summary: GroupSummary) -> Array:
         lengths = np.array([completion.length for completion in summary.completions])
         result = import_function(spec)(rewards=rewards[scored], lengths=lengths[scored])
         advantages[scored] = checked_numbers(result, int(scored.sum()), f"advantage.function {spec}")
+        # The function may break ties, or favour short completions.
+        failed = scored & np.array([completion.failed for completion in summary.completions])
+        advantages[failed] = np.minimum(advantages[failed], advantages[scored & ~failed].min())
     return advantages
 
 

@@ -16,9 +16,12 @@ class DPO(Objective):
     def select(self, completions: Mapping[int, CompletionSummary], advantages: np.ndarray) -> list[Unit]:
         """The chosen and then the rejected completion, or no pair if they would be equally good."""
         scored = [member for member, completion in completions.items() if is_scored(completion.rewards)]
-        if not scored or np.ptp(advantages[scored]) == 0:
+        if not scored:
             return []
-        return [{scored[advantages[scored].argmax()]: 1.0, scored[advantages[scored].argmin()]: -1.0}]
+        failed = [member for member, completion in completions.items() if completion.failed]
+        chosen = max(scored, key=advantages.__getitem__)
+        rejected = min(sorted(scored + failed), key=advantages.__getitem__)
+        return [{chosen: 1.0, rejected: -1.0}] if advantages[chosen] > advantages[rejected] else []
 
     def loss(self, update: Update, inputs: LossInputs, scores: Scores) -> tuple[Tensor, Metrics]:
         """-log sigmoid(beta x (the chosen log-ratio - the rejected one)), as a mean over pairs, with TRL's metrics."""

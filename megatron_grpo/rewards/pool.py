@@ -1,15 +1,17 @@
 """Score completions beside generation, in processes that can be killed."""
 
+import contextlib
 import threading
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from megatron_grpo.config.rollout import ScoringConfig, WorkerSettings
 from megatron_grpo.errors import GRPOError
 from megatron_grpo.rewards.calling import Request, RewardService, Score
+from megatron_grpo.rewards.causes import by_kind
 from megatron_grpo.workers.process import CallError, CallTimeoutError, Worker
 
 # The failure rate is judged on this many latest completions, once there are at least the fewer.
@@ -24,7 +26,21 @@ class Scored:
     rewards: dict[str, float | None] = field(default_factory=dict)
     extras: dict[str, float] = field(default_factory=dict)
     logged: dict[str, Any] = field(default_factory=dict)
-    failed: bool = False
+    cause: str | None = None
+    """If a reward failed on it, the message. All its `rewards` are then None."""
+    not_applicable: list[str] = field(default_factory=list)
+    """In that case, the rewards that themselves gave None."""
+
+    @property
+    def failed(self) -> bool:
+        return self.cause is not None
+
+
+class _Recent(NamedTuple):
+    """One of the latest completions."""
+
+    steps_done: int
+    cause: str | None
 
 
 class RewardPool:
@@ -40,9 +56,11 @@ class RewardPool:
         self._functions = [(each.name, each.function or supplied[each.name], each.kwargs) for each in functions]
         self._threads = ThreadPoolExecutor(settings.scoring.workers)
         self._workers: dict[int, Worker] = {}
-        self._recent: deque[bool] = deque(maxlen=_RECENT)
+        self._recent: deque[_Recent] = deque(maxlen=_RECENT)
         self._lock = threading.Lock()
+        self.names = [each.name for each in settings.rewards]
         self.first_failure: str | None = None
+        """The message of the first call that failed, even if its completions were then scored one by one."""
         try:
             self._threads.submit(self._worker).result()
         except BaseException:
@@ -67,53 +85,78 @@ class RewardPool:
 
     def _score(self, request: Request, classified: Classified) -> list[Scored]:
         results = [Scored() for _ in request.texts]
-        for name in (each.name for each in self._settings.rewards):
+        for name in self.names:
             given = classified.get(name)
             scores = self._take(name, given) if given else self._call_around_failures(name, request)
-            for index, result in enumerate(results):
-                result.failed |= index not in scores
-                result.rewards[name], extras, logged = scores.get(index, Score(None))
-                result.extras |= extras
-                result.logged |= logged
+            for result, score in zip(results, scores, strict=True):
+                if isinstance(score, str):
+                    result.cause = result.cause or score
+                    continue
+                result.rewards[name] = score.value
+                result.extras |= score.extras
+                result.logged |= score.logged
         for result in results:
-            if result.failed:  # The sum of the remaining rewards would pass for a low score.
-                result.rewards = dict.fromkeys(result.rewards)
-        with self._lock:
-            self._recent.extend(result.failed for result in results)
-            if len(self._recent) >= _ENOUGH:
-                check_failure_rate(sum(self._recent), len(self._recent), self._settings.scoring, self.first_failure)
+            if result.failed:  # The sum of the remaining rewards would pass for a score.
+                result.not_applicable = [name for name, value in result.rewards.items() if value is None]
+                result.rewards = dict.fromkeys(self.names)
+        self._check_recent(request.steps_done, results)
         return results
 
-    def _take(self, name: str, given: Sequence[float | str]) -> dict[int, Score]:
-        if reason := next((each for each in given if isinstance(each, str)), None):
-            self.first_failure = self.first_failure or f"the reward model {name} failed: {reason}"
-        return {index: Score(each) for index, each in enumerate(given) if not isinstance(each, str)}
+    def _check_recent(self, steps_done: int, results: list[Scored]) -> None:
+        """End the run without waiting for the step's end, which may be far off if every call times out."""
+        with self._lock:
+            self._recent.extend(_Recent(steps_done, result.cause) for result in results)
+            recent = list(self._recent)
+        if len(recent) < _ENOUGH or not any(result.failed for result in results):
+            return
+        # An earlier step's failures may have had another cause, which the run survived.
+        causes = by_kind((each.cause, 1) for each in recent if each.cause and each.steps_done == steps_done)
+        failed = sum(each.cause is not None for each in recent)
+        if causes:
+            check_failure_rate(failed, len(recent), self._settings.scoring, causes[0][0])
 
-    def _call_around_failures(self, name: str, request: Request) -> dict[int, Score]:
-        """If a call fails, find the completions that cause it one by one.
+    def _take(self, name: str, given: Sequence[float | str]) -> list[Score | str]:
+        return [f"the reward model {name} failed: {each}" if isinstance(each, str) else Score(each) for each in given]
+
+    def _call_around_failures(self, name: str, request: Request) -> list[Score | str]:
+        """Each completion's score, or why it has none. If a call fails, those that cause it are found one by one.
 
         The rest are then scored together again, as a function may compare them with each other. If together they
         fail again, or take too long, they keep the scores that they got alone.
         """
-        everyone = list(range(len(request.texts)))
-        scores, error = self._call(name, request, everyone)
-        if scores or len(everyone) == 1:
-            return scores
-        alone = {index: score for each in everyone for index, score in self._call(name, request, [each])[0].items()}
-        too_slow = len(alone) == len(everyone) and isinstance(error, CallTimeoutError)
-        return alone if too_slow or len(alone) < 2 else self._call(name, request, list(alone))[0] or alone
+        count = len(request.texts)
+        try:
+            return list(self._call(name, request))
+        except CallError as error:
+            if count == 1:
+                return [_cause(name, error)]
+            timed_out = isinstance(error, CallTimeoutError)
 
-    def _call(self, name: str, request: Request, indices: list[int]) -> tuple[dict[int, Score], CallError | None]:
-        timeout, part = self._settings.scoring.timeout, request.only(indices)
+        scores = [self._call_around_failures(name, request.only([index]))[0] for index in range(count)]
+        sound = [index for index, score in enumerate(scores) if isinstance(score, Score)]
+        too_slow_together = timed_out and len(sound) == count
+        if len(sound) > 1 and not too_slow_together:
+            with contextlib.suppress(CallError):
+                for index, score in zip(sound, self._call(name, request.only(sound)), strict=True):
+                    scores[index] = score
+        return scores
+
+    def _call(self, name: str, request: Request) -> list[Score]:
+        timeout = self._settings.scoring.timeout
         try:
             if name in self._models:
-                scores = _model_scores(self._models[name], part)
-            else:
-                scores = self._worker().call("score", name, part, timeout=timeout, setting="scoring.timeout")
-            return dict(zip(indices, scores, strict=True)), None
+                return _model_scores(self._models[name], request)
+            scores: list[Score] = self._worker().call(
+                "score", name, request, timeout=timeout, setting="scoring.timeout"
+            )
+            return scores
         except CallError as error:
-            self.first_failure = self.first_failure or f"the reward function {name} failed: {error}"
-            return {}, error
+            self.first_failure = self.first_failure or _cause(name, error)
+            raise
+
+
+def _cause(name: str, error: CallError) -> str:
+    return f"the reward function {name} failed: {error}"
 
 
 def _model_scores(model: Scorer, request: Request) -> list[Score]:
@@ -123,7 +166,7 @@ def _model_scores(model: Scorer, request: Request) -> list[Score]:
         raise CallError(f"{type(error).__name__}: {error}") from None
 
 
-def check_failure_rate(failed: int, total: int, settings: ScoringConfig, first_failure: str | None) -> None:
+def check_failure_rate(failed: int, total: int, settings: ScoringConfig, cause: str) -> None:
     if failed > settings.max_failure_rate * total:
         counts = f"{failed} of the last {total} completions could not be scored"
-        raise GRPOError(f"{counts}, which is above scoring.max_failure_rate. First, {first_failure}")
+        raise GRPOError(f"{counts}, which is above scoring.max_failure_rate. Most often, {cause}")

@@ -51,7 +51,9 @@ class RolloutFile:
     def read(self, offset: int) -> Group:
         with self._path.open("rb") as file:
             file.seek(offset)
-            return decode_json(file.readline(), type=Group)
+            group: Group = decode_json(file.readline(), type=Group)
+        group.settle_failures()
+        return group
 
 
 def _errors(group: Group, config: Config, model: Architecture) -> Iterator[str]:
@@ -85,7 +87,7 @@ def _errors(group: Group, config: Config, model: Architecture) -> Iterator[str]:
             yield f"completion {number} has a turn that follows nothing and has no tokens"
         valued = completion.values and completion.values[0][0] == 0
         scored = total_reward(completion.rewards, config.reward_weights) is not None
-        if config.advantage.continuations and scored and not valued:
+        if config.advantage.continuations and scored and not completion.failed and not valued:
             yield f"completion {number} needs values that begin at token 0, for this advantage.estimator"
         if len(completion.context(group.prompt_ids)) > model.context:
             yield f"completion {number} and its prompt exceed the model's context of {model.context}"

@@ -64,7 +64,13 @@ class Completion(TokenData, kw_only=True):
     rewards: Rewards
     """Empty until it is scored. None means that a reward does not apply."""
     failed: bool = False
-    """A reward function failed on it, so all its rewards are None."""
+    """A reward function, its agent or its environment failed. All its rewards are None, and it counts as wrong."""
+    overran: bool = False
+    """It failed because its agent gave up at the run's limits, which is the model's doing and no fault of the code."""
+    not_applicable: list[str] = []
+    """If it failed, the rewards that themselves gave None for it."""
+    failure_reward: float | None = None
+    """If it failed and has `values`, the shaped reward at which they end: the lowest that its prompt got."""
     extras: dict[str, float] = {}
     """Further metrics that reward functions reported."""
     turns: list[Turn] = []
@@ -124,6 +130,14 @@ class CompletionSummary(msgspec.Struct, array_like=True):
     extras: dict[str, float] = {}
     read: int = 0
     """Tokens that it read between its turns."""
+    overran: bool = False
+    not_applicable: list[str] = []
+    failure_reward: float | None = None
+
+    @property
+    def is_fault(self) -> bool:
+        """Whether it counts in `rewards/failures`, and toward `scoring.max_failure_rate`."""
+        return self.failed and not self.overran
 
 
 class GroupSummary(msgspec.Struct, array_like=True):
@@ -159,12 +173,33 @@ class Group(msgspec.Struct, omit_defaults=True):
         return self.version - completion.versions
 
     def summary(self) -> GroupSummary:
-        summaries = []
-        for each in self.completions:
-            lag, read = int(self.staleness(each).max(initial=0)), sum(len(turn.token_ids) for turn in each.turns)
-            fields = each.truncated, each.rewards, lag, each.failed, each.extras, read
-            summaries.append(CompletionSummary(len(each.token_ids), *fields))
+        summaries = [
+            CompletionSummary(
+                length=len(each.token_ids),
+                truncated=each.truncated,
+                rewards=each.rewards,
+                staleness=int(self.staleness(each).max(initial=0)),
+                failed=each.failed,
+                extras=each.extras,
+                read=sum(len(turn.token_ids) for turn in each.turns),
+                overran=each.overran,
+                not_applicable=each.not_applicable,
+                failure_reward=each.failure_reward,
+            )
+            for each in self.completions
+        ]
         return GroupSummary(len(self.prompt_ids), summaries)
+
+    def settle_failures(self) -> None:
+        """Make a stored group's failed completions what a live run makes them: without rewards, and with values.
+
+        One that was stored without values gets the value before the first token, which a group's completions share.
+        """
+        first_value = next((each.values[:1] for each in self.completions if each.values), [])
+        for completion in self.completions:
+            if completion.failed:
+                completion.rewards = dict.fromkeys(completion.rewards)
+                completion.values = completion.values or first_value
 
 
 class Sample(msgspec.Struct):
@@ -191,6 +226,7 @@ class LoggedCompletion(msgspec.Struct):
     """None in evaluation, and for a group that was not trained on."""
     extras: dict[str, Any] = {}
     """What reward functions gave to `log_extra`, by column. Each is a value that JSON can hold."""
+    failed: bool = False
 
 
 class CompletionLog(msgspec.Struct):
@@ -212,6 +248,8 @@ class Batch(msgspec.Struct):
     """For the mismatch check alone, on every rank: what each replica has just sampled from the current weights."""
     logged: list[LoggedCompletion] = []
     """On the first rank, the completions of its first groups as text. Training fills in their advantages."""
+    stop_reason: str | None = None
+    """Why the run must save and end with an error after this step."""
 
 
 def is_scored(rewards: Rewards) -> bool:

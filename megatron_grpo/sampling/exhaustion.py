@@ -42,6 +42,8 @@ def _diagnose(steps: Sequence[Mapping[str, float]]) -> str:
     extremes = {step.get(f"sampling/reward_{end}") for step in steps for end in ("min", "max")} - {None}
     if not extremes:
         return "No reward applied to any completion: check the reward functions and their columns."
+    if sum(step.get("sampling/groups_right_or_failed", 0) for step in steps) > total / 2:
+        return "In most groups every completion was right or failed. Give a wrong answer a reward, and not an error."
     if sum(step.get("sampling/groups_masked", 0) for step in steps) > total / 2:
         return "In most groups every completion was truncated and masked: raise rollout.max_completion_length."
     counts = f"Of {total} groups, {right} were all right and {wrong} all wrong"

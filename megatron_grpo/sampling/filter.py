@@ -37,7 +37,8 @@ class GroupFilter:
         if count < size:
             return Report(position, Verdict.PROMISING, size - count)
         values = self.values(group.completions)
-        pass_rate = statistics.fmean(map(self.passes, values))
+        right = sum(self.passes(reward) for reward in map(self._reward, group.completions) if reward is not None)
+        pass_rate = right / len(values)
         if not settings.min_pass_rate <= pass_rate <= settings.max_pass_rate or not self._user_keeps(group):
             return Report(position, Verdict.REJECTED)
         return Report(position, Verdict.USEFUL, priority=statistics.pstdev(values))
@@ -47,7 +48,7 @@ class GroupFilter:
 
     def values(self, completions: _Completions) -> list[float]:
         """The rewards that the filter reads, of the completions that have one."""
-        return [reward for reward in map(self._reward, completions) if reward is not None]
+        return [reward for reward in self._rewards(completions) if reward is not None]
 
     def uniform_verdict(self, values: list[float]) -> Verdict | None:
         """Why these rewards give no signal, or None if they differ."""
@@ -59,14 +60,23 @@ class GroupFilter:
         return Verdict.ALL_RIGHT if self.passes(values[0]) else Verdict.ALL_WRONG
 
     def is_masked(self, completions: _Completions) -> bool:
-        """Whether the loss would leave out, as truncated, every completion that has a reward."""
-        scored = [each for each in completions if is_scored(each.rewards)]
-        return self.masks_truncated and bool(scored) and all(each.truncated for each in scored)
+        """Whether the loss would leave out, as truncated, every completion that has a reward or has failed."""
+        trained = [each for each in completions if each.failed or is_scored(each.rewards)]
+        return self.masks_truncated and bool(trained) and all(each.truncated for each in trained)
 
     def useless_verdict(self, completions: _Completions) -> Verdict | None:
         """Why a group gives no gradient, or None if it gives one."""
+        if all(each.failed for each in completions):
+            return Verdict.ALL_WRONG
+        if self.is_right_or_failed(completions):  # The prompt is not solved, and must not be passed over as if it were.
+            return Verdict.REJECTED
         verdict = self.uniform_verdict(self.values(completions))
         return Verdict.REJECTED if verdict is None and self.is_masked(completions) else verdict
+
+    def is_right_or_failed(self, completions: _Completions) -> bool:
+        """Whether some completions have failed, and all others have the same right reward."""
+        some_failed = any(each.failed for each in completions)
+        return some_failed and self.uniform_verdict(self.values(completions)) is Verdict.ALL_RIGHT
 
     def check_reward_key(self, setting: str, name: str | None, completions: _Completions) -> bool:
         """Refuse a name that is neither a reward nor a key of one. Returns whether these completions could tell."""
@@ -76,6 +86,12 @@ class GroupFilter:
             raise InputError(f"{setting} is {name!r}, but the rewards are {', '.join([*self.weights, *sorted(keys)])}")
         return bool(scored)
 
+    def _rewards(self, completions: _Completions) -> list[float | None]:
+        """What the filter reads of each completion. As in training, one that failed has the lowest of the others."""
+        rewards = [self._reward(each) for each in completions]
+        lowest = min((reward for reward in rewards if reward is not None), default=None)
+        return [lowest if each.failed else reward for each, reward in zip(completions, rewards, strict=True)]
+
     def _reward(self, completion: Completion | CompletionSummary) -> float | None:
         """The reward before length shaping, which would let an all-wrong group pass on its lengths alone."""
         name = self.settings.filter_reward
@@ -84,7 +100,8 @@ class GroupFilter:
     def _user_keeps(self, group: Group) -> bool:
         if not (spec := self.settings.filter_function):
             return True
-        rewards, ids = list(map(self._reward, group.completions)), [c.token_ids.tolist() for c in group.completions]
+        rewards = self._rewards(group.completions)
+        ids = [each.token_ids.tolist() for each in group.completions]
         keep = import_function(spec)(rewards=rewards, completion_ids=ids, prompt_ids=group.prompt_ids.tolist())
         if keep not in (True, False):
             raise InputError(f"sampling.filter_function {spec} should return True or False, but returned {keep!r:.80}")

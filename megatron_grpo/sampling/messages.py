@@ -10,7 +10,7 @@ class Verdict(enum.IntEnum):
     ALL_RIGHT = 1
     ALL_WRONG = 2
     REJECTED = 3
-    """By the bounds on pass rate or the user's filter, or for want of two scored completions."""
+    """By the bounds on pass rate or the user's filter, for want of two scored completions, or as right or failed."""
     UNDECIDED = 4
     """Its rewards are equal so far, and it gets more completions."""
     PROMISING = 5

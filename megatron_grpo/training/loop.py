@@ -81,12 +81,13 @@ class Trainer:
 
         for step in checkpoints.steps(steps) if "stop" not in asked else ():
             with tracing(config.profile, config.output_dir, self._world, step):
-                metrics, updates = self._step(step)
+                metrics, updates, stop_reason = self._step(step)
             scores = self._evaluate(step) if step == steps or step % (config.eval.steps or steps) == 0 else {}
             metrics |= self._move_reference(step, metrics | scores)
             report.step(step, metrics)
             report.evaluation(step, scores)
-            failure, interruption = self._exhaustion.observe(step, metrics), checkpoints.interruption()
+            failure = stop_reason or self._exhaustion.observe(step, metrics)
+            interruption = checkpoints.interruption()
             due = checkpoints.due(scores, last=bool(step == steps or failure or interruption))
             asked = callbacks.ask(StepEvent(step, steps, metrics | scores, updates, due))
             if "evaluate" in asked and not scores and (scores := self._evaluate(step)):
@@ -111,8 +112,8 @@ class Trainer:
             raise GRPOError(f"{failure} The model so far is in {model}")
         return None
 
-    def _step(self, step: int) -> tuple[dict[str, float], list[dict[str, float]]]:
-        """Sync the weights, collect a batch, and train on it. Returns the step's metrics, and each update's."""
+    def _step(self, step: int) -> tuple[dict[str, float], list[dict[str, float]], str | None]:
+        """Sync the weights, collect a batch, and train. Returns its metrics, each update's, and any reason to stop."""
         timer, metrics, updates = PhaseTimer(), {"loss": 0.0, "grad_norm": 0.0}, list[dict[str, float]]()
         # A user's functions may draw random numbers. Seeded by the step, they draw the same after a resume.
         for set_seed in (random.seed, np.random.seed, torch.manual_seed):
@@ -129,7 +130,7 @@ class Trainer:
         self._check_mismatch(metrics.get("rollout/logprob_mismatch", 0.0))
         metrics = sampled | metrics | self._world.all_reduce(timer.metrics(), max)
         metrics |= {"epoch": step / per_epoch} if (per_epoch := self._length.steps_per_epoch) else {}
-        return metrics | speed_metrics(metrics, self._peak_flops), updates
+        return metrics | speed_metrics(metrics, self._peak_flops), updates, batch.stop_reason
 
     def _evaluate(self, steps_done: int) -> dict[str, float]:
         if not self._config.eval.datasets:

@@ -20,6 +20,7 @@ _FIXED = {
     "length": pa.int64(),
     "reward": pa.float64(),
     "advantage": pa.float64(),
+    "failed": pa.bool_(),
 }
 _RESERVED = ("rewards/", "extras/", "__")  # Arrow's readers have columns of their own, such as `__filename`.
 _TYPES = {type(None): pa.null(), bool: pa.bool_(), int: pa.int64(), float: pa.float64()}

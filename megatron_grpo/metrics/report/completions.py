@@ -112,5 +112,7 @@ def _completion(row: Mapping[str, Any]) -> ShownCompletion:
     names = ["reward", *(name for name in row if name.startswith("rewards/")), "advantage", "length"]
     scores = {printable(name): row[name] for name in names if row.get(name) is not None and math.isfinite(row[name])}
     shown = {*names, *GroupKey._fields, "prompt", "completion", "answer"}
+    if row.get("failed") is False:  # Only a failure is worth a note.
+        shown.add("failed")
     notes = {name: shortened(str(x), _LONGEST_NOTE) for name, x in row.items() if name not in shown and x is not None}
     return ShownCompletion(shortened(row["completion"], _LONGEST_TEXT), scores, notes)

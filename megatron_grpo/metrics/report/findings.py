@@ -27,7 +27,9 @@ def warnings(run: Record) -> Iterator[str]:
     if rejected := run.total("data/rejected_prompts"):
         yield f"{rejected:.0f} prompts were skipped, as the template rejects them. The run's output shows the first."
     if failures := run.total("rewards/failures"):
-        yield f"{failures:.0f} completions had no reward, because a function failed. The run's output shows the first."
+        yield f"{failures:.0f} completions counted as wrong, because a function failed. The run's output shows why."
+    if overruns := run.total("rewards/overruns"):
+        yield f"{overruns:.0f} rollouts counted as wrong, because the agent gave up at a limit on turns or tokens."
     if skipped := run.total("skipped_updates"):
         yield f"{skipped:.0f} updates were skipped, because their gradient was not finite."
 

@@ -11,6 +11,7 @@ import numpy as np
 from megatron_grpo.data.rows import Row
 from megatron_grpo.data.tokenizer import Tokenizer
 from megatron_grpo.rewards.calling import Request
+from megatron_grpo.rewards.causes import Tally, by_kind
 from megatron_grpo.rewards.pool import Classified, RewardPool, Scored
 from megatron_grpo.rollout.engine.request import Decoding, Generated
 from megatron_grpo.rollout.engine.vllm_engine import Engine
@@ -35,12 +36,6 @@ class RolloutResources:
     conversations: AnyConversations | None
     classify: Callable[[Sequence[Request]], list[Classified] | None] | None
     """The collective that runs the sharded reward models, if there are any."""
-
-    @property
-    def first_failure(self) -> str | None:
-        """The message of the first environment or reward function that failed on this rank."""
-        pools = (self.conversations.pool if self.conversations else None, self.rewards)
-        return next((pool.first_failure for pool in pools if pool and pool.first_failure), None)
 
     def opening(self, row: Row, completion: Completion) -> str:
         """The part of the model's last turn that it did not write."""
@@ -87,6 +82,8 @@ class Replica:
         self._scoring: dict[int, Future[list[Scored]]] = {}
         self._unclassified: dict[int, Request] = {}
         """Finished groups that wait for the sharded reward models, before their other rewards."""
+        self._causes: dict[Place, str] = {}
+        """Why completions failed. Tracebacks stay out of rollout files and checkpoints."""
         self._steps_done = self._version = 0
         self._tokens_reported = self._engine.tokens_written
         self._finished = 0
@@ -114,6 +111,7 @@ class Replica:
     def adopt(self, position: int, prompt: int, group: Group, steps_done: int) -> None:
         """Take a group from a checkpoint. Awaited scores are asked for again, and open conversations start again."""
         self.groups[position], self.rows[position], self._steps_done = group, self.task.rows[prompt], steps_done
+        group.settle_failures()
         for member, completion in enumerate(group.completions):
             if self.resources.multi_turn and not completion.finish_reason:
                 group.completions[member] = Completion.started()
@@ -213,12 +211,23 @@ class Replica:
 
     def await_scores(self, positions: Iterable[int]) -> None:
         for position in positions:
-            if future := self._scoring.pop(position, None):
-                for completion, result in zip(self._unscored(position), future.result(), strict=True):
-                    completion.rewards = dict.fromkeys(result.rewards) if completion.failed else result.rewards
-                    completion.failed |= result.failed
-                    completion.extras |= result.extras
-                    completion.logged = result.logged
+            future = self._scoring.pop(position, None)
+            if future is None:
+                continue
+            for (member, completion), result in zip(self._to_score(position).items(), future.result(), strict=True):
+                completion.rewards = result.rewards
+                completion.failed = result.failed
+                completion.not_applicable = result.not_applicable
+                completion.extras |= result.extras
+                completion.logged = result.logged
+                if result.cause:
+                    self._causes[position, member] = result.cause
+            self._close_failed_conversations(position)
+
+    def causes(self, positions: Iterable[int]) -> Tally:
+        """Why completions of these groups have failed."""
+        wanted = set(positions)
+        return by_kind((cause, 1) for (position, _), cause in self._causes.items() if position in wanted)
 
     def release(self, positions: Iterable[int]) -> None:
         for position in positions:
@@ -226,6 +235,7 @@ class Replica:
             group = self.groups.pop(position, None)
             for member in range(len(group.completions) if group else 0):
                 self._waiting.discard((position, member))
+                self._causes.pop((position, member), None)
                 if self._scheduler:
                     self._scheduler.drop((position, member))
 
@@ -302,16 +312,33 @@ class Replica:
         finished = all(each.finish_reason for each in self.groups[position].completions)
         if not (self._pool and finished and self._unscored(position)):
             return
-        if self.resources.classify:
+        if not self._to_score(position):
+            self._scoring[position] = Future()
+            self._scoring[position].set_result([])
+        elif self.resources.classify:
             self._unclassified[position] = self._request(position)
         else:
             self._scoring[position] = self._pool.submit(self._request(position))
 
-    def _unscored(self, position: int) -> list[Completion]:
-        return [completion for completion in self.groups[position].completions if not completion.rewards]
+    def _unscored(self, position: int) -> dict[int, Completion]:
+        """By their place in the group."""
+        return {member: each for member, each in enumerate(self.groups[position].completions) if not each.rewards}
+
+    def _to_score(self, position: int) -> dict[int, Completion]:
+        """Where the agent or the environment has failed, there is nothing for a reward function to judge."""
+        return {member: each for member, each in self._unscored(position).items() if not each.failed}
+
+    def _close_failed_conversations(self, position: int) -> None:
+        """Give None for every reward to the completions that scoring passed over, and note why they failed."""
+        assert self._pool
+        for member, completion in self._unscored(position).items():
+            completion.rewards = dict.fromkeys(self._pool.names)
+            cause = self._scheduler.cause((position, member)) if self._scheduler else None
+            if cause and not completion.overran:
+                self._causes[position, member] = cause
 
     def _request(self, position: int) -> Request:
-        completions = self._unscored(position)
+        completions = self._to_score(position).values()
         texts = [each.last_text(self._tokenizer.decode) for each in completions]
         ids = [each.token_ids.tolist() for each in completions]
         request = Request(self.rows[position], texts, ids, self._steps_done, self.task.max_steps)

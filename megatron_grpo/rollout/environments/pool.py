@@ -35,7 +35,8 @@ class EnvironmentPool:
         self._settings = settings
         arguments = workers, "the environment and its tools", EnvironmentService, settings
         self._lanes = [(ThreadPoolExecutor(1), Worker(*arguments)) for _ in range(settings.workers)]
-        self.first_failure: str | None = None
+        self.failures: dict[str, str] = {}
+        """By a conversation's key, why it has failed."""
         thread, worker = self._lanes[0]
         described = thread.submit(worker.call, "describe", timeout=workers.start_timeout, setting="parallel.timeout")
         self.schemas, gives_reward = described.result()
@@ -70,7 +71,7 @@ class EnvironmentPool:
         self._submit(key, lambda call: call("discard"))
 
     def give_up(self, key: str, cause: str) -> None:
-        self.first_failure = self.first_failure or f"the environment failed: {cause}"
+        self.failures[key] = f"the environment failed: {cause}"
         self.discard(key)
 
     def close(self) -> None:
@@ -89,7 +90,7 @@ class EnvironmentPool:
             try:
                 return action(call)
             except CallError as error:
-                self.first_failure = self.first_failure or f"the environment failed: {error}"
+                self.failures[key] = f"the environment failed: {error}"
                 with contextlib.suppress(CallError):
                     call("discard")
                 return Answer(failed=True)

@@ -52,7 +52,12 @@ class ConversationScheduler:
         next_turns, self._next_turns = self._next_turns, []
         return next_turns
 
+    def cause(self, place: Place) -> str | None:
+        """Why a conversation has failed."""
+        return self._conversations.pool.failures.get(self._key(place))
+
     def drop(self, place: Place) -> None:
+        self._conversations.pool.failures.pop(self._key(place), None)
         self._next_turns = [each for each in self._next_turns if each[:2] != place]
         self.awaited.pop(place, None)
         if self._scripts.pop(place, None):

@@ -16,13 +16,14 @@ from megatron_grpo.metrics.reporter import Listener
 from megatron_grpo.model.weights.update import WeightUpdate
 from megatron_grpo.parallel.world import World
 from megatron_grpo.rewards.answers import vote
-from megatron_grpo.rewards.pool import check_failure_rate
+from megatron_grpo.rewards.causes import Tally, by_kind
 from megatron_grpo.rollout.engine.coordinator import Coordinator, Times
 from megatron_grpo.rollout.engine.replica import Replica, Task
 from megatron_grpo.rollout.engine.request import Decoding, Generated
 from megatron_grpo.rollout.records import Batch, Completion, CompletionLog, Group, GroupSummary
 from megatron_grpo.rollout.sources.base import BatchSource
 from megatron_grpo.rollout.sources.eval_metrics import evaluation_metrics
+from megatron_grpo.rollout.sources.failures import FailureWatch
 from megatron_grpo.rollout.sources.metrics import RolloutMetrics
 from megatron_grpo.rollout.sources.partial_rollouts import PartialRollouts
 from megatron_grpo.rollout.sources.reward_models import ShardedRewardModels
@@ -37,6 +38,14 @@ _ROLLOUTS_WITHOUT_CALLS = 32
 _PROBE_COMPLETIONS, _PROBE_TOKENS = 8, 16
 
 
+class _RankResults(msgspec.Struct):
+    """What a rank tells the others once a batch or an evaluation is scored."""
+
+    summaries: dict[int, GroupSummary]
+    causes: Tally
+    first_failure: str | None
+
+
 class ColocatedSource(BatchSource):
     def __init__(self, job: Job, world: World, watchdog: Watchdog, report: Listener) -> None:
         config, rollout = job.config, job.config.rollout
@@ -46,7 +55,10 @@ class ColocatedSource(BatchSource):
         resources, prompts, self._held_out = set_up(job, world, coordinator, watchdog, report.notice, models)
         self._transcripts = Transcripts(resources.tokenizer.decode, config.reward_weights, world)
         self._resources, self._engine, self._tokenizer = resources, resources.engine, resources.tokenizer
-        self._prompts, self._failure_shown, self._evaluated = prompts, False, False
+        self._prompts = prompts
+        self._training = job.training
+        self._evaluated = False
+        self._failures = FailureWatch(config, report.notice)
         has_tools = resources.conversations and resources.conversations.pool.schemas
         self._without_calls: float | None = 0 if has_tools else None
         """Rollouts so far, while there are tools and none has been called."""
@@ -65,7 +77,7 @@ class ColocatedSource(BatchSource):
         self.controller = Controller(config.sampling, rollout, config.seed, draw, may_split=not resources.multi_turn)
         digest = prompts.digest()
         self._partial = PartialRollouts(self.controller, stream, digest, self._replica, coordinator, report.notice)
-        self._values = ValueEstimator(config.advantage, rollout, coordinator, self._metrics.shaped_reward)
+        self._values = ValueEstimator(config, coordinator)
 
     def generate(self, step: int, called: Callable[[], bool] = bool) -> bool:
         """Work on the step's batch until it is ready, or until the first rank is `called`. Returns whether it is."""
@@ -88,7 +100,7 @@ class ColocatedSource(BatchSource):
         if self._config.advantage.continuations:
             costs |= self._values.estimate(self._replica, outcome.fresh, step)
         rows = dict(self._replica.rows)
-        groups, summaries = self._gather(outcome, self._replica)
+        groups, summaries, causes = self._gather(outcome, self._replica)
         held = {i: msgspec.structs.replace(groups[p], step=step) for i, p in enumerate(outcome.batch) if p in groups}
         if group := next(iter(held.values()), None):
             self._report.sample(self._transcripts.sample(step, group))
@@ -98,7 +110,10 @@ class ColocatedSource(BatchSource):
         metrics = self._metrics.of_step(outcome, summaries) | world.all_reduce(costs) | self._prompts.metrics()
         metrics |= world.all_reduce({"time/engine": times.whole, "time/controller": times.deciding}, max)
         self._check_tool_use(metrics, step)
-        return Batch([summaries[position] for position in outcome.batch], held, logged=logged), metrics
+        counted = [summaries[position] for position in outcome.counted]
+        stop_reason = self._failures.check_step(outcome, counted, causes, last=step == self.length.steps)
+        trained = [summaries[position] for position in outcome.batch]
+        return Batch(trained, held, logged=logged, stop_reason=stop_reason), metrics
 
     def evaluate(self, steps_done: int) -> dict[str, float]:
         """Generate as in training, without a filter. Every evaluation has the same seeds, so they compare well."""
@@ -118,9 +133,10 @@ class ColocatedSource(BatchSource):
         self._replica.pause()
         self._clear_cache_for_repeatability()
         self._coordinator.generate(controller, replica, Times())
-        groups, summaries = self._gather(controller.finish(), replica)
+        groups, summaries, causes = self._gather(controller.finish(), replica)
         shown = {i: (groups[i], rows[i]) for i in groups if i < config.completions.eval_prompts}
         self._report.completions(CompletionLog(steps_done, "eval", self._transcripts.gather(shown)))
+        self._failures.check_evaluation(summaries.values(), causes, steps_done, self._training)
         opening, decode = self._resources.opening, self._tokenizer.decode
         own = {i: [vote(opening(rows[i], c) + c.last_text(decode)) for c in groups[i].completions] for i in groups}
         votes = {i: part[i] for part in self._world.all_gather_object(own, dict[int, list[str]]) for i in part}
@@ -147,11 +163,12 @@ class ColocatedSource(BatchSource):
         return list(filter(None, self._world.all_gather_object(group if coordinator.leads else None, Group | None)))
 
     def state_dict(self) -> dict[str, Any]:
-        return self._partial.state_dict() | self._metrics.state_dict()
+        return self._partial.state_dict() | self._metrics.state_dict() | self._failures.state_dict()
 
     def load_state_dict(self, saved: SavedState) -> None:
         self._partial.load_state_dict(saved)
         self._metrics.load_state_dict(saved)
+        self._failures.load_state_dict(saved)
 
     def load_weights(self, update: WeightUpdate) -> None:
         self._replica.pause()
@@ -183,20 +200,27 @@ class ColocatedSource(BatchSource):
             )
             self._without_calls = None
 
-    def _gather(self, outcome: Outcome, replica: Replica) -> tuple[dict[int, Group], dict[int, GroupSummary]]:
-        """The groups of an outcome that are on this rank, and the all-gathered summaries of all its groups."""
+    def _gather(self, outcome: Outcome, replica: Replica) -> tuple[dict[int, Group], dict[int, GroupSummary], Tally]:
+        """An outcome's groups that are on this rank, the summaries of all its groups, and why completions failed.
+
+        Raises if too many have failed.
+        """
         replica.await_scores(outcome.counted)
         here = [p for p in (*outcome.counted, *outcome.batch) if self._coordinator.leads and p in replica.groups]
         groups = {p: msgspec.structs.replace(replica.groups[p], version=outcome.version) for p in here}
+        pool = self._resources.rewards
+        own = _RankResults(
+            summaries={position: group.summary() for position, group in groups.items()},
+            causes=replica.causes(outcome.counted),
+            first_failure=pool.first_failure if pool else None,
+        )
         replica.release(outcome.released)
-        own = {position: group.summary() for position, group in groups.items()}, self._resources.first_failure
-        parts = self._world.all_gather_object(own, tuple[dict[int, GroupSummary], str | None])
-        summaries = {position: summary for part, _ in parts for position, summary in part.items()}
-        if first := next((failure for _, failure in parts if failure), None):
-            failed = [each.failed for p in outcome.counted for each in summaries[p].completions if each.rewards]
-            check_failure_rate(sum(failed), len(failed), self._config.scoring, first)
-            if not self._failure_shown:
-                rule = "Completions that fail alone too are left out, and counted in rewards/failures."
-                self._report.notice(f"{first}\n{rule}")
-            self._failure_shown = True
-        return groups, summaries
+
+        parts = self._world.all_gather_object(own, _RankResults)
+        summaries = {position: summary for part in parts for position, summary in part.summaries.items()}
+        causes = by_kind(cause for part in parts for cause in part.causes)
+        self._failures.check_rate((summaries[position] for position in outcome.counted), causes)
+        # A call can also fail on a continuation, or on a group whose completions all pass alone.
+        other_failures = [part.first_failure for part in parts if part.first_failure]
+        self._failures.show_new_kind([*(cause for cause, _ in causes), *other_failures])
+        return groups, summaries, causes

@@ -43,6 +43,9 @@ def evaluation_metrics(
     judge.check_reward_key("eval.reward", settings.reward, [c for _, group, _ in results for c in group.completions])
 
     def is_right(completion: CompletionSummary, names: Sequence[str]) -> bool | None:
+        if completion.failed:
+            would_apply = not names or any(name not in completion.not_applicable for name in names)
+            return False if would_apply else None
         named = (value for name in names if (value := named_reward(completion, name)) is not None)
         reward = next(named, None) if names else total_reward(completion.rewards, judge.weights)
         return None if reward is None else judge.passes(reward)

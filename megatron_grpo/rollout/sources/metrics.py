@@ -10,6 +10,7 @@ import numpy as np
 from megatron_grpo.config import Config
 from megatron_grpo.objective.advantages import length_penalty
 from megatron_grpo.rollout.records import CompletionSummary, GroupSummary, total_reward
+from megatron_grpo.rollout.sources.wrong_rewards import WrongRewards
 from megatron_grpo.sampling.controller import Outcome
 from megatron_grpo.sampling.filter import GroupFilter
 from megatron_grpo.sampling.messages import Verdict
@@ -27,35 +28,33 @@ class RolloutMetrics:
         self._max_length, threshold = rollout.max_completion_length, config.scoring.pass_threshold
         self.filter = GroupFilter(config.sampling, config.reward_weights, threshold, rollout.num_generations, masks)
         self._totals, self._key_checked = _TokenTotals(), False
+        self._wrong = WrongRewards(self.filter)
+        self._has_agent = bool(config.environment.agent)
 
     def state_dict(self) -> dict[str, object]:
-        return {"tokens": self._totals}
+        return {"tokens": self._totals} | self._wrong.state_dict()
 
     def load_state_dict(self, saved: SavedState) -> None:
         self._totals = saved.get("tokens", _TokenTotals) or self._totals
-
-    def shaped_reward(self, completion: CompletionSummary) -> float | None:
-        """The weighted sum of its rewards, less its length penalty."""
-        total = total_reward(completion.rewards, self.filter.weights)
-        return None if total is None else total - length_penalty(completion, self._advantage, self._max_length)
+        self._wrong.load_state_dict(saved)
 
     def of_rewards(self, summaries: Sequence[GroupSummary]) -> dict[str, float]:
         """Means and spreads of these groups' rewards and lengths. A metric with nothing to average is left out."""
         weights = self.filter.weights
+        groups = [[each for each in summary.completions if each.rewards] for summary in summaries]
+        completions = [each for group in groups for each in group]
         series: dict[str, list[float]] = defaultdict(list)
-        for summary in summaries:
-            scored = [completion for completion in summary.completions if completion.rewards]
-            for completion in scored:
-                values = {f"rewards/{name}/mean": completion.rewards[name] for name in weights} | completion.extras
-                for name, value in {"reward_shaped": self.shaped_reward(completion), **values}.items():
-                    if value is not None and math.isfinite(value):
-                        series[name].append(value)
-                series["completions/mean_length"].append(completion.length)
-                series["completions/clipped_ratio"].append(completion.truncated)
-            totals = [total for each in scored if (total := total_reward(each.rewards, weights)) is not None]
-            series["reward"] += totals
-            if scored:
-                series["frac_reward_zero_std"].append(self.filter.uniform_verdict(totals) is not None)
+        for completion, values in zip(completions, self._counted_values(completions), strict=True):
+            for name, value in values.items():
+                series[name].append(value)
+            if "reward" in values:
+                penalty = length_penalty(completion, self._advantage, self._max_length)
+                series["reward_shaped"].append(values["reward"] - penalty)
+            series["completions/mean_length"].append(completion.length)
+            series["completions/clipped_ratio"].append(completion.truncated)
+        for group in filter(None, groups):
+            totals = [total for each in group if (total := total_reward(each.rewards, weights)) is not None]
+            series["frac_reward_zero_std"].append(self.filter.uniform_verdict(totals) is not None)
 
         metrics = {name: float(np.mean(values)) for name, values in series.items() if values}
         spreads = {"reward_std": "reward"} | {f"rewards/{name}/std": f"rewards/{name}/mean" for name in weights}
@@ -64,8 +63,39 @@ class RolloutMetrics:
             metrics |= {"completions/min_length": min(lengths), "completions/max_length": max(lengths)}
         if metrics.get("tools/call_frequency"):
             metrics["tools/failure_frequency"] = metrics["tools/failures"] / metrics["tools/call_frequency"]
-        failures = sum(completion.failed for summary in summaries for completion in summary.completions)
-        return metrics | {"rewards/scored": len(lengths), "rewards/failures": failures}
+        metrics["rewards/scored"] = len(completions)
+        metrics["rewards/failures"] = sum(each.is_fault for each in completions)
+        if self._has_agent:
+            metrics["rewards/overruns"] = sum(each.overran for each in completions)
+        return metrics
+
+    def _counted_values(self, completions: Sequence[CompletionSummary]) -> list[dict[str, float]]:
+        """For each completion, what it adds to the means, by metric. One that failed adds a wrong answer's values."""
+        counted = [self._own_values(each) for each in completions]
+        # By reward, its mean and the keys of its dict.
+        metrics_of = {name: [f"rewards/{name}/mean"] for name in self.filter.weights}
+        for metric in dict.fromkeys(metric for each in completions for metric in each.extras):
+            for name, metrics in metrics_of.items():
+                if metric.startswith(f"rewards/{name}/"):
+                    metrics.append(metric)
+
+        for completion, values in zip(completions, counted, strict=True):
+            if not completion.failed:
+                self._wrong.observe(values)
+        for completion, values in zip(completions, counted, strict=True):
+            if completion.failed:
+                values["reward"] = self._wrong.value("reward")
+                for name, metrics in metrics_of.items():
+                    if name not in completion.not_applicable:
+                        values.update({metric: self._wrong.value(metric) for metric in metrics})
+        return counted
+
+    def _own_values(self, completion: CompletionSummary) -> dict[str, float]:
+        """By metric, the numbers that a completion itself got."""
+        weights = self.filter.weights
+        values = {f"rewards/{name}/mean": completion.rewards[name] for name in weights} | completion.extras
+        values["reward"] = total_reward(completion.rewards, weights)
+        return {metric: value for metric, value in values.items() if value is not None and math.isfinite(value)}
 
     def of_step(self, outcome: Outcome, summaries: dict[int, GroupSummary]) -> dict[str, float]:
         """`of_rewards` for the groups that a step counts, and what the filter and the controller made of them."""
@@ -90,6 +120,7 @@ class RolloutMetrics:
             "groups_useful": outcome.useful if settings.dynamic else len(useful),
             "groups_all_right": len(right),
             "groups_all_wrong": len(wrong),
+            "groups_right_or_failed": sum(map(self.filter.is_right_or_failed, counted.values())),
             "groups_carried": outcome.carried,
             "groups_replayed": len(outcome.reused),
             "groups_expired": outcome.expired,

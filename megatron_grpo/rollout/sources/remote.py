@@ -42,6 +42,7 @@ class _Reply(msgspec.Struct):
     probes: list[Group] = []
     logged: list[LoggedCompletion] = []
     """Those of the batch, or of the evaluation."""
+    stop_reason: str | None = None
 
 
 class RemoteSource(BatchSource):
@@ -57,7 +58,8 @@ class RemoteSource(BatchSource):
     def collect(self, step: int) -> tuple[Batch, dict[str, float]]:
         replies = self._ask("collect", step)
         held = {index: group for reply in replies for index, group in reply.held.items()}
-        return Batch(replies[0].summaries, held, replies[0].probes, replies[0].logged), replies[0].metrics
+        first = replies[0]
+        return Batch(first.summaries, held, first.probes, first.logged, first.stop_reason), first.metrics
 
     def evaluate(self, steps_done: int) -> dict[str, float]:
         reply, *_ = self._ask("evaluate", steps_done)
@@ -151,7 +153,9 @@ class EngineServer:
         self._source.controller.lag += bool(batch.summaries)
         state = self._source.state_dict() if self._job.config.checkpoint.save else {}
         encoded = {name: encode_state(record) for name, record in state.items()}
-        self._ready.append(_Reply(batch.summaries, batch.held, metrics, encoded, self._news, logged=batch.logged))
+        reply = _Reply(batch.summaries, batch.held, metrics, encoded, self._news, logged=batch.logged)
+        reply.stop_reason = batch.stop_reason
+        self._ready.append(reply)
         self._news = []
 
     def _hand_over(self, step: int) -> None:
@@ -172,6 +176,7 @@ class EngineServer:
         """The first engine rank sends metrics and summaries. Groups and state are spread over the trainer's ranks."""
         trainers, first = self._bridge.trainers, self._world.rank == 0
         common: dict[str, Any] = {"summaries": reply.summaries, "metrics": reply.metrics, "probes": reply.probes}
+        common["stop_reason"] = reply.stop_reason
         replies = [_Reply(**common) if first else _Reply() for _ in range(trainers)]
         replies[0].news, self._news = reply.news + self._news if first else [], []
         replies[0].logged = reply.logged

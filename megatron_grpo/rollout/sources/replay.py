@@ -9,6 +9,7 @@ from megatron_grpo.parallel.world import World
 from megatron_grpo.rollout.files import RolloutFile
 from megatron_grpo.rollout.records import Batch
 from megatron_grpo.rollout.sources.base import BatchSource
+from megatron_grpo.rollout.sources.failures import FailureWatch
 from megatron_grpo.rollout.sources.metrics import RolloutMetrics
 from megatron_grpo.sampling.controller import Outcome, group_bound
 from megatron_grpo.sampling.messages import Verdict
@@ -21,6 +22,7 @@ class ReplaySource(BatchSource):
     def __init__(self, path: Path, job: Job, world: World, report: Listener) -> None:
         self._settings, self._size, self._world = job.config.sampling, job.config.rollout.prompts_per_step, world
         self._file, self._metrics = RolloutFile(path, job.config, job.architecture), RolloutMetrics(job.config)
+        self._failures = FailureWatch(job.config, report.notice)
         self.length = RunLength(self._file.steps)
         if short := self._file.short_steps:
             problem = f"{len(short)} steps in {path} have fewer groups than rollout.prompts_per_step"
@@ -38,10 +40,13 @@ class ReplaySource(BatchSource):
             outcome.fresh = useful[:size]
         own = list(enumerate(outcome.batch))[self._world.rank :: self._world.size]
         held = {index: self._file.read(offsets[position]) for index, position in own}
-        return Batch([summaries[p] for p in outcome.batch], held), self._metrics.of_step(outcome, summaries)
+        stop_reason = self._failures.check_step(outcome, summaries.values(), [], last=step == self.length.steps)
+        batch = Batch([summaries[position] for position in outcome.batch], held, stop_reason=stop_reason)
+        return batch, self._metrics.of_step(outcome, summaries)
 
     def state_dict(self) -> dict[str, object]:
-        return self._metrics.state_dict()
+        return self._metrics.state_dict() | self._failures.state_dict()
 
     def load_state_dict(self, saved: SavedState) -> None:
         self._metrics.load_state_dict(saved)
+        self._failures.load_state_dict(saved)

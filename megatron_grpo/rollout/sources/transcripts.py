@@ -26,11 +26,19 @@ class Transcripts:
         for number, (group, row) in groups.items():
             prompt, answer = self.decode(group.prompt_ids.tolist()), _as_text(row.get("answer"))
             for each in group.completions:
-                ending = each.finish_reason, len(each.token_ids)
-                scores = total_reward(each.rewards, self.weights), each.rewards
-                own.append(
-                    LoggedCompletion(number, prompt, self._text(each), answer, *ending, *scores, None, each.logged)
+                logged = LoggedCompletion(
+                    group=number,
+                    prompt=prompt,
+                    completion=self._text(each),
+                    answer=answer,
+                    finish_reason=each.finish_reason,
+                    length=len(each.token_ids),
+                    reward=total_reward(each.rewards, self.weights),
+                    rewards=each.rewards,
+                    extras=each.logged,
+                    failed=each.failed,
                 )
+                own.append(logged)
         parts = self.world.all_to_all_object([own] + [[]] * (self.world.size - 1), list[LoggedCompletion])
         return sorted((row for part in parts for row in part), key=lambda row: row.group)
 

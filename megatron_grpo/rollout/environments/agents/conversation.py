@@ -62,10 +62,12 @@ class AgentConversations:
         self.pool.discard(key)
         self.pool.check(ending)
         completion.environment_reward = ending.reward
-        # One that gives up at a limit has no reward, but is not at fault.
-        completion.failed = not earlier or bool(ending.error and not truncated)
+        # Any agent that raises counts as wrong. One that gives up at a limit is no fault, and does not end the run.
+        completion.failed = not earlier or bool(ending.error)
+        completion.overran = bool(earlier and ending.error and truncated)
         if completion.failed:
-            self.pool.note_failure(ending.error or f"the model answered none of its calls: {refusal or 'it made none'}")
+            cause = ending.error or f"the model answered none of its calls: {refusal or 'it made none'}"
+            self.pool.note_failure(key, cause)
         if not earlier:  # A completion needs tokens.
             yield Turn(0, np.array(self._turns.tokenizer.encode(row["prompt"]), np.int32), "nothing")
             completion.messages = [{"role": "assistant", "content": ""}]

@@ -22,7 +22,8 @@ class AgentPool:
         self._settings, self._workers = settings, workers
         self.schemas: list[dict[str, Any]] = []
         """None, as each call brings its own tools."""
-        self.first_failure: str | None = None
+        self.failures: dict[str, str] = {}
+        """By a conversation's key, why it has failed."""
         self._sessions: dict[str, Session] = {}
         self._by_api_key: dict[str, Session] = {}
         self._endpoint = Endpoint(settings.host, self._by_api_key)
@@ -48,8 +49,8 @@ class AgentPool:
             session.close()
             self._orders.put((key, session, None))
 
-    def note_failure(self, cause: str) -> None:
-        self.first_failure = self.first_failure or f"the agent failed: {scrubbed(cause, self._workers.secrets)}"
+    def note_failure(self, key: str, cause: str) -> None:
+        self.failures[key] = f"the agent failed: {scrubbed(cause, self._workers.secrets)}"
 
     def check(self, ending: Ending) -> None:
         """Raise for what would go wrong in every rollout."""

@@ -1,0 +1,123 @@
+"""Show why completions failed, and stop a run in which too many fail or none gets a reward."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+import msgspec
+
+from megatron_grpo.config import Config
+from megatron_grpo.errors import GRPOError
+from megatron_grpo.rewards.causes import Tally, kind_of
+from megatron_grpo.rewards.pool import check_failure_rate
+from megatron_grpo.rollout.records import CompletionSummary, GroupSummary, is_scored
+from megatron_grpo.sampling.controller import Outcome
+from megatron_grpo.state import SavedState
+
+_MOST_KINDS_SHOWN = 10
+_LIMITS = "environment.max_turns, environment.max_length or rollout.max_completion_length"
+
+
+class _History(msgspec.Struct):
+    rewarded: bool = False
+    """Whether any completion that the run has sampled for training got a reward."""
+    steps_without: int = 0
+    """The latest steps in a row that had completions, and no reward."""
+
+
+class FailureWatch:
+    """It sees the summaries and causes of all ranks, so every rank's copy decides alike."""
+
+    def __init__(self, config: Config, notify: Callable[[str], None]) -> None:
+        self._config = config
+        self._notify = notify
+        self._history = _History()
+        self._kinds_shown: set[str] = set()
+        # A teacher trains the policy by itself, and a reward beside it may be there only to be logged.
+        self._needs_rewards = not config.teacher.path
+
+    def state_dict(self) -> dict[str, object]:
+        return {"rewarded": self._history}
+
+    def load_state_dict(self, saved: SavedState) -> None:
+        self._history = saved.get("rewarded", _History) or _History(rewarded=True)
+
+    def check_rate(self, groups: Iterable[GroupSummary], causes: Tally) -> None:
+        """Raise if too many of these completions have failed. An agent that ran into the run's limits is no fault."""
+        completions = _finished(groups)
+        faults = sum(each.is_fault for each in completions)
+        cause = causes[0][0] if causes else "they failed before the run was resumed"
+        check_failure_rate(faults, len(completions), self._config.scoring, cause)
+
+    def show_new_kind(self, causes: Iterable[str]) -> None:
+        """Show the first of these messages that is unlike all that were shown before."""
+        if len(self._kinds_shown) == _MOST_KINDS_SHOWN:
+            return
+        for cause in causes:
+            if kind_of(cause) not in self._kinds_shown:
+                self._kinds_shown.add(kind_of(cause))
+                self._notify(f"{cause}\nCompletions that fail alone too count as wrong, and in rewards/failures.")
+                return
+
+    def check_step(self, outcome: Outcome, groups: Iterable[GroupSummary], causes: Tally, last: bool) -> str | None:
+        """Take in the groups that a step counts. Returns the reason to save and stop, if rewards have ceased.
+
+        A run that never had a reward has learnt nothing. It gets an error here, so that it leaves no model.
+        """
+        completions = _finished(groups)
+        history = self._history
+        if any(is_scored(each.rewards) for each in completions):
+            self._history = _History(rewarded=True)
+            return None
+        history.steps_without += bool(completions)
+        if not self._needs_rewards or not history.steps_without:
+            return None
+
+        sampling = self._config.sampling
+        too_long = history.steps_without >= sampling.max_empty_steps
+        ends_run = last or (sampling.dynamic and outcome.exhausted and sampling.on_exhausted == "error")
+        reasons = _reasons(completions, causes)
+        if not history.rewarded and (too_long or ends_run):
+            raise GRPOError(f"no completion has got a reward, so the run has nothing to learn from. {reasons}")
+        if too_long:
+            steps = f"{history.steps_without} steps in a row (sampling.max_empty_steps)"
+            return f"no completion got a reward in {steps}. {reasons}"
+        return None
+
+    def check_evaluation(self, groups: Iterable[GroupSummary], causes: Tally, steps_done: int, training: bool) -> None:
+        """Raise if no held-out completion got a reward, unless that would throw away a run's training."""
+        completions = _finished(groups)
+        if any(is_scored(each.rewards) for each in completions):
+            return
+        problem = f"no completion of the evaluation got a reward. {_reasons(completions, causes)}"
+        # Failures count as wrong, and training may cure them. Rewards that do not apply measure nothing at any step.
+        measures_nothing = not any(each.failed for each in completions)
+        if not training or (measures_nothing and steps_done == 0 and self._needs_rewards):
+            raise GRPOError(problem)
+        self._notify(f"warning: {problem}")
+
+
+def _finished(groups: Iterable[GroupSummary]) -> list[CompletionSummary]:
+    """Without the completions that were dropped before they were scored."""
+    return [each for group in groups for each in group.completions if each.rewards]
+
+
+def _reasons(completions: Sequence[CompletionSummary], causes: Tally) -> str:
+    """Sentences that say why these completions have no reward."""
+    overruns = sum(each.overran for each in completions)
+    faults = sum(each.is_fault for each in completions)
+    unanswered = [each for each in completions if not each.failed]
+    sentences = []
+    if unanswered:
+        names = ", ".join(unanswered[0].rewards)
+        sentences.append(
+            f"For {len(unanswered)} of the last {len(completions)}, every reward ({names}) was None or NaN: check "
+            "that the functions return numbers, and that the data has the columns that they read, such as answer."
+        )
+    if overruns:
+        sentences.append(
+            f"In {overruns} of the last {len(completions)}, the agent gave up at a limit: raise {_LIMITS}."
+        )
+    if faults:
+        sentences.append(f"{faults} of the last {len(completions)} failed.")
+    if faults and causes:
+        sentences.append(f"Most often, {causes[0][0]}")
+    return " ".join(sentences)
