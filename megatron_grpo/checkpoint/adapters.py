@@ -11,7 +11,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from megatron_grpo.checkpoint.disk import partial_name, replace_folder, staging_folder, write_whole
+from megatron_grpo.checkpoint.disk import partial_name, staging_folder, write_whole
+from megatron_grpo.checkpoint.publish import publish_model
 from megatron_grpo.checkpoint.stored_weights import Weights, open_weights
 from megatron_grpo.checkpoint.tensor_files import check_shape
 from megatron_grpo.errors import InputError
@@ -88,4 +89,4 @@ def write_adapter(adapter: dict[str, Tensor], model: Architecture, base: str | N
     with staging_folder(partial_name(target), target) as partial:
         for name, content in peft_files(adapter, model, base).items():
             write_whole(partial / name, content)
-        replace_folder(partial, target)
+        publish_model(partial, target)

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from torch import Tensor
 
-from megatron_grpo.checkpoint.disk import flush, partial_name, replace_folder, staging_folder
+from megatron_grpo.checkpoint.disk import flush, partial_name, staging_folder
 from megatron_grpo.checkpoint.model_files import ModelFiles
+from megatron_grpo.checkpoint.publish import publish_model
 from megatron_grpo.checkpoint.tensor_files import SHARD_BYTES, write_shards
 from megatron_grpo.config.locate import read_json
 
@@ -30,4 +31,4 @@ def finish_export(partial: Path, dtype: str, files: ModelFiles, target: Path) ->
     (partial / "config.json").write_text(json.dumps(config, indent=2))
     for path in partial.rglob("*"):
         flush(path)
-    replace_folder(partial, target)
+    publish_model(partial, target)

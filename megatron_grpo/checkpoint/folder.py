@@ -1,6 +1,7 @@
 """Checkpoint folders: how one is sealed, checked, made the latest, and removed. A kill at any point is safe."""
 
 import re
+import shutil
 import zlib
 from collections.abc import Iterable
 from pathlib import Path
@@ -9,6 +10,7 @@ import msgspec
 
 from megatron_grpo.checkpoint.disk import flush, remove_folder, replace_folder, write_whole
 from megatron_grpo.config.locate import TRACKER, iteration_name
+from megatron_grpo.config.superseded import superseded_path
 from megatron_grpo.errors import InputError
 
 FORMAT_VERSION = 2
@@ -89,10 +91,31 @@ def best_saved(root: Path) -> tuple[float, int] | None:
 
 
 def prune(root: Path, keep: int | None, keep_best: bool) -> None:
+    """Remove all checkpoints but the newest `keep`, and with `keep_best` the one with the highest score."""
+    if keep is None:
+        return
     best = best_saved(root) if keep_best else None
-    for step in saved_steps(root)[keep:] if keep else []:
-        if not best or step != best[1]:
-            remove_folder(root / iteration_name(step))
+    for step in saved_steps(root)[keep:]:
+        if best is None or step != best[1]:
+            _remove_checkpoint(root / iteration_name(step))
+
+
+def _remove_checkpoint(checkpoint: Path) -> None:
+    """Delete what the run wrote. Whatever else the folder holds moves to the run's `superseded/`."""
+    if checkpoint.is_symlink():  # The user has moved it elsewhere to keep it.
+        return
+    try:
+        written = {MANIFEST, *read_manifest(checkpoint).files}
+    except DamagedError:  # Nothing says that a run wrote it.
+        return
+    files = [path.relative_to(checkpoint) for path in checkpoint.rglob("*") if path.is_symlink() or path.is_file()]
+    others = [name for name in files if str(name) not in written]
+    if others:
+        aside = superseded_path(checkpoint.parent.parent, checkpoint.name)
+        for name in others:
+            (aside / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(checkpoint / name, aside / name)  # `checkpoints/` may be a link to another file system.
+    remove_folder(checkpoint)
 
 
 def _checksum(path: Path) -> tuple[int, int]:

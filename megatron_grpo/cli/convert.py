@@ -6,7 +6,7 @@ import warnings
 from pathlib import Path
 
 from megatron_grpo.config.load import anchored_path
-from megatron_grpo.config.locate import checkpoint_folder, model_folder
+from megatron_grpo.config.locate import RELEASE, checkpoint_folder, model_folder
 from megatron_grpo.config.model import LoraConfig
 from megatron_grpo.errors import InputError
 from megatron_grpo.model.families import read_architecture
@@ -26,7 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     target = arguments.target.expanduser().resolve()
-    if target.exists() and (not target.is_dir() or any(p.suffix != ".partial" for p in target.iterdir())):
+    leftovers = {f"{RELEASE}.partial"} if arguments.to == "megatron" else set()  # of a conversion that was killed
+    if target.exists() and (not target.is_dir() or set(os.listdir(target)) - leftovers):
         raise InputError(f"{target} is not empty: choose a new folder")
     if not 0 < arguments.shard_gib < float("inf"):
         raise InputError(f"--shard-gib is {arguments.shard_gib}: it must be above 0")

@@ -26,7 +26,14 @@ def run(arguments: argparse.Namespace) -> None:
     page = render([read_run(folder, name, steps) for folder, name in zip(arguments.runs, names, strict=True)])
     output = arguments.output or arguments.runs[0] / "report.html"
     try:
+        if output.is_file() and output.stat().st_size and not _is_a_report(output):
+            raise InputError(f"{output} exists, and is not an earlier report: remove it, or choose another --output")
         output.write_text(page, encoding="utf-8", errors="replace")
     except OSError as error:
         raise InputError(f"cannot write {output}: {error.strerror}. Choose another --output") from None
     print(f"Wrote {output}")
+
+
+def _is_a_report(path: Path) -> bool:
+    with path.open("rb") as file:
+        return "· megatron-grpo</title>".encode() in file.read(2**16)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from megatron_grpo.config.functions import named_functions
 from megatron_grpo.config.schema import Config
+from megatron_grpo.config.superseded import set_aside
 from megatron_grpo.config.yaml_text import dump_yaml, read_yaml
 from megatron_grpo.errors import InputError
 
@@ -30,12 +31,17 @@ def overwrite_errors(config: Config, config_file: Path | None, training: bool) -
 
 
 def save_settings(text: str, folder: Path, config_file: Path | None) -> Path:
-    """Write the settings to config.yaml, or beside it if that is the job's input or was not written by a run."""
+    """Write the settings to config.yaml, or beside it if that is the job's input or was not written by a run.
+
+    An earlier job's file moves to `superseded/`.
+    """
     names = itertools.chain(["config.yaml"], (f"config.resolved{number or ''}.yaml" for number in itertools.count()))
     for path in (folder / name for name in names):
         if path.exists() and path.read_bytes() == text.encode():
             break
         if not path.exists() or (_is_a_runs(path) and not (config_file and path.samefile(config_file))):
+            if path.exists():
+                set_aside(path)
             path.write_text(text, encoding="utf-8")
             break
     return path

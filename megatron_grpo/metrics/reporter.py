@@ -4,6 +4,7 @@ import json
 import math
 import os
 import re
+import shutil
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Protocol, TextIO
@@ -12,10 +13,11 @@ from megatron_grpo.config import Config
 from megatron_grpo.config.files import LOG_FILES, save_settings
 from megatron_grpo.config.model import AXES
 from megatron_grpo.config.secrets import public_settings
+from megatron_grpo.config.superseded import superseded_path
 from megatron_grpo.config.unused import unused_settings
 from megatron_grpo.config.yaml_text import dump_yaml
 from megatron_grpo.metrics.alerts import alerts
-from megatron_grpo.metrics.completions.folder import CompletionFolder
+from megatron_grpo.metrics.completions.folder import CompletionFolder, list_parts
 from megatron_grpo.metrics.loggers.background import Loggers
 from megatron_grpo.metrics.progress import ProgressBar
 from megatron_grpo.rollout.records import CompletionLog, Group, Sample
@@ -48,7 +50,7 @@ class Reporter:
         self._keeps_completions = active
 
     def start(self, device: str, steps_done: int, config_file: Path | None = None) -> None:
-        """Save the settings and open the loggers. What an earlier job logged after `steps_done` is dropped."""
+        """Save the settings and open the loggers. What was logged after `steps_done` moves to `superseded/`."""
         if not self._active:
             return
         config, parallel = self._config, self._config.parallel
@@ -64,6 +66,8 @@ class Reporter:
             layout += f"; asynchronous engines {engines}"
         model = f"{config.model.path} in {config.model.dtype}"
         self.notice(f"Training {model} on {device} ({layout}). Output and logs are in {config.output_dir}")
+        if replay := config.rollout.replay:
+            self.notice(f"The rewards are those recorded in {replay}. A replay calls no reward function")
         for text in unused_settings(config):
             self.notice(f"warning: {text}")
 
@@ -132,6 +136,8 @@ class Reporter:
             return
         folder, size = self._config.output_dir / "completions", self._config.completions.max_gib
         try:
+            if steps_done is not None:
+                _copy_later_completions(folder, steps_done or -1)
             self._folder = self._folder or CompletionFolder(folder, size, steps_done, self.notice)
             if log:
                 self._folder.add(log)
@@ -155,7 +161,10 @@ class Reporter:
 
 
 def rewind(path: Path, step: int) -> None:
-    """Cut a JSON Lines file before its first line of a later step, or one that a kill left unfinished."""
+    """Cut a JSON Lines file before its first line of a later step, or one that a kill left unfinished.
+
+    The rest goes to `superseded/`.
+    """
     if not path.exists():
         return
     kept = 0
@@ -165,4 +174,19 @@ def rewind(path: Path, step: int) -> None:
             if not line.endswith(b"\n") or b"\0" in line or (found and int(found[1]) > step):
                 break
             kept += len(line)
+        file.seek(kept)
+        if not file.peek():
+            return
+        with superseded_path(path.parent, path.name).open("wb") as rest:
+            shutil.copyfileobj(file, rest)
     os.truncate(path, kept)
+
+
+def _copy_later_completions(folder: Path, step: int) -> None:
+    """Copy the files of `completions/` that have rows of later steps to `superseded/`, before those are dropped."""
+    later = [part.path for part in list_parts(folder, "part") if part.last_step > step]
+    if later:
+        aside = superseded_path(folder.parent, folder.name)
+        aside.mkdir()
+        for path in later:
+            shutil.copyfile(path, aside / path.name)

@@ -10,6 +10,7 @@ import transformers
 
 from megatron_grpo.checkpoint.disk import partial_name, replace_folder, staging_folder
 from megatron_grpo.config.locate import CONFIG_FILES, TOKENIZER_FILES, model_folder, read_json
+from megatron_grpo.config.superseded import set_aside
 from megatron_grpo.errors import InputError
 from megatron_grpo.model.families.adapters import ADAPTER_CONFIG
 
@@ -131,4 +132,4 @@ def copy_trained(run: Path, target: Path, base_name: str) -> None:
     # transformers would load an earlier save's shards, or its adapter, with this model or in its place.
     for glob in ("model.safetensors*", "model-*-of-*.safetensors", ADAPTER_CONFIG, "adapter_model.safetensors"):
         for stale in (file for file in target.glob(glob) if file.relative_to(target) not in files):
-            stale.unlink()
+            set_aside(stale)
