@@ -6,11 +6,7 @@ import torch
 from support import END, merged, random_groups, replay_settings, run_command, training_steps, write_lines
 
 import megatron_grpo
-from megatron_grpo import InputError
-from megatron_grpo.data.completions import encode_completions, with_completions
-from megatron_grpo.data.tokenizer import load_tokenizer
 
-SIDES = ("chosen", "rejected")
 BETA, RATE = 0.3, 0.05
 # With a huge epsilon, Adam without momentum is plain gradient descent.
 DESCENT = {
@@ -100,26 +96,6 @@ def test_pairs_from_each_groups_best_and_worst(tmp_path, untied):
         tmp_path, untied, groups, loss={"loss_type": "dpo", "beta": BETA}, optimizer=DESCENT, parallel=parallel
     )
     follow_the_paper(megatron_grpo.train(settings), untied, steps)
-
-
-def test_conversational_pairs_in_all_their_spellings_give_the_same_tokens(tiny):
-    user, answers = (
-        [{"role": "user", "content": "20"}],
-        [[{"role": "assistant", "content": text}] for text in ("30 31", "30")],
-    )
-    for prompt, *sides in (
-        [user, *answers],
-        [user, "30 31", "30"],
-        ["20", *answers],
-        ["20", *(user + a for a in answers)],
-    ):
-        row = with_completions({"prompt": prompt, "chosen": sides[0], "rejected": sides[1]}, SIDES)
-        assert encode_completions(row, SIDES, load_tokenizer(tiny, {})) == (
-            [1, 3, 20, END, 1, 4],
-            [[30, 31, END], [30, END]],
-        )
-    with pytest.raises(InputError, match="needs a column named rejected"):
-        with_completions({"prompt": "20", "chosen": "30"}, SIDES)
 
 
 @pytest.mark.parametrize(

@@ -83,7 +83,7 @@ def sft_settings(tmp_path, model, rows, **sections):
 @pytest.mark.parametrize("template", ["qwen2_5", "qwen3"])
 def test_sft_trains_on_each_of_the_assistants_turns_as_the_model_would_meet_it(template, tmp_path):
     """Qwen3's template drops the reasoning of earlier turns, so that they are no prefix of the later ones."""
-    folder = make_model(tmp_path / "model", vocab_size=300, max_position_embeddings=512)
+    folder = make_model(tmp_path / "model", vocab_size=300, max_position_embeddings=1024)
     (folder / "tokenizer.json").unlink()
     tokenizer, model = published.save_tokenizer(folder, template), oracle.load(folder)
     chat = [
@@ -94,8 +94,9 @@ def test_sft_trains_on_each_of_the_assistants_turns_as_the_model_would_meet_it(t
     ]
     shared_gpt = [{"from": "human", "value": "2+2?"}, {"from": "gpt", "value": "4"}]
     rows = [{"messages": chat}, {"prompt": chat[:1], "completion": chat[1:]}, {"conversations": shared_gpt}]
-    rows.append({"prompt": chat[2:3], "completion": "Went"})
-    conversations = [chat, chat, [said("user", "2+2?"), said("assistant", "4")], [chat[2], said("assistant", "Went")]]
+    long = "Went " * 110  # More tokens than a rollout's default limit, and than a micro-batch's budget.
+    rows.append({"instruction": "Go", "input": "", "output": long})
+    conversations = [chat, chat, [said("user", "2+2?"), said("assistant", "4")], [chat[2], said("assistant", long)]]
     losses = []
     for messages, turn in ((each, turn) for each in conversations for turn in range(1, len(each), 2)):
         before = tokenizer.apply_chat_template(messages[:turn], add_generation_prompt=True, return_dict=False)
@@ -106,7 +107,12 @@ def test_sft_trains_on_each_of_the_assistants_turns_as_the_model_would_meet_it(t
 
     held_out = {"path": str(write_lines(tmp_path / "test.jsonl", rows * 2))}
     settings = sft_settings(
-        tmp_path, folder, rows, eval=held_out, parallel={"data": 2}, optimizer={"learning_rate": 1e-3}
+        tmp_path,
+        folder,
+        rows,
+        eval=held_out,
+        parallel={"data": 2, "max_tokens_per_microbatch": 256},
+        optimizer={"learning_rate": 1e-3},
     )
     before, step, after = read_lines(train_on_stack(settings) / "metrics.jsonl")
     assert [step["loss"], step["grad_norm"], before["eval/loss"]] == pytest.approx(
@@ -120,7 +126,7 @@ def test_sft_trains_on_each_of_the_assistants_turns_as_the_model_would_meet_it(t
     [
         ({"messages": [said("user", "20")]}, {}, "need one of the assistant's"),
         ({"prompt": "20"}, {}, "a column named completion or messages"),
-        ({"prompt": "20", "completion": "21", "tools": [{"name": "f"}]}, {}, "the column tools is not read"),
+        ({"prompt": "20", "completion": "21", "tools": "[{"}, {}, "tools is not valid JSON"),
         ({"prompt": "20", "completion": "21"}, {"rewards": ["math"]}, "remove rewards"),
         ({"prompt": "20", "completion": "21"}, {"loss": {"beta": 0.1}}, "loss.beta has no place in SFT"),
     ],

@@ -11,10 +11,10 @@ import tokenizers
 import transformers
 from support import read_lines, write_lines
 from test_data import load, rows_of, user
+from test_targets import PAIR, encoded
 
 from megatron_grpo import InputError
 from megatron_grpo.config.data import DatasetConfig
-from megatron_grpo.data.completions import encode_completions, with_completions
 from megatron_grpo.data.tokenizer import load_tokenizer
 
 QUESTION = 'What is "2 + 2"?\nIt\'s é.'
@@ -46,7 +46,7 @@ def template_ids(tokenizer, messages, **options):
 def files_with(folder, prompt):
     """The prompt in each format. In Parquet, a second row gives every message a further key."""
     yield write_lines(folder / "p.jsonl", [{"prompt": prompt}])
-    wider = [each | {"tool_calls": [{"id": "x"}]} for each in prompt]
+    wider = [each | {"tool_calls": [{"id": "x", "function": {"name": "f"}}]} for each in prompt]
     pyarrow.parquet.write_table(pyarrow.table({"prompt": [prompt, wider]}), folder / "p.parquet")
     yield folder / "p.parquet"
     for write in (json.dumps, repr):  # The second is what pandas does.
@@ -68,9 +68,9 @@ def test_a_last_message_of_the_assistants_is_continued(pair):
     assert (ids := ours.encode(prompt)) == template_ids(theirs, prompt, continue_final_message=True)
     assert theirs.decode(ids).endswith(ours.opening(prompt)) and ours.opening(prompt) == "Working it out:"
     rest = [{"role": "assistant", "content": " 4"}]
-    row = with_completions({"prompt": prompt, "chosen": rest, "rejected": " 5"}, sides := ("chosen", "rejected"))
-    shared, (chosen, _) = encode_completions(row, sides, ours)
-    ending = {"<|observation|>": "", "<|call|>": "<|return|>"}.get(theirs.eos_token, theirs.eos_token)  # GLM, gpt-oss
+    completions = encoded({"prompt": prompt, "chosen": rest, "rejected": " 5"}, ours, PAIR)
+    ((shared, chosen),) = completions[0].turns
+    ending = {"<|call|>": "<|return|>"}.get(theirs.eos_token, theirs.eos_token)  # gpt-oss
     assert shared == ids and theirs.decode(chosen).startswith(f" 4{ending}")
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from megatron_grpo.config.locate import CARRIED_FILES, CONFIG_FILES, TOKENIZER_FILES, read_json
 from megatron_grpo.config.redaction import redacted
+from megatron_grpo.data.targets import TurnEnds
 from megatron_grpo.data.tokenizer import is_mislabelled, load_tokenizer, sentencepiece_config
 from megatron_grpo.launch.job import Job
 
@@ -28,8 +29,11 @@ class ModelFiles:
     def of(cls, job: Job) -> "ModelFiles":
         stop_ids = set(job.architecture.stop_ids)
         if not job.config.rollout.replay:
-            end_id = load_tokenizer(job.tokenizer, {}, (), job.config.model.trust_remote_code).end_id
-            stop_ids |= set() if end_id is None else {end_id}
+            variables = job.config.data.template_options
+            tokenizer = load_tokenizer(job.tokenizer, variables, (), job.config.model.trust_remote_code)
+            # SFT and DPO teach the model to end its turn as the template does.
+            taught = TurnEnds(tokenizer, stop_ids).unlisted_stop if job.config.completion_columns else None
+            stop_ids |= {i for i in (tokenizer.end_id, taught) if i is not None}
         return cls(job.model_folder, job.tokenizer, tuple(sorted(stop_ids)), job.config.data.template_options)
 
     def write(self, target: Path) -> list[Path]:

@@ -12,6 +12,7 @@ import msgspec
 
 from megatron_grpo.checkpoint import disk, folder
 from megatron_grpo.config import Config
+from megatron_grpo.config.data import DatasetConfig
 from megatron_grpo.config.locate import TRACKER, iteration_name, read_json, tracked_checkpoint
 from megatron_grpo.config.redaction import redacted
 from megatron_grpo.config.rollout import RewardConfig
@@ -41,7 +42,7 @@ def saved_state(job: Job, step: int) -> SavedState:
     before |= dict(_flatten(redacted(SavedState(checkpoint).get("origin", Origin).settings)))
     before["rewards"] = [RewardConfig(name="").model_dump() | entry for entry in before["rewards"]]
     for key in ("data.sources", "eval.sources"):
-        before[key] = [{"kwargs": {}} | entry for entry in before[key]]
+        before[key] = [DatasetConfig(path="").model_dump() | entry for entry in before[key]]
     now = dict(_flatten(public_settings(job.config)))
     changed = [key for key in now if key in before and not may_be_same(before[key], now[key])]
     return SavedState(checkpoint, step, {key: (before[key], now[key]) for key in changed})

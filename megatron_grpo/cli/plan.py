@@ -122,7 +122,10 @@ def _show_plan(title: str, planner: Planner, plan: Plan) -> None:
     workload = plan.workload
     lengths = f"prompts of {workload.longest_prompt:,} tokens, and sequences of {workload.longest_sequence:,}"
     print(f"\nThe run admits {lengths}.")
-    if not (config.data.max_prompt_length or config.environment.active):
+    if config.completion_columns and workload.long_completion < workload.longest_completion:
+        limits = "data.max_prompt_length and rollout.max_completion_length"
+        print(f"If your rows are shorter, set {limits}: that leaves room for a quicker layout.")
+    elif not (config.data.max_prompt_length or config.environment.active):
         print("If your prompts are shorter, set data.max_prompt_length: that leaves room for a quicker layout.")
     if config.generates:
         engine = plan.engine.memory

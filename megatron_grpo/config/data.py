@@ -38,6 +38,10 @@ class DatasetConfig(Section):
     """A data set's split. Default: `train`, and `test` for evaluation."""
     kwargs: dict[str, Any] = {}
     """Keyword arguments for a function in `path`."""
+    prompt_column: str | None = None
+    """This source's column with the prompt. Default: its section's `prompt_column`."""
+    completion_column: str | None = None
+    """This source's column with SFT's completion. Default: its section's `completion_column`."""
     _rows: Iterable[Any] | None = None
 
     @classmethod
@@ -90,7 +94,9 @@ class DataConfig(PromptFiles):
     max_rejected_rate: Share = 0.01
     """In a source of over 20,000 rows, those that the template rejects are skipped up to this share."""
     prompt_column: str | None = None
-    """The column with the prompt. Default: `prompt`, else `question` or `problem`."""
+    """The column with the prompt. Default: `prompt`, else `question`, `problem` or Alpaca's `instruction`."""
+    completion_column: str | None = None
+    """The column that SFT trains on. Default: `completion`, else `messages`, else `output` or `response`."""
     answer_column: str | None = None
     """The column that rewards get as `answer`. Default: `answer`, else verl's ground truth, else `solution`."""
     system_prompt: str | None = None
@@ -102,6 +108,11 @@ class DataConfig(PromptFiles):
     chat_template_kwargs: dict[str, Any] = {}
     """Extra variables for the chat template."""
 
+    def for_source(self, source: "DatasetConfig | EvalConfig") -> Self:
+        """These settings with the names of columns that a source, or the `eval` section, gives for itself."""
+        own = source.model_dump(include={"prompt_column", "completion_column"}, exclude_none=True)
+        return self.model_copy(update=own)
+
     @property
     def template_options(self) -> dict[str, Any]:
         return self.chat_template_kwargs | ({"chat_template": self.chat_template} if self.chat_template else {})
@@ -110,6 +121,10 @@ class DataConfig(PromptFiles):
 class EvalConfig(PromptFiles):
     """Evaluation on held-out prompts. It runs after the last step if there are any."""
 
+    prompt_column: str | None = None
+    """The column with the prompt. Default: `data.prompt_column`."""
+    completion_column: str | None = None
+    """The column with SFT's completion. Default: `data.completion_column`."""
     steps: Count | None = None
     """Also evaluate at this interval of rollout steps."""
     on_start: bool = True

@@ -70,6 +70,12 @@ class Config(Section):
         """A copy with other values in one section, unchecked."""
         return self.model_copy(update={section: getattr(self, section).model_copy(update=values)})
 
+    def with_whole_rows(self, context: int) -> "Config":
+        """Completions from the data are limited only by the model's context, unless the user has set a length."""
+        if not self.completion_columns or "max_completion_length" in self.rollout.model_fields_set:
+            return self
+        return self.changed("rollout", max_completion_length=context)
+
     def epoch_sizes(self, sizes: list[int]) -> list[int]:
         """The prompts that one pass draws from each source, of these many usable ones."""
         drops = bool(self.num_train_epochs) if self.data.drop_last is None else self.data.drop_last

@@ -55,6 +55,7 @@ def _needs(config: Config) -> Iterator[tuple[str, str, object]]:
     decays = config.optimizer.lr_scheduler_type in ("linear", "cosine")
     yield "optimizer.min_lr", "optimizer.lr_scheduler_type: linear or cosine", decays
     yield "rollout.stop rollout.vllm_kwargs", "an engine that generates", config.generates
+    yield "data.completion_column eval.completion_column", "loss.loss_type: sft", loss.objective.supervised
     yield "lora.*", "lora.r or lora.adapter", config.lora.active
     yield "teacher.*", "teacher.path", config.teacher.path
     yield "reference.path", "loss.beta above 0", loss.beta

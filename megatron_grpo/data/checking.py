@@ -1,13 +1,19 @@
-"""Check that a dataset's rows suit a run."""
+"""Read a dataset's rows as a run needs them, and refuse those that do not suit it."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from megatron_grpo.config.data import CompletionColumns, DataConfig, DatasetConfig
-from megatron_grpo.data.completions import with_completions, with_turns
-from megatron_grpo.data.readers import is_arrow
-from megatron_grpo.data.rows import Row, stream_rows
+from megatron_grpo.data.completions import (
+    CONVERSATION_COLUMNS,
+    PROMPT_COLUMNS,
+    SPELLINGS,
+    read_record,
+    with_completions,
+)
+from megatron_grpo.data.readers import fold, is_arrow
+from megatron_grpo.data.rows import TEXT_COLUMNS, Row, prompt_reader, stream_records
 from megatron_grpo.errors import InputError
 
 _IMAGE_COLUMNS = ("image", "images", "video", "videos")
@@ -15,28 +21,62 @@ _FIRST_ROWS = 20_000  # A fraction of a second's worth.
 
 
 def checked_rows(
-    dataset: DatasetConfig, settings: DataConfig, split: str, columns: CompletionColumns
+    dataset: DatasetConfig,
+    settings: DataConfig,
+    split: str,
+    columns: CompletionColumns,
+    multimodal: bool = False,
+    unread: set[str] | None = None,
 ) -> Iterator[tuple[str, Row]]:
-    """Each row with its place in the file, and with its completions if there are columns for them."""
+    """Each row with its place in the file, and with its completions if there are `columns` for them.
+
+    A row with completions keeps no other columns. The names of those are added to `unread`.
+    """
+    settings = settings.for_source(dataset)
     padded = is_arrow(dataset)
-    for place, row in stream_rows(dataset, settings, split, columns.conversations):
+
+    def read_completions(cells: Row) -> Row:
+        record = read_record(cells, padded)
+        row = with_completions(record, columns, settings)
+        if unread is not None:
+            unread.update(record.unread)
+        return row
+
+    read: Callable[[Row], Row] = read_completions if columns.names else prompt_reader(settings, padded)
+    for place, cells in stream_records(dataset, split, _header_names(settings, bool(columns.names))):
         try:
-            if columns.conversations:
-                yield place, with_turns(row, columns.names[0], padded)
-            else:
-                yield place, with_completions(row, columns.names, padded) if columns.names else row
+            if multimodal:
+                _refuse_images(cells)
+            row = read(cells)
         except InputError as error:
             raise InputError(f"{place}: {error}") from None
-
-
-def without_images(rows: Iterable[tuple[str, Row]]) -> Iterator[tuple[str, Row]]:
-    """For a model with a vision tower. TRL and verl would show it these columns, and only its text is trained."""
-    for place, row in rows:
-        if columns := [name for name, value in row.items() if name.casefold() in _IMAGE_COLUMNS and value]:
-            raise InputError(
-                f"{place}: the column {columns[0]} is set, but prompts can only be text: remove or rename it"
-            )
         yield place, row
+
+
+def _header_names(settings: DataConfig, completions: bool) -> tuple[str, ...]:
+    """The columns of which a CSV file's header has at least one."""
+    if settings.prompt_column:
+        return (fold(settings.prompt_column),)
+    if completions:
+        return (*PROMPT_COLUMNS, *SPELLINGS["chosen"], fold(settings.completion_column or "completion"))
+    return TEXT_COLUMNS
+
+
+def likely_loss(dataset: DatasetConfig, settings: DataConfig) -> str | None:
+    """`sft` or `dpo`, if the first row has their completions and is no prompt with an answer for rewards."""
+    _, cells = next(stream_records(dataset, "train", _header_names(settings, completions=True)))
+    record = read_record(cells, is_arrow(dataset))
+    if settings.completion_column:
+        return "sft"
+    if settings.answer_column:
+        return None
+    if record.find(*SPELLINGS["chosen"]) and record.find(*SPELLINGS["rejected"]):
+        return "dpo"
+    if record.find(settings.prompt_column or "prompt", *TEXT_COLUMNS) and record.find("answer", "reward_model"):
+        return None
+    completion_names = (*SPELLINGS["completion"], *CONVERSATION_COLUMNS)
+    others = [name for name in completion_names if name != fold(settings.prompt_column or "")]
+    return "sft" if record.find(*others) else None
 
 
 def check_first_rows(
@@ -46,3 +86,10 @@ def check_first_rows(
     if Path(dataset.path).is_absolute() and Path(dataset.path).is_file():
         for _ in itertools.islice(checked_rows(dataset, settings, "", columns), min(rows or _FIRST_ROWS, _FIRST_ROWS)):
             pass
+
+
+def _refuse_images(cells: Row) -> None:
+    """For a model with a vision tower. TRL and verl would show it these columns, and only its text is trained."""
+    for name, value in cells.items():
+        if name.casefold() in _IMAGE_COLUMNS and value:
+            raise InputError(f"the column {name} is set, but prompts can only be text: remove or rename it")

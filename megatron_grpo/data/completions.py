@@ -1,95 +1,282 @@
-"""Rows that bring their own completions in further columns, such as `chosen` and `rejected` in TRL's data."""
+"""Bring records that have their own completions, in TRL's, Alpaca's, ShareGPT's or OpenAI's layout, into one form.
 
-import itertools
-from collections.abc import Iterator, Sequence
+That has `prompt`, and either `completion` or `chosen` and `rejected`. They are all text, or all lists of messages.
+It may also have `tools` and `chat_template_kwargs`.
+"""
+
+import os
+import re
 from typing import Any
 
-from megatron_grpo.data.messages import read_messages, text_of, with_text_added
-from megatron_grpo.data.rows import Row, find_column
-from megatron_grpo.data.tokenizer import Tokenizer
+from megatron_grpo.config.data import CompletionColumns, DataConfig
+from megatron_grpo.data.cells import parse_cell, read_cell, without_nulls
+from megatron_grpo.data.columns import Record, as_text, with_system
+from megatron_grpo.data.messages import SYSTEM_ROLES, Message, is_trained, read_messages, text_of
+from megatron_grpo.data.readers import fold
+from megatron_grpo.data.rows import TEXT_COLUMNS, Row
+from megatron_grpo.data.tools import read_tools
 from megatron_grpo.errors import InputError
 
-
-def with_completions(row: Row, columns: Sequence[str], padded: bool = False) -> Row:
-    """The prompt and these columns alone: each as text after a text prompt, or as one message after a chat prompt."""
-    prompt, answers = row["prompt"], []
-    for name in columns:
-        if (column := find_column(row, (name,))) is None:
-            raise InputError(f"without rewards, the loss needs a column named {name}, but there are {', '.join(row)}")
-        answer: Any = (messages := read_messages(row[column], padded)) or row[column]
-        if messages and answer[-1]["role"] == "assistant":
-            if isinstance(prompt, str):
-                prompt = [{"role": "user", "content": prompt}]
-            if len(answer) > 1 and answer[0]["role"] != "assistant":  # It repeats the prompt.
-                system = [message for message in prompt[:1] if message["role"] == "system" != answer[0]["role"]]
-                prompt, answer = system + answer[:-1], answer[-1:]
-            if len(answer) > 1:
-                raise InputError(f"{name} should be one message of the assistant's, but has {len(answer)} messages")
-        elif not isinstance(answer, str) or not answer.strip():
-            raise InputError(f"{name} should be text, or messages that end with the assistant's, not {answer!r:.80}")
-        answers.append((prompt, answer))
-    if not isinstance(answers[0][0], str) and answers[0][0] != prompt:
-        raise InputError(f"{' and '.join(columns)} should follow the same conversation")
-    if not isinstance(prompt, str):
-        answers = [(p, [{"role": "assistant", "content": a}] if isinstance(a, str) else a) for p, a in answers]
-    return {"prompt": prompt, **{name: answer for name, (_, answer) in zip(columns, answers, strict=True)}}
+Text = str | list[Message]
+CONVERSATION_COLUMNS = ("messages", "conversations", "conversation")
+PROMPT_COLUMNS = (*TEXT_COLUMNS, *CONVERSATION_COLUMNS, "input", "query")
+SPELLINGS = {
+    "completion": ("completion", "output", "response"),
+    "chosen": ("chosen", "preferred_output"),
+    "rejected": ("rejected", "non_preferred_output"),
+}
+_OBJECT_AS_TEXT = re.compile(r"""\s*\{\s*['"](messages['"]|(from|role)['"]\s*:\s*['"](gpt|assistant)['"])""")
 
 
-def with_turns(row: Row, column: str, padded: bool) -> Row:
-    """As `with_completions`, for a completion that may hold several turns, or lie in the row's `messages`."""
-    if (tools := find_column(row, ("tools",))) and row[tools]:
-        raise InputError(
-            "the column tools is not read: give all rows' tools in data.chat_template_kwargs, and remove it"
-        )
-    prompt, own = row["prompt"], find_column(row, (column,))
-    if own:
-        messages = read_messages(row[own], padded)
-        if not (messages and len(messages) > 1 and messages[0]["role"] == "assistant"):
-            return with_completions(row, (column,), padded)
-        return {
-            "prompt": [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt,
-            column: messages,
-        }
-    whole = find_column(row, ("messages", "conversations"))
-    if not (messages := read_messages(row[whole], padded) if whole else None if isinstance(prompt, str) else prompt):
-        raise InputError(f"the loss needs a column named {column} or messages, but there are {', '.join(row)}")
-    if isinstance(prompt, list) and prompt[0]["role"] == "system" != messages[0]["role"]:  # data.system_prompt
-        messages = [prompt[0], *messages]
-    roles = [message["role"] for message in messages]
-    if "assistant" not in roles[1:]:
-        raise InputError("the messages need one of the assistant's, after at least one other")
-    first = roles.index("assistant", 1)
-    return {"prompt": messages[:first], column: messages[first:]}
+def read_record(cells: dict[str, Any], padded: bool) -> Record:
+    """OpenAI's preference format has the messages and the tools inside `input`."""
+    inner = _object_in(cells.get("input"))
+    if isinstance(inner, dict) and "messages" in inner:
+        cells = {name: value for name, value in cells.items() if name != "input"} | inner
+    return Record(cells, padded)
 
 
-def split_turns(row: Row, column: str) -> Iterator[Row]:
-    """A row for each of the assistant's messages in the column, whose prompt is all that comes before it."""
-    if isinstance(messages := row[column], str):
-        yield row
-        return
+def with_completions(record: Record, columns: CompletionColumns, settings: DataConfig) -> Row:
+    """The record as a row to train on. `settings` have the source's own names of columns."""
+    if columns.conversations:
+        prompt, completions = _demonstration(record, settings)
+    else:
+        prompt, completions = _pair(record, columns.names, settings)
+
+    extras = {}
+    tools = _take_object(record, "tools", "functions")
+    if tools:
+        extras["tools"] = read_tools(tools)
+    variables: Any = _take_object(record, "chat_template_kwargs")
+    if variables:
+        if not isinstance(variables, dict):
+            raise InputError(f"chat_template_kwargs should be an object, not {variables!r:.80}")
+        extras["chat_template_kwargs"] = variables
+    own_system = record.take_text("system", "system_prompt")
+    history = record.take_history()
+
+    if isinstance(prompt, str) and all(isinstance(each, str) for each in completions):
+        if not (extras or own_system or history):
+            if not _is_chat(record, settings):
+                return {"prompt": prompt, **dict(zip(columns.names, completions, strict=True))}
+        elif settings.chat is False:
+            raise InputError("a system message, a history and tools need the chat template: remove data.chat: false")
+
+    prompt = _as_messages(prompt, "user")
+    leading = 1 if prompt[0]["role"] in SYSTEM_ROLES else 0
+    answers = [_as_messages(each, "assistant") for each in completions]
+    if columns.conversations and history:  # As in LLaMA-Factory, the history's answers are trained too.
+        prompt, answers[0] = _split([*prompt[:leading], *history, *prompt[leading:], *answers[0]])
+    else:
+        prompt = [*prompt[:leading], *history, *prompt[leading:]]
+    prompt = with_system(prompt, own_system or settings.system_prompt)
+    return {"prompt": prompt, **dict(zip(columns.names, answers, strict=True)), **extras}
+
+
+def _demonstration(record: Record, settings: DataConfig) -> tuple[Text, list[Text]]:
+    """SFT's prompt, and its one completion."""
+    for name in ("label", "kto_tag"):
+        if record.cells.get(name) is False:
+            raise InputError(f"{name} is false, which marks a completion to avoid: remove such rows, or the column")
+
+    named = settings.completion_column
+    if named and not record.find(named):
+        raise _no_completion(record, named, "data.completion_column")
+    if named and fold(named) in CONVERSATION_COLUMNS:
+        return _conversation(record, named, settings)
+    if not (named or record.find("completion")):
+        whole = record.find(*CONVERSATION_COLUMNS)
+        messages = read_messages(record.cells[whole], record.padded) if whole else None
+        has_output = record.find(*SPELLINGS["completion"])
+        if whole and not (has_output and messages and messages[-1]["role"] != "assistant"):
+            return _conversation(record, whole, settings)
+        if not has_output:
+            whole = _prompt_column(record, settings)
+            if whole and read_messages(record.cells[whole], record.padded):
+                return _conversation(record, whole, settings)
+            raise _no_completion(record, "completion or messages or output", "data.completion_column")
+
+    completion = _take_completion(record, (named,) if named else SPELLINGS["completion"])
+    prompt = _take_prompt(record, settings)
+    if isinstance(completion, list) and completion[0]["role"] != "assistant":
+        if prompt is None:
+            prompt, completion = _split(completion)
+            return prompt, [completion]
+        prompt, completion = _after_prompt(prompt, completion)
+    if prompt is None:
+        raise _no_prompt(record, settings)
+    if isinstance(completion, list) and not is_trained(completion[0]):
+        prompt = _as_messages(prompt, "user")
+        context, completion = _split([prompt[-1], *completion])
+        prompt = prompt[:-1] + context
+    return _without_answer(prompt, completion), [completion]
+
+
+def _conversation(record: Record, column: str, settings: DataConfig) -> tuple[Text, list[Text]]:
+    """A whole conversation, split before the first message to train on."""
+    value = record.take(column)
+    messages = read_messages(value, record.padded)
+    if messages is None:
+        raise InputError(f"{column} should be a list of messages, each with a role and content: {value!r:.80}")
+    prompt = read_messages(record.cells.get("prompt"), record.padded)
+    if prompt and prompt[0]["role"] in SYSTEM_ROLES:
+        messages = with_system(messages, text_of(prompt[0]))
+    if messages[0]["role"] == "assistant":  # After a system message, its greeting is trained.
+        messages = with_system(messages, settings.system_prompt)
+    context, completion = _split(messages)
+    return context, [completion]
+
+
+def _split(messages: list[Message]) -> tuple[list[Message], list[Message]]:
+    """The messages before the first to train on, and the rest. The very first answers nothing, so it is context."""
     for place, message in enumerate(messages):
-        if message["role"] == "assistant":
-            yield {"prompt": row["prompt"] + messages[:place], column: [message]}
+        if place and is_trained(message):
+            return messages[:place], messages[place:]
+    raise InputError("the messages need one of the assistant's, after at least one other and without a weight of 0")
 
 
-def render_completions(row: Row, columns: Sequence[str], tokenizer: Tokenizer) -> list[str]:
-    """The prompt with each column's completion. That goes on from a last message that is the assistant's."""
-    prompt, wholes = row["prompt"], [row["prompt"] + row[name] for name in columns]
-    if isinstance(prompt, str):
-        return wholes
-    if prompt[-1]["role"] == "assistant":
-        wholes = [[*prompt[:-1], with_text_added(prompt[-1], text_of(row[name][0]))] for name in columns]
-    return [tokenizer.template.render(whole, to_answer=False) for whole in wholes]
+def _pair(record: Record, names: tuple[str, ...], settings: DataConfig) -> tuple[Text, list[Text]]:
+    """DPO's prompt, and its completions."""
+    sides = [_take_completion(record, SPELLINGS[name]) for name in names]
+    prompt = _take_prompt(record, settings)
+    both = " and ".join(names)
+    if prompt is None and all(isinstance(side, str) for side in sides):
+        return _split_texts(record, settings, [str(side) for side in sides])
+
+    if any(isinstance(side, list) and side[0]["role"] != "assistant" for side in sides):
+        conversations = []
+        for side in sides:
+            context, rest = _after_prompt(prompt, _as_messages(side, "assistant"))
+            conversations.append(context + rest)
+        shared = _shared_messages(*conversations)
+        prompt = conversations[0][:shared]
+        sides = [each[shared:] for each in conversations]
+    if any(isinstance(side, list) and not is_trained(side[0]) for side in sides):
+        raise InputError(f"{both} should follow the same conversation, each with a message of the assistant's")
+    if not prompt:
+        raise _no_prompt(record, settings)
+    return _without_answer(prompt, sides[0]), sides
 
 
-def encode_completions(row: Row, columns: Sequence[str], tokenizer: Tokenizer) -> tuple[list[int], list[list[int]]]:
-    """The prompt's ids and each completion's. Tokens may merge across the seam, so the prompt is what all share."""
-    prompt, texts = row["prompt"], render_completions(row, columns, tokenizer)
-    wholes = list(map(tokenizer.encode if isinstance(prompt, str) else tokenizer.encode_rendered, texts))
-    if isinstance(prompt, str) and (end := tokenizer.end_id) is not None:
-        wholes = [ids if ids[-1:] == [end] else [*ids, end] for ids in wholes]
-    places = zip(tokenizer.encode(prompt), *(ids[:-1] for ids in wholes), strict=False)
-    shared = [first for first, *_ in itertools.takewhile(lambda tokens: len(set(tokens)) == 1, places)]
-    if not shared:
-        raise InputError(f"a prompt shares no token with its completions: {prompt!r:.80}")
-    return shared, [ids[len(shared) :] for ids in wholes]
+def _shared_messages(first: list[Message], second: list[Message]) -> int:
+    """How many messages both begin with. Each keeps at least its last."""
+    count = 0
+    while count < min(len(first), len(second)) - 1 and first[count] == second[count]:
+        count += 1
+    return count
+
+
+def _split_texts(record: Record, settings: DataConfig, texts: list[str]) -> tuple[Text, list[Text]]:
+    """Texts that each begin with the prompt, as in Anthropic's HH-RLHF. It is the whole words that they share."""
+    shared = os.path.commonprefix([text[:-1] for text in texts])  # noqa: RUF071  # Not paths.
+    prompt = shared[: max(0, shared.rfind(" "), shared.rfind("\n"))]
+    if not prompt.strip():
+        raise _no_prompt(record, settings)
+    return prompt, [text[len(prompt) :] for text in texts]
+
+
+def _after_prompt(prompt: Text | None, messages: list[Message]) -> tuple[list[Message], list[Message]]:
+    """The context and the completion, for messages that may repeat the prompt."""
+    context = _as_messages(prompt, "user") if prompt else []
+    if messages[0]["role"] == "assistant":
+        return context, messages
+    said = [text_of(message) for message in context if message["role"] not in SYSTEM_ROLES]
+    if isinstance(prompt, list) and not set(said[-1:]) & set(map(text_of, messages)):
+        return context, messages
+
+    if context and context[0]["role"] in SYSTEM_ROLES:
+        messages = with_system(messages, text_of(context[0]))
+    # The answer begins after the user's last message, and may have calls and their results.
+    answers = [place for place, message in enumerate(messages) if message["role"] == "assistant"]
+    asked = [place for place, message in enumerate(messages[: answers[-1]]) if message["role"] == "user"]
+    start = next(place for place in answers if place > max(asked, default=0))
+    return messages[:start], messages[start:]
+
+
+def _without_answer(prompt: Text, completion: Text) -> Text:
+    """A column of messages may end with the very completion. Any other last message of the assistant's is continued."""
+    if isinstance(prompt, list) and len(prompt) > 1 and prompt[-1]["role"] == "assistant":
+        answer = text_of(_as_messages(completion, "assistant")[0])
+        if answer and text_of(prompt[-1]) == answer:
+            return prompt[:-1]
+    return prompt
+
+
+def _take_completion(record: Record, names: tuple[str, ...]) -> Text:
+    value = as_text(record.take(*names))
+    if value is None:
+        raise _no_completion(record, " or ".join(names), None)
+    single = _object_in(value)  # ShareGPT's pairs have one message, in no list.
+    messages = read_messages([single] if isinstance(single, dict) else value, record.padded)
+    if messages and any(message["role"] == "assistant" for message in messages):
+        return messages
+    if not isinstance(value, str):
+        expected = "text, or messages with one of the assistant's"
+        raise InputError(f"{record.find(*names)} should be {expected}, not {value!r:.80}")
+    return value
+
+
+def _prompt_column(record: Record, settings: DataConfig) -> str | None:
+    if settings.prompt_column:
+        return record.find(settings.prompt_column)
+    # Many copies of Alpaca's sets have a further column `prompt`, which holds the whole formatted example.
+    if record.find("instruction") and record.find("output") and not record.find("completion"):
+        return record.find("instruction")
+    completion = fold(settings.completion_column or "")
+    return record.find(*(name for name in PROMPT_COLUMNS if name != completion))
+
+
+def _take_prompt(record: Record, settings: DataConfig) -> Text | None:
+    column = _prompt_column(record, settings)
+    if column is None:
+        if settings.prompt_column:
+            raise _no_prompt(record, settings)
+        return None
+    value = as_text(record.take(column))
+    messages = read_messages(value, record.padded)
+    if messages is not None:
+        return messages
+    if not isinstance(value, str):
+        raise InputError(f"the prompt should be text, or a list of messages with role and content: {value!r:.80}")
+    if fold(column) == "instruction":
+        record.cells.pop(record.find(settings.completion_column or "") or "", None)  # It may be named `input`.
+        return record.take_instruction()
+    return value
+
+
+def _object_in(value: Any) -> Any:
+    """A message, or an object with messages, that a CSV cell holds as text. Anything else stays as it is."""
+    if isinstance(value, str) and _OBJECT_AS_TEXT.match(value):
+        return parse_cell(value)
+    return value
+
+
+def _take_object(record: Record, *names: str) -> Any:
+    value = record.take(*names)
+    return read_cell(without_nulls(value) if record.padded else value, names[0])
+
+
+def _is_chat(record: Record, settings: DataConfig) -> bool:
+    """Whether a text prompt is a user's message. As in TRL, one in a column named `prompt` is given as it is."""
+    if settings.chat is not None:
+        return settings.chat
+    return fold(_prompt_column(record, settings) or "prompt") != "prompt" or settings.system_prompt is not None
+
+
+def _as_messages(value: Text, role: str) -> list[Message]:
+    return [{"role": role, "content": value}] if isinstance(value, str) else value
+
+
+def _no_prompt(record: Record, settings: DataConfig) -> InputError:
+    wanted = settings.prompt_column or "prompt or question or instruction or messages"
+    return InputError(f"no prompt in a column named {wanted}. {_columns(record)}: set data.prompt_column")
+
+
+def _no_completion(record: Record, wanted: str, setting: str | None) -> InputError:
+    advice = f": set {setting}" if setting else ""
+    return InputError(f"without rewards, the loss needs a column named {wanted}. {_columns(record)}{advice}")
+
+
+def _columns(record: Record) -> str:
+    names = [name if name in record.cells else f"{name} (empty)" for name in record.names]
+    return f"The row has {', '.join(names)}"

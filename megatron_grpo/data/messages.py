@@ -1,18 +1,23 @@
 """Chat messages as data sets spell them, brought into the form that chat templates read."""
 
-import ast
 import json
 import re
 from typing import Any
 
+from megatron_grpo.data.cells import parse_cell, without_nulls
+from megatron_grpo.data.tools import read_calls
 from megatron_grpo.errors import InputError
 
 Message = dict[str, Any]
-_ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython")}
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+SYSTEM_ROLES = ("system", "developer")
+_ROLES = {role: role for role in (*SYSTEM_ROLES, "user", "assistant", "tool", "ipython")}
 _ROLES |= dict.fromkeys(("human", "prompter"), "user")
 _ROLES |= dict.fromkeys(("gpt", "chatgpt", "bot", "model", "ai"), "assistant")
-_ROLES |= dict.fromkeys(("function", "observation", "function_response"), "tool")
+_ROLES |= dict.fromkeys(("function", "observation", "function_response", "tool_response"), "tool")
+_CALL_ROLES = ("function_call", "tool_call")  # The content of such a message is the assistant's call.
 _KEYS = {"role": "role", "from": "role", "content": "content", "value": "content"}  # ShareGPT has `from` and `value`.
+_BODY_KEYS = ("tool_calls", "function_call", "refusal", *REASONING_FIELDS)
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _AS_TEXT = re.compile(r"""\s*\[\s*\{\s*['"](role|content|from|value)['"]\s*:""", re.IGNORECASE)
 
@@ -22,18 +27,39 @@ def read_messages(value: Any, padded: bool = False) -> list[Message] | None:
 
     `padded` says that they were stored in Arrow, which gives every object the keys of all, with nulls.
     """
-    value = _parsed(value) if isinstance(value, str) and value.lstrip().startswith("[") else value
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        value = _parsed(value)
     if not (isinstance(value, list) and value and all(isinstance(each, dict) for each in value)):
         return None
-    messages = [_with_usual_keys(_without_nulls(each) if padded else each) for each in value]
-    if not all(map(_is_message, messages)):
+    given = [_with_usual_keys(without_nulls(each) if padded else each) for each in value]
+    if not all(map(_is_message, given)):
         return None
-    for number, message in enumerate(messages, start=1):
-        if (role := _ROLES.get((given := message["role"]).strip().lower())) is None:
-            raise InputError(f"message {number} has the role {given!r:.40}: use system, user, assistant or tool")
-        message["role"] = role
-        if isinstance(message.setdefault("content", ""), list):
-            message["content"] = [_text_part(part, number) for part in message["content"]]
+
+    messages: list[Message] = []
+    unanswered: list[dict[str, Any]] = []  # Calls in the older forms, which do not say whose result is whose.
+    for number, message in enumerate(given, start=1):
+        try:
+            is_call = message["role"].strip().lower() in _CALL_ROLES
+            is_older_form = is_call or "function_call" in message
+            message = _read_message(_from_call_role(message) if is_call else message)
+        except InputError as error:
+            raise InputError(f"message {number} {error}") from None
+
+        if is_older_form:
+            for place, call in enumerate(message.get("tool_calls", ())):
+                call.setdefault("id", f"c{number:05}{place:03}")  # Mistral's templates want nine characters.
+                unanswered.append(call)
+        elif message["role"] == "tool" and unanswered:
+            call = unanswered.pop(0)
+            message = {"tool_call_id": call["id"], "name": call["function"]["name"]} | message
+        elif message["role"] != "tool":
+            unanswered.clear()
+
+        if is_call and messages and messages[-1]["role"] == "assistant" and not message["content"]:
+            # The model writes its text and all its calls in one turn.
+            messages[-1]["tool_calls"] = messages[-1].get("tool_calls", []) + message["tool_calls"]
+        else:
+            messages.append(message)
     return messages
 
 
@@ -42,9 +68,33 @@ def is_prefilled(messages: list[Message]) -> bool:
     return messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls")
 
 
+def is_trained(message: Message) -> bool:
+    """Whether it is the assistant's, and is not marked as mere context, as OpenAI, ms-swift or axolotl mark it."""
+    if message["role"] != "assistant":
+        return False
+    for key in ("weight", "loss", "train", "training"):
+        if message.get(key, 1) not in (0, 1):
+            raise InputError(f"a message's {key} should be 0 or 1, not {message[key]!r:.40}")
+        if not message.get(key, 1):
+            return False
+    return True
+
+
 def text_of(message: Message) -> str:
     content = message.get("content") or ""
     return content if isinstance(content, str) else "".join(part["text"] for part in content)
+
+
+def reasoning_of(message: Message) -> str:
+    """The reasoning that a message has in a field of its own, under any of that field's names."""
+    for field in REASONING_FIELDS:
+        if isinstance(message.get(field), str) and message[field].strip():
+            return message[field]
+    return ""
+
+
+def without_reasoning(message: Message) -> Message:
+    return {key: value for key, value in message.items() if key not in REASONING_FIELDS}
 
 
 def with_text_added(message: Message, text: str) -> Message:
@@ -54,21 +104,15 @@ def with_text_added(message: Message, text: str) -> Message:
 
 def _parsed(text: str) -> Any:
     """A CSV cell holds a list as JSON, or from pandas as Python writes it."""
-    looks_like_messages = _AS_TEXT.match(text)
-    for parse in (json.loads, ast.literal_eval) if looks_like_messages else (json.loads,):
+    if not _AS_TEXT.match(text):
         try:
-            return parse(text.strip())
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            continue
-    if looks_like_messages:
+            return json.loads(text)
+        except (ValueError, RecursionError):
+            return None
+    value = parse_cell(text)
+    if value is None:
         raise InputError(f"this begins as a list of messages, but is not valid JSON: {text!r:.80}")
-    return None
-
-
-def _without_nulls(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+    return value
 
 
 def _with_usual_keys(message: Message) -> Message:
@@ -82,14 +126,79 @@ def _with_usual_keys(message: Message) -> Message:
 
 
 def _is_message(message: Message) -> bool:
-    has_body = isinstance(message.get("content"), str | list) or bool(message.get("tool_calls"))
-    return isinstance(message.get("role"), str) and has_body
+    if not isinstance(message.get("role"), str):
+        return False
+    role = message["role"].strip().lower()
+    if role in _CALL_ROLES or _ROLES.get(role) == "tool":
+        return True
+    return isinstance(message.get("content"), str | list) or any(message.get(key) for key in _BODY_KEYS)
 
 
-def _text_part(part: Any, number: int) -> dict[str, Any]:
-    part = {"text": part} if isinstance(part, str) else part
-    fields = {key: value for key, value in part.items() if value is not None} if isinstance(part, dict) else {}
-    kind = fields.get("type", "text" if "text" in fields else next(iter(fields), type(part).__name__))
-    if kind not in _TEXT_PARTS or not isinstance(fields.get("text"), str):
-        raise InputError(f"message {number} has a part of type {kind!r:.40} with no text: only text can be trained on")
-    return fields | {"type": "text"}
+def _from_call_role(message: Message) -> Message:
+    """ShareGPT's `function_call` as the assistant's message. Reasoning may stand before the calls' JSON."""
+    calls = message.get("content")
+    text = ""
+    if isinstance(calls, str) and calls.lstrip().startswith("<think>"):
+        thought, closer, calls = calls.partition("</think>")
+        text = thought + closer
+    if not calls:
+        raise InputError(f"has the role {message['role']}, but no call")
+    return message | {"role": "assistant", "content": text, "tool_calls": calls}
+
+
+def _read_message(message: Message) -> Message:
+    """Give it a usual role, text or text parts as its content, and its calls in `tool_calls`."""
+    role = _ROLES.get(message["role"].strip().lower())
+    if role is None:
+        raise InputError(f"has the role {message['role']!r:.40}: use system, user, assistant or tool")
+    message["role"] = role
+    if message.get("audio"):
+        raise InputError("has audio: only text can be trained on")
+
+    if message.get("refusal") and not message.get("content"):
+        message["content"] = message.pop("refusal")
+    content = message.setdefault("content", "")
+    if role == "tool" and not isinstance(content, str) and not _has_parts(content):
+        message["content"] = json.dumps(content, ensure_ascii=False, default=str)
+    elif isinstance(content, list):
+        _read_parts(message)
+    elif not isinstance(content, str):
+        raise InputError(f"should have text as its content, not {content!r:.80}")
+
+    calls = message.pop("function_call", None)
+    calls = message.get("tool_calls") or calls
+    if calls:
+        try:
+            message["tool_calls"] = read_calls(calls)
+        except InputError as error:
+            raise InputError(f"has a faulty call: {error}") from None
+    return message
+
+
+def _has_parts(result: Any) -> bool:
+    """Whether a tool's result is content in parts, and not a value that the tool returned."""
+    if not (isinstance(result, list) and result):
+        return False
+    kinds = (*_TEXT_PARTS, "image", "image_url")
+    return all(isinstance(part, dict) and (part.get("type") in kinds or part.keys() == {"text"}) for part in result)
+
+
+def _read_parts(message: Message) -> None:
+    """Keep the parts of text as the content, and move those of reasoning to their field."""
+    texts = []
+    thoughts = []
+    for part in message["content"]:
+        part = {"text": part} if isinstance(part, str) else part
+        fields = {key: value for key, value in part.items() if value is not None} if isinstance(part, dict) else {}
+        kind = fields.get("type", "text" if "text" in fields else next(iter(fields), type(part).__name__))
+        if kind in _TEXT_PARTS and isinstance(fields.get("text"), str):
+            texts.append(fields | {"type": "text"})
+        elif kind == "refusal" and isinstance(fields.get(kind), str):
+            texts.append({"type": "text", "text": fields[kind]})
+        elif kind in REASONING_FIELDS and isinstance(fields.get(kind, fields.get("text")), str):
+            thoughts.append(fields.get(kind, fields.get("text")))
+        else:
+            raise InputError(f"has a part of type {kind!r:.40} with no text: only text can be trained on")
+    message["content"] = texts
+    if thoughts:
+        message["reasoning_content"] = "".join(thoughts)

@@ -1,23 +1,31 @@
 """The usable prompts of a run, from all its datasets."""
 
+import functools
 import hashlib
 import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from megatron_grpo.config.data import DataConfig, DatasetConfig
-from megatron_grpo.data.completions import render_completions
 from megatron_grpo.data.messages import text_of
 from megatron_grpo.data.row_store import RowStore
 from megatron_grpo.data.rows import Row
 from megatron_grpo.data.stream import PromptStream
+from megatron_grpo.data.targets import TargetEncoder, Targets
 from megatron_grpo.data.tokenizer import Tokenizer
 from megatron_grpo.errors import InputError
 from megatron_grpo.parallel.world import World
 
 _SAMPLE, _ROUND_TRIPS = 1_000, 100
+
+
+class _Size(NamedTuple):
+    prompt: int
+    """The prompt's tokens."""
+    cut: bool = False
+    """Whether a limit cuts a completion that the row brings."""
 
 
 @dataclass
@@ -33,10 +41,20 @@ class Prompts(Sequence[Row]):
     """The rows of one dataset after another. Each has every column, with None where its dataset gave nothing."""
 
     def __init__(
-        self, tokenizer: Tokenizer, vocab: int, data: DataConfig, columns: Sequence[str], notify: Callable[[str], None]
+        self,
+        tokenizer: Tokenizer,
+        vocab: int,
+        data: DataConfig,
+        encoder: TargetEncoder | None,
+        notify: Callable[[str], None],
     ) -> None:
-        """`columns` are those that hold completions, which the chat template must accept too."""
-        self._tokenizer, self._vocab, self._data, self._columns, self._notify = tokenizer, vocab, data, columns, notify
+        """There is an `encoder` if the rows bring their own completions."""
+        self._tokenizer = tokenizer
+        self._vocab = vocab
+        self._data = data
+        self._encoder = encoder
+        self._notify = notify
+        self._told: set[str] = set()
         self._drawn = self._rejected = self._reported = 0
         self._parts: list[_Part] = []
         self._blank: Row = {}
@@ -54,6 +72,11 @@ class Prompts(Sequence[Row]):
         part, row = self._find(index)
         return self._blank | part.store.row(row)
 
+    def targets(self, index: int) -> list[Targets]:
+        """The tokens of the completions that the row brings."""
+        assert self._encoder is not None
+        return self._encoder.encode(self[index])
+
     def label(self, index: int) -> str:
         dataset = self._find(index)[0].dataset
         default = dataset.path.rpartition(":")[2] if dataset.function else Path(dataset.path).stem
@@ -66,14 +89,22 @@ class Prompts(Sequence[Row]):
     def next_usable(self, draw: Callable[[], int]) -> int:
         """Draw until a row fits. Those that the template rejects are counted."""
         while True:
-            part, row = self._find(index := draw())
+            index = draw()
+            part, row = self._find(index)
             self._drawn += 1
-            length = 0 if part.checked else self._length(part.dataset, part.store, row)
-            if isinstance(length, str):
+            if part.checked:
+                return index
+            size = self._size(part.dataset, part.store, row)
+            place = f"{part.dataset.path}, row {row + 1}"
+            if isinstance(size, str):
                 self._rejected += 1
-                if self._rejected == 1:
-                    self._notify(f"warning: {length}\nSuch rows are skipped, and counted in data/rejected_prompts.")
-            elif length <= self.longest:
+                self._tell_once("rejected", f"{size}\nSuch rows are skipped, and counted in data/rejected_prompts.")
+            elif size.prompt > self.longest:
+                cause = f"{place}: the prompt has {size.prompt} tokens, and the limit is {self.longest}"
+                self._tell_once("long", f"{cause} (data.max_prompt_length). Such rows are left out.")
+            else:
+                if size.cut:
+                    self._tell_once("cut", f"{place} is cut {self._cut_cause()}")
                 return index
 
     def metrics(self) -> dict[str, float]:
@@ -100,10 +131,11 @@ class Prompts(Sequence[Row]):
         """Prompts of over `limit` tokens are left out. The ranks share the tokenising."""
         count = len(store)
         sample = range(count) if check_all else range(0, count, count // _SAMPLE)
-        own = [self._length(dataset, store, row) for row in sample[world.rank :: world.size]]
-        parts = world.all_gather_object(own, list[int | str])
+        own = [self._size(dataset, store, row) for row in sample[world.rank :: world.size]]
+        parts = world.all_gather_object(own, list[_Size | str])
         results = [parts[number % world.size][number // world.size] for number in range(len(sample))]
-        lengths = {row: length for row, length in zip(sample, results, strict=True) if isinstance(length, int)}
+        sizes = {row: size for row, size in zip(sample, results, strict=True) if not isinstance(size, str)}
+        lengths = {row: size.prompt for row, size in sizes.items()}
         if errors := [error for error in results if isinstance(error, str)]:
             if check_all:
                 raise InputError(errors[0])
@@ -112,7 +144,8 @@ class Prompts(Sequence[Row]):
                 raise InputError(f"{share}, which is above data.max_rejected_rate. First, {errors[0]}")
         self._check_round_trips(dataset, store, list(lengths)[:_ROUND_TRIPS])
         fitting = [row for row, length in lengths.items() if length <= limit]
-        share = f"{len(lengths) - len(fitting)} of {len(sample)}{'' if check_all else ' sampled'}"
+        of_all = f"of {len(sample)}{'' if check_all else ' sampled'}"
+        share = f"{len(lengths) - len(fitting)} {of_all}"
         notice = (
             f"{share} prompts in {dataset.path} are too long and are left out: "
             f"the limit is {limit} tokens (data.max_prompt_length), and the longest has {max(lengths.values())}"
@@ -126,7 +159,25 @@ class Prompts(Sequence[Row]):
         self._parts.append(_Part(dataset, store, fitting if check_all else range(count), check_all))
         self._blank |= store.contents.columns
         if len(fitting) < len(lengths):
+            self._told.add("long")
             self._notify(notice)
+        cut = sum(sizes[row].cut for row in fitting)
+        if cut:
+            self._told.add("cut")
+            self._notify(f"warning: {cut} {of_all} rows in {dataset.path} are cut {self._cut_cause()}")
+
+    def _cut_cause(self) -> str:
+        assert self._encoder is not None
+        cause = f"at the model's context of {self._encoder.context} tokens"
+        if self._encoder.limit < self._encoder.context:
+            setting = "max_completion_length, which you may raise or remove"
+            cause = f"after {self._encoder.limit} trained tokens ({setting}), or {cause}"
+        return f"{cause}. The rest of such a row is not trained, and completions/clipped_ratio counts it"
+
+    def _tell_once(self, kind: str, warning: str) -> None:
+        if kind not in self._told:
+            self._told.add(kind)
+            self._notify(f"warning: {warning}")
 
     def _check_round_trips(self, dataset: DatasetConfig, store: RowStore, rows: list[int]) -> None:
         """A tokenizer that loses text in most prompts is the wrong one. One that lacks a few characters is not."""
@@ -150,17 +201,32 @@ class Prompts(Sequence[Row]):
             index -= len(part.kept)
         raise IndexError(index)
 
-    def _length(self, dataset: DatasetConfig, store: RowStore, number: int) -> int | str:
-        """The prompt's tokens, or why the row cannot be used."""
+    def _size(self, dataset: DatasetConfig, store: RowStore, number: int) -> _Size | str:
+        """The row's size, or why it cannot be used."""
         row = store.row(number)
         try:
-            ids = self._tokenizer.encode(row["prompt"])
-            render_completions(row, self._columns, self._tokenizer)
-            if (top := max(ids)) >= self._vocab:
-                raise InputError(f"the tokenizer gives the id {top}, outside the model's vocabulary of {self._vocab}")
-            return len(ids)
+            if self._encoder is None:
+                ids = self._tokenizer.encode(row["prompt"])
+                size = _Size(len(ids))
+                if isinstance(row["prompt"], list):
+                    self._tokenizer.template.check_calls(row["prompt"], {})
+            else:
+                ids, cut = self._encoder.check(row)
+                size = _Size(len(ids), cut)
+                if self._has_ids_beyond_vocab:
+                    ids = [i for each in self._encoder.encode(row) for turn in each.turns for i in turn.ids] + ids
+            if max(ids) >= self._vocab:
+                raise InputError(
+                    f"the tokenizer gives the id {max(ids)}, outside the model's vocabulary of {self._vocab}"
+                )
+            return size
         except Exception as error:
-            return f"{dataset.path}, row {number + 1}: cannot tokenise the prompt: {error!s:.500}"
+            what = "the prompt" if self._encoder is None else "the row"
+            return f"{dataset.path}, row {number + 1}: cannot tokenise {what}: {error!s:.500}"
+
+    @functools.cached_property
+    def _has_ids_beyond_vocab(self) -> bool:
+        return max(self._tokenizer.tokens()) >= self._vocab
 
 
 def _texts(row: Row) -> Iterator[str]:

@@ -9,8 +9,9 @@ from pathlib import Path
 import msgspec
 import pyarrow
 
-from megatron_grpo.config.data import DataConfig, DatasetConfig
-from megatron_grpo.data.rows import Row, stream_rows
+from megatron_grpo.config.data import CompletionColumns, DataConfig, DatasetConfig
+from megatron_grpo.data.checking import checked_rows
+from megatron_grpo.data.rows import Row
 from megatron_grpo.errors import InputError
 
 _ENCODER = msgspec.json.Encoder(enc_hook=str)
@@ -66,9 +67,12 @@ class RowStore:
         return row
 
 
-def read_rows(dataset: DatasetConfig, settings: DataConfig, split: str) -> Iterator[Row]:
-    """The rows exactly as a run's rewards get them."""
+def read_rows(
+    dataset: DatasetConfig, settings: DataConfig, split: str, columns: CompletionColumns | None = None
+) -> Iterator[Row]:
+    """The rows exactly as a run's rewards get them, or with `columns` as SFT or DPO does."""
+    rows = checked_rows(dataset, settings, split, columns or CompletionColumns())
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "rows.arrow")
-        store = RowStore(path, write_rows(path, stream_rows(dataset, settings, split)))
+        store = RowStore(path, write_rows(path, rows))
     return map(store.row, range(len(store)))

@@ -1,16 +1,18 @@
-"""Bring records in TRL's, verl's or GSM8K's layout into one form: `prompt`, `answer`, and any other columns."""
+"""Bring prompts in TRL's, verl's, GSM8K's or Alpaca's layout into one form: `prompt`, `answer`, and other columns."""
 
 import functools
 import inspect
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 from megatron_grpo.config.data import DataConfig, DatasetConfig
+from megatron_grpo.data.columns import Record, find_column, with_system
 from megatron_grpo.data.messages import Message, read_messages
-from megatron_grpo.data.readers import fold, is_arrow, read_records
+from megatron_grpo.data.readers import fold, read_records
 from megatron_grpo.errors import InputError
 
 Row = dict[str, Any]
+TEXT_COLUMNS = ("prompt", "question", "problem", "instruction")
 
 
 class _Columns(NamedTuple):
@@ -23,36 +25,23 @@ class _Columns(NamedTuple):
     answer: str | None
 
 
-def stream_rows(
-    dataset: DatasetConfig, settings: DataConfig, split: str, conversations: bool = False
-) -> Iterator[tuple[str, Row]]:
-    """Each row with its place. With `conversations`, a list of all its messages may stand for the prompt."""
-    usual = ("prompt", "question", "problem", *("messages", "conversations") * conversations)
-    names = (fold(settings.prompt_column),) if settings.prompt_column else usual
-    # Most files have one set of columns for all their rows.
-    sort_columns = functools.lru_cache(functools.partial(_sort_columns, prompt_names=names, settings=settings))
-    empty, padded = True, is_arrow(dataset)
-    for place, record in read_records(dataset, split, names):
-        try:
-            if not isinstance(record, dict):
-                raise InputError(f"a row should be an object with a prompt, not {record!r:.80}")
-            row, empty = _row(record, sort_columns(tuple(record)), settings.system_prompt, padded), False
-        except InputError as error:
-            raise InputError(f"{place}: {error}") from None
-        yield place, row
+def stream_records(dataset: DatasetConfig, split: str, header_names: Collection[str]) -> Iterator[tuple[str, Row]]:
+    """Each record with its place. A CSV file's header has one of the `header_names`."""
+    empty = True
+    for place, record in read_records(dataset, split, header_names):
+        if not isinstance(record, dict):
+            raise InputError(f"{place}: a row should be an object with a prompt, not {record!r:.80}")
+        empty = False
+        yield place, record
     if empty:
         raise InputError(f"{dataset.path} has no rows")
 
 
-def find_column(columns: Collection[str], names: tuple[str, ...]) -> str | None:
-    """The spelling among `columns` of the first of these names that they have."""
-    for name in names:
-        spellings = [name] if name in columns else [column for column in columns if fold(column) == name]
-        if len(spellings) > 1:
-            raise InputError(f"the columns {' and '.join(map(repr, spellings))} could both be {name}: remove one")
-        if spellings:
-            return spellings[0]
-    return None
+def prompt_reader(settings: DataConfig, padded: bool) -> Callable[[Row], Row]:
+    """A function from a record to the row that is given to the engine and to rewards."""
+    # Most files have one set of columns for all their rows.
+    sort_columns = functools.lru_cache(functools.partial(_sort_columns, settings=settings))
+    return lambda record: _row(record, sort_columns(tuple(record)), settings.system_prompt, padded)
 
 
 def spelt_for(signature: inspect.Signature, arguments: Row) -> Row:
@@ -66,9 +55,11 @@ def spelt_for(signature: inspect.Signature, arguments: Row) -> Row:
     return {names.get(column, column): value for column, value in arguments.items()}
 
 
-def _sort_columns(columns: tuple[str, ...], prompt_names: tuple[str, ...], settings: DataConfig) -> _Columns:
+def _sort_columns(columns: tuple[str, ...], settings: DataConfig) -> _Columns:
     listed = ", ".join(columns)
-    if (prompt := find_column(columns, prompt_names)) is None:
+    prompt_names = (fold(settings.prompt_column),) if settings.prompt_column else TEXT_COLUMNS
+    prompt = find_column(columns, prompt_names)
+    if prompt is None:
         raise InputError(f"no column named {' or '.join(prompt_names)}, only {listed}: set data.prompt_column")
     answer = find_column(columns, (fold(settings.answer_column or "answer"),))
     if settings.answer_column and not answer:
@@ -81,7 +72,11 @@ def _sort_columns(columns: tuple[str, ...], prompt_names: tuple[str, ...], setti
 
 
 def _row(record: Row, columns: _Columns, system_prompt: str | None, padded: bool) -> Row:
-    row = {"prompt": _prompt(record[columns.prompt], columns.chat, system_prompt, padded)}
+    prompt = record[columns.prompt]
+    if fold(columns.prompt) == "instruction" and read_messages(prompt, padded) is None:
+        shown = {name: value for name, value in record.items() if name != columns.answer}
+        prompt = _alpaca_prompt(Record(shown, padded), columns.chat)
+    row = {"prompt": _prompt(prompt, columns.chat, system_prompt, padded)}
     for name in columns.others:
         row[name] = record[name]
     if columns.answer:
@@ -93,13 +88,23 @@ def _row(record: Row, columns: _Columns, system_prompt: str | None, padded: bool
     return row
 
 
+def _alpaca_prompt(record: Record, chat: bool) -> str | list[Message] | None:
+    text = record.take_instruction()
+    system = record.take_text("system")
+    history = record.take_history()
+    if text is None or not (system or history):
+        return text
+    if not chat:
+        raise InputError("a system message and a history need the chat template: remove data.chat: false")
+    return with_system([*history, {"role": "user", "content": text}], system)
+
+
 def _prompt(value: Any, chat: bool, system_prompt: str | None, padded: bool) -> str | list[Message]:
-    if (messages := read_messages(value, padded)) is None:
+    messages = read_messages(value, padded)
+    if messages is None:
         if not (isinstance(value, str) and value.strip()):
             raise InputError(f"the prompt should be text, or a list of messages with role and content: {value!r:.80}")
         if not chat:
             return value
         messages = [{"role": "user", "content": value}]
-    if system_prompt is not None and messages[0]["role"] != "system":
-        return [{"role": "system", "content": system_prompt}, *messages]
-    return messages
+    return with_system(messages, system_prompt)

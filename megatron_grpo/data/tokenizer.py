@@ -22,6 +22,8 @@ _CLOSING_TAG = re.compile(r"</\w\w+>")
 class Tokenizer(abc.ABC):
     end_id: int | None
     unknown_id: int | None
+    special_ids: frozenset[int] = frozenset()
+    """Tokens that are no text, such as those that close a turn."""
 
     def __init__(self, template_variables: dict[str, Any]) -> None:
         self._variables, self.template = template_variables, ChatTemplate(self._apply_template)
@@ -76,7 +78,7 @@ class Tokenizer(abc.ABC):
     def _decode_all(self, ids: Sequence[int]) -> str:
         return self.decode(ids)
 
-    def _apply_template(self, messages: list[Message], **options: bool) -> str:
+    def _apply_template(self, messages: list[Message], **options: Any) -> str:
         raise InputError(_NO_TEMPLATE)
 
 
@@ -140,6 +142,7 @@ class _HuggingFace(Tokenizer):
         self._size = max(tokenizer.get_vocab().values()) + 1
         self.end_id, self.unknown_id = tokenizer.eos_token_id, tokenizer.unk_token_id
         special = {i: token.content for i, token in tokenizer.added_tokens_decoder.items() if token.special}
+        self.special_ids = frozenset(special.keys() - {self.unknown_id})
         self._silent = {self.end_id, self.unknown_id, tokenizer.bos_token_id, tokenizer.pad_token_id}
         self._silent |= {i for i in stop_ids if i in special and not _CLOSING_TAG.fullmatch(special[i])}
 
@@ -173,7 +176,7 @@ class _HuggingFace(Tokenizer):
     def _decode_all(self, ids: Sequence[int]) -> str:
         return self._tokenizer.decode(ids, clean_up_tokenization_spaces=False)
 
-    def _apply_template(self, messages: list[Message], **options: bool) -> str:
+    def _apply_template(self, messages: list[Message], **options: Any) -> str:
         if not (self._tokenizer.chat_template or self._variables.get("chat_template")):
             raise InputError(_NO_TEMPLATE)
         # transformers renders it in Jinja's sandbox.

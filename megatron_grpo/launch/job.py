@@ -9,7 +9,6 @@ from typing import NamedTuple
 import msgspec
 
 from megatron_grpo.config import Config
-from megatron_grpo.config.data import DatasetConfig
 from megatron_grpo.config.files import overwrite_errors
 from megatron_grpo.config.functions import function_errors
 from megatron_grpo.config.locate import model_folder, read_json, tokenizer_path
@@ -77,12 +76,15 @@ def prepare_job(
     _refuse([*setting_errors(config, functions, training), *function_errors(config), *secret_errors(config)])
     _refuse(overwrite_errors(config, config_file, training))
     architecture, others = read_models(config, training)
+    config = config.with_whole_rows(architecture.context)
     _refuse(layout_errors(config, architecture, others))
     config = with_sequence_for_experts(config, architecture, *others.values())
     if not (config.rollout.replay or external_placement()):  # Else hundreds of ranks might read the same file.
-        wanted: list[tuple[DatasetConfig, int | None]] = [(each, None) for each in config.data.datasets if training]
-        for dataset, rows in wanted + [(each, config.eval.max_prompts) for each in config.eval.datasets]:
-            check_first_rows(dataset, config.data, config.given_completions, rows)
+        for dataset in config.data.datasets if training else ():
+            check_first_rows(dataset, config.data, config.given_completions, None)
+        for dataset in config.eval.datasets:
+            settings = config.data.for_source(config.eval)
+            check_first_rows(dataset, settings, config.given_completions, config.eval.max_prompts)
     folder = model_folder(config.model.path, revision=config.model.revision)
     tokenizer = tokenizer_path(config.model.tokenizer, folder)
     frozen = {

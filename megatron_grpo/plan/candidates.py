@@ -89,7 +89,7 @@ class Candidates:
             if budget > least and budgets[-1] < sequences * workload.longest_sequence:
                 budgets.append(budget)
         # Yet smaller micro-batches fill a pipeline sooner.
-        smaller = [budget for budget in _TOKEN_BUDGETS if workload.longest_completion <= budget < least]
+        smaller = [budget for budget in _TOKEN_BUDGETS if workload.long_completion <= budget < least]
         return self._values(keys.TOKEN_BUDGET, smaller + budgets)
 
     def engine_shapes(self) -> Iterator[Settings]:

@@ -47,7 +47,7 @@ def usual_microbatches(config: Config, workload: Workload) -> Microbatches:
     all_sequences = workload.sequences / config.optimizer.steps_per_generation
     sequences = all_sequences / (parallel.data or 1)
     if (parallel.data or 1) > 1:  # Whole sequences are dealt out, so some rank has more, and one has the longest.
-        sequences = max(sequences + 0.5, min(all_sequences, workload.longest_completion / workload.completion))
+        sequences = max(sequences + 0.5, min(all_sequences, workload.long_completion / workload.completion))
 
     room = max(1, _FILL * parallel.max_tokens_per_microbatch - workload.prompt)
     together = max(1, room / workload.completion)
@@ -117,7 +117,7 @@ class TrainingTime:
             slowest *= 1 + _WAITING
         bubble = (self._parallel.pipeline - 1) * slowest / self._parallel.virtual_pipeline
         # A sequence beyond the budget has a larger micro-batch to itself, which holds up each stage in turn.
-        longest = self._workload.prompt + self._workload.longest_completion
+        longest = self._workload.prompt + self._workload.long_completion
         return self._batches.number * slowest + bubble * max(1, longest / self._batches.tokens)
 
     def _layer(self, kind: LayerKind) -> Passes:

@@ -11,6 +11,7 @@ from megatron_grpo.model.families import Architecture
 _MEDIAN_SHARE = 1 / 3
 _LOG_DEVIATION = 0.72
 _SEGMENTS = 16
+_USUAL_ROW_LIMIT = 512  # Stands for that limit where SFT's or DPO's rows have none.
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,8 @@ class Workload:
     group_size: int
     longest_prompt: int
     longest_completion: int
+    long_completion: int
+    """The longest that a usual step has. It is the limit, unless rows have none but the model's context."""
     longest_sequence: int
     """That the trainer may get."""
     engine_sequence: int
@@ -38,7 +41,7 @@ class Workload:
 
 
 def read_workload(config: Config, model: Architecture) -> Workload:
-    rollout = config.rollout
+    rollout = config.with_whole_rows(model.context).rollout
     completion = rollout.max_completion_length
     engine_completion = max(completion, config.eval.max_completion_length or 0)
     prompt_limit = config.data.max_prompt_length or model.context
@@ -48,10 +51,19 @@ def read_workload(config: Config, model: Architecture) -> Workload:
         completion = min(completion, sequence)
         prompt = sequence - completion
         engine_sequence = sequence
+    elif config.completion_columns:  # A row is cut where it reaches the context, however long its prompt is.
+        completion = min(completion, model.context - 1)
+        prompt = min(prompt_limit, model.context - 1)
+        sequence = min(model.context, prompt + completion)
+        engine_sequence = sequence
     else:
         prompt = max(1, min(prompt_limit, model.context - engine_completion))
         sequence = prompt + completion
         engine_sequence = prompt + engine_completion
+
+    longest_completion = completion
+    if config.completion_columns and completion == model.context - 1:  # The context says nothing about the data.
+        completion = min(completion, _USUAL_ROW_LIMIT)
 
     usual_prompt = prompt * _MEDIAN_SHARE
     if not (config.data.max_prompt_length or config.environment.active):  # The context says nothing about the data.
@@ -66,7 +78,8 @@ def read_workload(config: Config, model: Architecture) -> Workload:
         groups=rollout.prompts_per_step,
         group_size=len(config.completion_columns) or rollout.num_generations,
         longest_prompt=prompt,
-        longest_completion=completion,
+        longest_completion=longest_completion,
+        long_completion=completion,
         longest_sequence=sequence,
         engine_sequence=engine_sequence,
         prompt=usual_prompt,

@@ -4,14 +4,14 @@ import functools
 import itertools
 import os
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from megatron_grpo.compat.processor import lacks_bfloat16
-from megatron_grpo.data.checking import checked_rows, without_images
+from megatron_grpo.data.checking import checked_rows
 from megatron_grpo.data.prompts import Prompts
 from megatron_grpo.data.row_store import Contents, RowStore, write_rows
-from megatron_grpo.data.rows import Row
+from megatron_grpo.data.targets import TargetEncoder
 from megatron_grpo.data.template import tool_probe
 from megatron_grpo.data.tokenizer import Tokenizer, load_tokenizer
 from megatron_grpo.errors import InputError
@@ -118,15 +118,32 @@ def load_prompts(
     split: str, job: Job, limit: int, tokenizer: Tokenizer, world: World, notify: Callable[[str], None]
 ) -> Prompts:
     """The `train` or `test` prompts of at most `limit` tokens. The first rank reads and checks the datasets."""
-    data, held_out, columns = job.config.data, job.config.eval, job.config.given_completions
-    datasets, max_rows = (held_out.datasets, held_out.max_prompts) if split == "test" else (data.datasets, None)
-    prompts = Prompts(tokenizer, job.architecture.vocab, data, columns.names, notify)
+    config = job.config
+    held_out = split == "test"
+    settings = config.data.for_source(config.eval) if held_out else config.data
+    datasets = config.eval.datasets if held_out else config.data.datasets
+    max_rows = config.eval.max_prompts if held_out else None
+    encoder = target_encoder(job, tokenizer, held_out) if config.completion_columns else None
+    prompts = Prompts(tokenizer, job.architecture.vocab, settings, encoder, notify)
     # Evaluations may share a folder. Training has it alone, and so replaces what a killed job left.
     owner = "" if job.training else f"-{world.from_first_rank(os.getpid, int)}"
-    for number, dataset in enumerate(datasets if job.training or split == "test" else ()):
+    for number, dataset in enumerate(datasets if job.training or held_out else ()):
         path = job.logs / f".prompts-{split}-{number}{owner}"
-        rows: Iterator[tuple[str, Row]] = itertools.islice(checked_rows(dataset, data, split, columns), max_rows)
-        rows = without_images(rows) if job.architecture.multimodal else rows
-        store = RowStore(path, world.from_first_rank(functools.partial(write_rows, path, rows), Contents))
-        prompts.add(dataset, store, limit, split == "test" or len(store) <= _TOKENISED_ROWS, world)
+        unread: set[str] = set()
+        rows = checked_rows(dataset, settings, split, config.given_completions, job.architecture.multimodal, unread)
+        write = functools.partial(write_rows, path, itertools.islice(rows, max_rows))
+        store = RowStore(path, world.from_first_rank(write, Contents))
+        if unread:
+            notify(f"These columns of {dataset.path} are not read: {', '.join(sorted(unread))}")
+        prompts.add(dataset, store, limit, held_out or len(store) <= _TOKENISED_ROWS, world)
     return prompts
+
+
+def target_encoder(job: Job, tokenizer: Tokenizer, held_out: bool) -> TargetEncoder:
+    """For the training or the held-out rows of a run whose data has the completions."""
+    config = job.config
+    limit = config.rollout.max_completion_length
+    if held_out and config.eval.max_completion_length:
+        limit = config.eval.max_completion_length
+    model = job.architecture
+    return TargetEncoder(tokenizer, model.stop_ids, config.completion_columns, limit, model.context)

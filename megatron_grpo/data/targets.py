@@ -1,0 +1,215 @@
+"""The tokens that SFT and DPO train on: each of the assistant's turns in a row, after what the model reads there."""
+
+import functools
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+from megatron_grpo.data.messages import Message, is_prefilled, is_trained, text_of
+from megatron_grpo.data.rows import Row
+from megatron_grpo.data.template import MARK, tool_probe
+from megatron_grpo.data.tokenizer import Tokenizer
+from megatron_grpo.data.turn_text import TurnText, TurnWriter
+from megatron_grpo.errors import InputError
+
+
+class Target(NamedTuple):
+    """One turn."""
+
+    context: list[int]
+    ids: list[int]
+
+
+class Targets(NamedTuple):
+    """One completion."""
+
+    turns: list[Target]
+    cut: bool
+    """Whether a limit has left some of its tokens out."""
+
+
+class TurnEnds:
+    """Makes each trained turn end in a token that stops generation."""
+
+    def __init__(self, tokenizer: Tokenizer, stop_ids: Collection[int]) -> None:
+        """`stop_ids` are the model's end tokens, beside the tokenizer's own."""
+        self._tokenizer = tokenizer
+        self._stop_ids = {i for i in (*stop_ids, tokenizer.end_id) if i is not None}
+        self._control_ids = self._stop_ids | tokenizer.special_ids
+
+    @property
+    def unlisted_stop(self) -> int | None:
+        """The special token that closes a turn, if the model does not stop at it, as base models often do not."""
+        if self._stop_ids.intersection(self._closing):
+            return None
+        return next((token for token in self._closing if token in self._control_ids), None)
+
+    def end_text(self, ids: list[int]) -> list[int]:
+        """The ids of a text with no template, with the end token."""
+        end = self._tokenizer.end_id
+        return ids if end is None or ids[-1:] == [end] else [*ids, end]
+
+    def end_turn(self, ids: list[int], calls: bool) -> list[int]:
+        """The ids up to the end of a message, which may have calls, with the token at which the model should stop."""
+        if self._surplus and ids[-len(self._surplus) :] == self._surplus:
+            return ids[: -len(self._surplus)]
+        if not self._control_ids.intersection(self._closing):
+            stop = self._after_calls if calls else self._after_text
+            return self.end_text(ids) if stop is None else [*ids, stop]
+        tail = ids[-len(self._closing) :]
+        if not calls or self._stop_ids.intersection(tail):
+            return ids
+        ids = ids + self._after_several_calls
+        return ids if self._control_ids.intersection(ids[-len(tail) :]) else self.end_text(ids)
+
+    @functools.cached_property
+    def _closing(self) -> list[int]:
+        """What the template writes after the text of the assistant's last message. GLM's writes nothing."""
+        return self._ids_after(MARK, [tool_probe()[0], {"role": "assistant", "content": MARK}])
+
+    @functools.cached_property
+    def _surplus(self) -> list[int]:
+        """What follows the stop in that, if it is more than white space: some templates always open another turn."""
+        stops = [place for place, token in enumerate(self._closing) if token in self._stop_ids]
+        rest = self._closing[stops[-1] + 1 :] if stops else []
+        return rest if self._tokenizer.decode(rest).strip() else []
+
+    @functools.cached_property
+    def _after_text(self) -> int | None:
+        """The stop with which the next message begins, if it has one, such as GLM's `<|user|>`."""
+        question = tool_probe()[0]
+        following = self._ids_after(MARK, [question, {"role": "assistant", "content": MARK}, question])
+        return next((token for token in following if token in self._stop_ids), None)
+
+    @functools.cached_property
+    def _after_calls(self) -> int | None:
+        """Likewise for a tool's result, such as GLM's `<|observation|>`."""
+        following = self._ids_after("(argument)", tool_probe())
+        return next((token for token in following if token in self._stop_ids), None)
+
+    @functools.cached_property
+    def _after_several_calls(self) -> list[int]:
+        """The end of a turn that the template writes after two calls but forgets after one, as DeepSeek-R1's does."""
+        question, single, _ = tool_probe()
+        double = single | {"tool_calls": single["tool_calls"] * 2}
+        after_one = self._ids_after("(argument)", [question, single])
+        after_two = self._ids_after("(argument)", [question, double])
+        return after_two[len(after_one) :] if after_two[: len(after_one)] == after_one else []
+
+    def _ids_after(self, mark: str, messages: list[Message]) -> list[int]:
+        try:
+            text = self._tokenizer.template.render_finished(messages, {})
+        except Exception:  # There is no template, or it is for single turns.
+            return []
+        return self._tokenizer.encode_rendered(text.rpartition(mark)[2] if mark in text else "")
+
+
+class TargetEncoder:
+    """Turns the rows of `completions.py` into tokens."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, stop_ids: Collection[int], columns: Sequence[str], limit: int, context: int
+    ) -> None:
+        """A completion is cut after `limit` trained tokens, and where a turn reaches the end of the `context`."""
+        self._tokenizer = tokenizer
+        self._ends = TurnEnds(tokenizer, stop_ids)
+        self._columns = columns
+        self.limit = limit
+        self.context = context
+
+    def encode(self, row: Row) -> list[Targets]:
+        """The completion in each column. Their first turns have the same context."""
+        texts = [self._texts(row, column) for column in self._columns]
+        first_turns = self._targets(row, [turns[0] for turns in texts])
+        completions = []
+        for first, turns in zip(first_turns, texts, strict=True):
+            later = [self._targets(row, [turn])[0] for turn in turns[1:]]
+            completions.append(self._within_limits([first, *later]))
+        return completions
+
+    def check(self, row: Row) -> tuple[list[int], bool]:
+        """The prompt's ids, and whether a completion is cut. Completions that surely fit are not tokenised."""
+        texts = [self._texts(row, column) for column in self._columns]
+        prompt_ids = self._encode(row, texts[0][0].prompt)
+        # A text has no more tokens than bytes, beside a start and an end token.
+        most_tokens = max(sum(len(turn.whole.encode()) + 3 for turn in turns) for turns in texts)
+        if most_tokens <= min(self.limit, self.context):
+            return prompt_ids, False
+        return prompt_ids, any(completion.cut for completion in self.encode(row))
+
+    def _texts(self, row: Row, column: str) -> list[TurnText]:
+        """The turns to train on."""
+        if isinstance(row["prompt"], str):
+            return [TurnText(row["prompt"], row["prompt"] + row[column], {})]
+
+        template = self._tokenizer.template
+        variables = _template_variables(row)
+        history: list[Message] = list(row["prompt"])
+        messages: list[Message] = list(row[column])
+        prefilled = is_prefilled(history) and is_trained(history[-1]) and len(history) > 1
+        if prefilled:
+            beginning = history.pop()
+            messages[0] = beginning | messages[0] | {"content": text_of(beginning) + text_of(messages[0])}
+
+        template.check_calls(history + messages, variables)
+        turns = []
+        for message in messages:
+            if is_trained(message):
+                turns.append(TurnWriter(template, list(history), variables).write(message))
+                message = turns[-1].message
+            history.append(message)
+        if prefilled:
+            turns[0] = turns[0]._replace(prompt=template.render(row["prompt"], variables))
+        _check_tools(row, turns[0].prompt)
+        return turns
+
+    def _encode(self, row: Row, text: str) -> list[int]:
+        """Only text that has not been through the template gets the tokenizer's start token."""
+        if isinstance(row["prompt"], str):
+            return self._tokenizer.encode(text)
+        return self._tokenizer.encode_rendered(text)
+
+    def _targets(self, row: Row, turns: list[TurnText]) -> list[Target]:
+        """Turns after one prompt. Tokens may merge across the seam, so their context is the tokens that all share."""
+        wholes = []
+        for turn in turns:
+            ids = self._encode(row, turn.whole)
+            if isinstance(row["prompt"], str):
+                wholes.append(self._ends.end_text(ids))
+            else:
+                wholes.append(self._ends.end_turn(ids, bool(turn.message.get("tool_calls"))))
+
+        context = []
+        for token, *others in zip(self._encode(row, turns[0].prompt), *(ids[:-1] for ids in wholes), strict=False):
+            if any(other != token for other in others):
+                break
+            context.append(token)
+        if not context:
+            raise InputError(f"a prompt shares no token with its completions: {row['prompt']!r:.80}")
+        return [Target(context, ids[len(context) :]) for ids in wholes]
+
+    def _within_limits(self, turns: list[Target]) -> Targets:
+        kept = []
+        left = self.limit
+        for context, ids in turns:
+            room = min(left, self.context - len(context))
+            if room > 0:
+                kept.append(Target(context, ids[:room]))
+            if len(ids) > room:
+                return Targets(kept, cut=True)
+            left -= len(ids)
+        return Targets(kept, cut=False)
+
+
+def _template_variables(row: Row) -> dict[str, Any]:
+    variables = dict(row.get("chat_template_kwargs") or {})
+    if row.get("tools"):
+        variables["tools"] = row["tools"]
+    return variables
+
+
+def _check_tools(row: Row, prompt: str) -> None:
+    for tool in row.get("tools") or ():
+        name = tool["function"]["name"]
+        if name not in prompt:
+            advice = "set data.chat_template to one that does, or describe them in the system message"
+            raise InputError(f"the chat template does not show the row's tools, such as {name}: {advice}")
