@@ -43,11 +43,11 @@ def with_completions(record: Record, columns: CompletionColumns, settings: DataC
     else:
         prompt, completions = _pair(record, columns.names, settings)
 
-    extras = {}
+    extras: Row = {}
     tools = _take_object(record, "tools", "functions")
     if tools:
         extras["tools"] = read_tools(tools)
-    variables: Any = _take_object(record, "chat_template_kwargs")
+    variables = _take_object(record, "chat_template_kwargs")
     if variables:
         if not isinstance(variables, dict):
             raise InputError(f"chat_template_kwargs should be an object, not {variables!r:.80}")

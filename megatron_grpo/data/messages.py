@@ -186,7 +186,7 @@ def _has_parts(result: Any) -> bool:
 def _read_parts(message: Message) -> None:
     """Keep the parts of text as the content, and move those of reasoning to their field."""
     texts = []
-    thoughts = []
+    thoughts: list[Any] = []
     for part in message["content"]:
         part = {"text": part} if isinstance(part, str) else part
         fields = {key: value for key, value in part.items() if value is not None} if isinstance(part, dict) else {}

@@ -57,7 +57,7 @@ class ChatTemplate:
 
     def check_calls(self, messages: list[Message], variables: Mapping[str, Any]) -> None:
         """Refuse a row's conversation if the template does not write out each of its calls."""
-        names = {}
+        names: dict[str, str] = {}
         marked = []
         for number, message in enumerate(messages, start=1):
             calls = []
