@@ -2,6 +2,7 @@
 
 import contextlib
 import statistics
+import traceback
 
 import numpy as np
 import pandas as pd
@@ -27,6 +28,7 @@ from megatron_grpo.launch.job import prepare_job
 from megatron_grpo.objective.advantages import completion_advantages, step_advantages
 from megatron_grpo.objective.dpo import DPO
 from megatron_grpo.rewards.calling import Request
+from megatron_grpo.rewards.causes import by_kind
 from megatron_grpo.rewards.pool import RewardPool
 from megatron_grpo.rollout.files import RolloutFile
 from megatron_grpo.rollout.records import Group
@@ -262,6 +264,28 @@ def test_an_evaluation_without_rewards_ends_training_only_before_it_has_begun():
     watch.check_evaluation([group(None).summary()], [], 5, training=True)
     watch.check_evaluation([group(OVERRAN).summary()], [], 0, training=True)
     assert len(notices) == 2
+
+
+def test_a_step_that_finds_no_group_for_want_of_rewards_says_so():
+    watch = FailureWatch(make_config(sampling={"dynamic": True, "on_exhausted": "error"}), print)
+    assert watch_step(watch, 0, 1) is None
+    assert "the cause" in watch.check_step(Outcome(1, True), [group(FAILED).summary()], [("the cause", 1)], False)
+
+
+def test_each_kind_of_failure_is_shown_once_and_the_commonest_is_quoted():
+    def message(error):
+        try:
+            raise error
+        except Exception:
+            return f"the reward function r failed: {traceback.format_exc()}"
+
+    causes = [message(error) for error in (KeyError("a"), OSError("b\nc"), OSError("d"))]
+    assert by_kind((cause, 1) for cause in causes) == [(causes[2], 2), (causes[0], 1)]
+    notices = []
+    watch = FailureWatch(make_config(), notices.append)
+    for cause in causes:
+        watch.show_new_kind([cause])
+    assert len(notices) == 2 and "KeyError" in notices[0] and "OSError" in notices[1]
 
 
 def test_the_pool_ends_a_run_with_the_cause_of_the_step_under_way():

@@ -82,6 +82,7 @@ def errs(base_url, api_key, prompt, folder):
     told["curl"] = 200, json.loads(subprocess.check_output(curl))
     told["repeated"] = post(url, api_key, right, **{"x-stainless-retry-count": "1"})
     Path(folder, f"{os.getpid()}.json").write_text(json.dumps(told | {"url": base_url}))
+    return 1
 
 
 def returns_text(base_url, api_key):

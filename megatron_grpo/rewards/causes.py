@@ -5,15 +5,20 @@ from collections import Counter
 from collections.abc import Iterable
 
 _FRAME = re.compile(r'File "[^"\n]*", line \d+')
+_EXCEPTION = re.compile(r"^[\w.]+", re.MULTILINE)
 
 Tally = list[tuple[str, int]]
 """Messages, each with the number of completions that it stands for."""
 
 
 def kind_of(cause: str) -> str:
-    """What the messages of one fault have in common: a traceback's frames, or else the text without its numbers."""
+    """What the messages of one fault have in common. An exception's own text may quote the completion."""
     frames = _FRAME.findall(cause)
-    return "\n".join(frames) if frames else re.sub(r"\d+", "", cause)
+    if not frames:
+        return re.sub(r"\d+", "", cause)
+    # The exception's type begins the first line after the frames that is not indented.
+    exception = _EXCEPTION.findall(cause.rpartition(frames[-1])[2])[:1]
+    return "\n".join(frames + exception)
 
 
 def by_kind(causes: Iterable[tuple[str, int]]) -> Tally:

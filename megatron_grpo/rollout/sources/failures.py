@@ -73,13 +73,15 @@ class FailureWatch:
 
         sampling = self._config.sampling
         too_long = history.steps_without >= sampling.max_empty_steps
-        ends_run = last or (sampling.dynamic and outcome.exhausted and sampling.on_exhausted == "error")
+        exhausted = sampling.dynamic and outcome.exhausted and sampling.on_exhausted == "error"
         reasons = _reasons(completions, causes)
-        if not history.rewarded and (too_long or ends_run):
+        if not history.rewarded and (too_long or exhausted or last):
             raise GRPOError(f"no completion has got a reward, so the run has nothing to learn from. {reasons}")
         if too_long:
             steps = f"{history.steps_without} steps in a row (sampling.max_empty_steps)"
             return f"no completion got a reward in {steps}. {reasons}"
+        if exhausted and completions:
+            return f"no completion of this step got a reward, and sampling.on_exhausted is error. {reasons}"
         return None
 
     def check_evaluation(self, groups: Iterable[GroupSummary], causes: Tally, steps_done: int, training: bool) -> None:
