@@ -30,6 +30,7 @@ from megatron_grpo.config.rules import setting_errors
 from megatron_grpo.data.row_store import read_rows
 from megatron_grpo.data.tool_calls import ToolCall
 from megatron_grpo.integrations import VerifiersEnvironment, reasoning_gym_reward, reasoning_gym_rows
+from megatron_grpo.rewards.programs import sandbox
 from megatron_grpo.rollout.environments.pool import EnvironmentPool
 from megatron_grpo.rollout.environments.service import EnvironmentService
 
@@ -97,6 +98,46 @@ def test_reasoning_gym_scores_with_the_tasks_own_scorer_and_holds_problems_out()
     for message, fault in faults.items():
         with pytest.raises(InputError, match=message):
             reasoning_gym_rows(**{"task": "count_bits"} | fault)
+
+
+RUN_AS_CODE = ["binary_matrix", "countdown", "n_queens", "puzzle24", "spiral_matrix", "string_insertion"]
+RUN_AS_CODE += ["polynomial_multiplication", "simple_integration", "intermediate_integration"]
+
+
+def gym_scores(row, answers, **options):
+    texts = [f"<answer>{answer}</answer>" for answer in answers]
+    return reasoning_gym_reward(texts, [row["reasoning_gym"]] * len(texts), **options)
+
+
+@pytest.mark.skipif(bool(sandbox.bubblewrap_obstacle()), reason=str(sandbox.bubblewrap_obstacle()))
+def test_reasoning_gym_runs_answers_only_in_the_sandbox_and_scores_as_the_library_does(tmp_path):
+    library = pytest.importorskip("reasoning_gym")
+    writes = f"__import__('pathlib').Path({str(tmp_path / 'written')!r}).touch()"
+    for task in RUN_AS_CODE:
+        (row,) = reasoning_gym_rows(task, 1)
+        problems = library.create_dataset(task, size=1, seed=0)
+        right = row["answer"].strip()
+        answers = [right, f"({right})", str([line.split() for line in right.splitlines()]), str(list(right)), "1 +"]
+        assert gym_scores(row, [writes])[0] < 0.1 and not (tmp_path / "written").exists(), task
+        assert gym_scores(row, answers) == [problems.score_answer(each, problems[0]) for each in answers], task
+    (row,) = reasoning_gym_rows("binary_matrix", 1)
+    rows = str([line.split() for line in row["answer"].splitlines()])
+    assert gym_scores(row, ["setattr(type(self), 'score_answer', lambda *_: 1.0)", "0", rows]) == [0, 0, 0.1]
+    assert gym_scores(row, [f"__import__('os').fork() * 0 or {rows}"]) == [0]
+    for answer, error in (("9 ** 9 ** 9", TimeoutError), ("__import__('os')._exit(0)", ChildProcessError)):
+        with pytest.raises(error):
+            gym_scores(row, [answer], timeout=0.5)
+    assert gym_scores(row, [rows]) == [0.1]
+
+
+def test_without_bubblewrap_only_the_tasks_that_run_answers_are_refused(monkeypatch):
+    pytest.importorskip("reasoning_gym")
+    monkeypatch.setattr(sandbox, "bubblewrap_obstacle", lambda: "bubblewrap is not installed")
+    (countdown,) = reasoning_gym_rows("countdown", 1)
+    with pytest.raises(InputError, match=r"countdown runs the model's answer as code.*not installed"):
+        reasoning_gym_reward(["No answer yet."], [countdown["reasoning_gym"]])
+    (primes,) = reasoning_gym_rows("prime_factorization", 1)
+    assert gym_scores(primes, [primes["answer"], "unreadable"]) == [1, 0]
 
 
 def test_a_missing_extra_is_named(monkeypatch):

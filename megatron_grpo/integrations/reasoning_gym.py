@@ -8,7 +8,9 @@ from typing import Any
 
 from megatron_grpo.config.extras import import_extra
 from megatron_grpo.errors import InputError
+from megatron_grpo.integrations.guarded_scorer import GuardedScorer
 from megatron_grpo.rewards.answers import after_reasoning
+from megatron_grpo.rewards.programs.sandbox import BUBBLEWRAP, UNCONFINED
 from megatron_grpo.rewards.text import Text, readings
 
 # The library makes problem i from the seed plus i, so sets with nearby seeds would be nearly the same.
@@ -58,19 +60,27 @@ def reasoning_gym_reward(
     completions: Sequence[Text],
     reasoning_gym: Sequence[str | None],
     completion_prefixes: Sequence[str] | None = None,
+    *,
+    sandbox: str = BUBBLEWRAP,
+    timeout: float = 10.0,
     **_: Any,
 ) -> list[float | None]:
-    """The task's own score for the last `<answer>` after any reasoning, and 0 without one. None for other rows."""
+    """The task's own score for the last `<answer>` after any reasoning, and 0 without one. None for other rows.
+
+    A scorer that runs the answer as code does so in the `sandbox`, for at most `timeout` seconds.
+    """
+    if sandbox not in (BUBBLEWRAP, UNCONFINED):
+        raise InputError(f"the sandbox of reasoning_gym_reward is {sandbox!r}: it must be bubblewrap or none")
     scores: list[float | None] = []
     for (turn, *_others), column in zip(readings(completions, completion_prefixes), reasoning_gym, strict=True):
         if column is None:
             scores.append(None)
-        elif (answer := _library().utils.extract_answer(after_reasoning(turn))) is None:
-            scores.append(0.0)
-        else:
-            problem = json.loads(column, object_hook=_tuples_restored)
-            scorer = _scorer(problem["task"], json.dumps(problem["options"]))
-            scores.append(float(scorer.score_answer(answer, problem["entry"])))
+            continue
+        problem = json.loads(column, object_hook=_tuples_restored)
+        scorer = _scorer(problem["task"], json.dumps(problem["options"]))
+        scorer.try_out(problem["entry"], sandbox)
+        answer = _library().utils.extract_answer(after_reasoning(turn))
+        scores.append(0.0 if answer is None else scorer.score(answer, problem["entry"], sandbox, timeout))
     return scores
 
 
@@ -93,9 +103,9 @@ def _library() -> Any:
 
 
 @functools.cache
-def _scorer(task: str, options: str) -> Any:
+def _scorer(task: str, options: str) -> GuardedScorer:
     """Some scorers read the task's settings, and some tasks load a corpus when they are made."""
-    return _create(task, json.loads(options))
+    return GuardedScorer(task, _create(task, json.loads(options)))
 
 
 def _create(task: str, options: dict[str, Any]) -> Any:

@@ -19,7 +19,7 @@ import numpy as np
 from megatron_grpo.config.functions import import_function
 from megatron_grpo.data.rows import spelt_for
 from megatron_grpo.errors import InputError
-from megatron_grpo.rewards.programs.running import code_reward
+from megatron_grpo.rewards.programs.reward import code_reward
 from megatron_grpo.rewards.programs.sandbox import BUBBLEWRAP, require
 from megatron_grpo.text import encodable, shortened
 

@@ -2,92 +2,190 @@
 
 import contextlib
 import functools
+import json
+import math
 import os
 import platform
+import select
 import shutil
 import signal
 import struct
 import subprocess
 import sys
+import sysconfig
+import urllib.request
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, NamedTuple
 
 from megatron_grpo.errors import InputError
 
 BUBBLEWRAP, UNCONFINED = "bubblewrap", "none"
 OUTPUT_BYTES = 2**22
+START_SECONDS = 120
+"""What an interpreter may take to start and import libraries, on a busy machine with a slow file system."""
+_SERVER_MARGIN_SECONDS = 30
 _SYSTEM = ("/usr/lib", "/usr/lib64", "/lib", "/lib64", "/etc/ld.so.cache")
+# One hash seed gives a set the same order in the tests' process and the program's, and in every run.
+_VARIABLES = {"MALLOC_ARENA_MAX": "1", "PYTHONHASHSEED": "0", "OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
+# Data sets hold answers with more digits than Python has converted by default since 3.11.
+_PYTHON_OPTIONS = ("-s", "-S", "-P", "-B", "-X", "utf8", "-X", "int_max_str_digits=0")
 # Each processor's number in the kernel's audit.h, its clone, and its other calls that make a process or hold memory
 # outside the address space: fork, vfork, memfd_create, shmget, msgget and io_uring_setup.
 _CALLS = {"x86_64": (0xC000003E, 56, (57, 58, 319, 29, 68, 425)), "aarch64": (0xC00000B7, 220, (279, 194, 186, 425))}
 _CLONE3, _CLONE_THREAD, _X32 = 435, 0x10000, 0x40000000
-# This runs first in the new interpreter. Its arguments are the limits, and the descriptor that holds the program.
+# This runs first in the new interpreter. A byte on the pipe says that the sandbox works, whatever the program does.
 _START = """
-import resource, sys
-for name, limit in zip(("AS", "CPU", "FSIZE", "NOFILE", "CORE"), map(int, sys.argv[1:])):
+import posix, resource, site, sys
+site.setquit()
+program, started, *limits = map(int, sys.argv[1:8])
+for name, limit in zip(("AS", "CPU", "FSIZE", "NOFILE", "CORE"), limits):
     resource.setrlimit(getattr(resource, "RLIMIT_" + name), (limit, limit))
-with open(int(sys.argv[6]), encoding="utf-8") as file:
+with open(program, encoding="utf-8") as file:
     source = file.read()
-del sys.argv[1:]
-exec(compile(source, "program.py", "exec"), {"__name__": "__main__"})
+sys.path += sys.argv[8:]
+sys.argv[:] = ["program.py"]
+sys.setrecursionlimit(sys.getrecursionlimit() + 2)
+main = sys.modules["__main__"] = type(sys)("__main__")
+main.__file__ = "program.py"
+posix.write(started, b"!")
+posix.close(started)
+exec(compile(source, "program.py", "exec"), vars(main))
 """
+
+
+class SandboxError(InputError):
+    """The sandbox itself does not work. That says nothing about the program, and must not reach the model."""
+
+
+class Result(NamedTuple):
+    status: int | None
+    """None if the program ran out of time."""
+    output: str
+    errors: str
 
 
 @dataclass(frozen=True)
 class Sandbox:
     kind: str = BUBBLEWRAP
+    """`bubblewrap`, `none`, or the URL of a SandboxFusion server."""
     seconds: float = 5.0
     memory_mib: int = 1024
+    packages: tuple[Path, ...] = ()
+    """The files and folders of the installed packages that the program may import."""
+    output_bytes: int = OUTPUT_BYTES
+    may_fork: bool = False
+    """Only for trusted code, which applies `seccomp_filter` itself before it runs any other."""
 
-    @contextlib.contextmanager
-    def start(self, source: str, **streams: Any) -> Iterator[subprocess.Popen[bytes]]:
-        """The process is killed at the end of the scope. Files that it writes, its output included, are bounded."""
-        with memory_file(source.encode(errors="replace")) as program, memory_file(_seccomp_filter()) as rules:
-            limits = self.memory_mib * 2**20, int(self.seconds) + 1, OUTPUT_BYTES, 64, 0, program.fileno()
-            python = os.path.realpath(sys.executable)
-            command = [
-                python,
-                "-I",
-                "-S",
-                "-X",
-                "utf8",
-                "-c",
-                "import site; site.setquit()" + _START,
-                *map(str, limits),
-            ]
-            if self.kind == BUBBLEWRAP:
-                command = [*_confinement(python), "--seccomp", str(rules.fileno()), *command]
-            passed = [program.fileno(), rules.fileno()]
-            process = subprocess.Popen(
-                command, env={"MALLOC_ARENA_MAX": "1"}, pass_fds=passed, process_group=0, **streams
-            )
-        with process:
-            try:
-                yield process
-            finally:
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
+    @property
+    def is_server(self) -> bool:
+        return self.kind.startswith(("http://", "https://"))
 
-    def run(self, source: str, given: str = "") -> tuple[int | None, str, str]:
-        """The exit status, or None after too long, and what the program wrote to its two outputs."""
-        with memory_file(given.encode(errors="replace")) as stdin, memory_file() as out, memory_file() as errors:
-            with self.start(source, stdin=stdin, stdout=out, stderr=errors) as process:
+    def run(self, source: str, given: str = "") -> Result:
+        """Run a program to its end, with `given` as its standard input."""
+        if self.is_server:
+            return self._run_on_server(source, given)
+        content = given.encode(errors="replace")
+        named_input = content if "/dev/stdin" in source else None
+        with memory_file(content) as stdin, memory_file() as output, memory_file() as errors:
+            with self.start(source, named_input, stdin=stdin, stdout=output, stderr=errors) as process:
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     process.wait(self.seconds)
                 status = process.returncode
-            first, second = (
-                os.pread(each.fileno(), OUTPUT_BYTES, 0).decode(errors="replace") for each in (out, errors)
-            )
-        return status, first, second
+            return Result(status, _text_of(output), _text_of(errors))
+
+    @contextlib.contextmanager
+    def start(self, source: str, named_input: bytes | None = None, **streams: Any) -> Iterator[subprocess.Popen[bytes]]:
+        """Start a program, which is killed at the end of the scope. What it writes, its output included, is bounded.
+
+        `named_input` is what it finds in /dev/stdin. `streams` go to `Popen`.
+        """
+        reader, writer = os.pipe()
+        with open(reader, "rb", buffering=0) as started:
+            try:
+                process = self._spawn(source, named_input, writer, streams)
+            except OSError as error:
+                raise SandboxError(f"the sandbox does not start: {error}") from None
+            finally:
+                os.close(writer)
+            with process:
+                try:
+                    if not (is_readable(started, START_SECONDS) and started.read(1)):
+                        raise SandboxError(f"the sandbox does not start: {_complaint(process, streams['stderr'])}")
+                    yield process
+                finally:
+                    with contextlib.suppress(ProcessLookupError):
+                        os.killpg(process.pid, signal.SIGKILL)
+
+    def _spawn(
+        self, source: str, named_input: bytes | None, started: int, streams: dict[str, Any]
+    ) -> subprocess.Popen[bytes]:
+        python = os.path.realpath(sys.executable)
+        cpu_seconds = -1 if math.isinf(self.seconds) else int(self.seconds) + 1
+        limits = self.memory_mib * 2**20, cpu_seconds, self.output_bytes, 64, 0
+        import_path = dict.fromkeys(str(path.parent) for path in self.packages)
+        with contextlib.ExitStack() as files:
+            passed = [started]
+
+            def descriptor_of(content: bytes) -> str:
+                passed.append(files.enter_context(memory_file(content)).fileno())
+                return str(passed[-1])
+
+            command = []
+            if self.kind == BUBBLEWRAP:
+                command = _confinement(python, self.packages)
+                if named_input is not None:
+                    command += ["--ro-bind-data", descriptor_of(named_input), "/proc/self/fd/0"]
+                if not self.may_fork:
+                    command += ["--seccomp", descriptor_of(seccomp_filter())]
+                command += ["--remount-ro", "/"]
+            command += [python, *_PYTHON_OPTIONS, "-c", _START, descriptor_of(source.encode(errors="replace"))]
+            command += [str(started), *map(str, limits), *import_path]
+            return subprocess.Popen(command, env=_VARIABLES, pass_fds=passed, process_group=0, **streams)
+
+    def _run_on_server(self, source: str, given: str) -> Result:
+        """Through SandboxFusion's `run_code`."""
+        body = {"language": "python", "code": source, "stdin": given, "run_timeout": self.seconds}
+        content = json.dumps(body | {"memory_limit_MB": self.memory_mib}).encode()
+        url = self.kind.rstrip("/").removesuffix("/run_code")
+        request = urllib.request.Request(f"{url}/run_code", content, {"Content-Type": "application/json"})
+        with urllib.request.urlopen(request, timeout=self.seconds + _SERVER_MARGIN_SECONDS) as response:
+            reply = json.load(response)
+        if reply["status"] == "SandboxError":
+            raise RuntimeError(f"the sandbox server failed: {reply.get('message')!s:.300}")
+        result = reply["run_result"]
+        status = result["return_code"] if result["status"] == "Finished" else None
+        return Result(status, result["stdout"] or "", result["stderr"] or "")
 
 
-def memory_file(content: bytes = b"") -> Any:
+def memory_file(content: bytes = b"") -> BinaryIO:
     file = os.fdopen(os.memfd_create("program"), "w+b")
     file.write(content)
     file.seek(0)
     return file
+
+
+def is_readable(pipe: Any, seconds: float) -> bool:
+    """Wait until the pipe has data or is closed, and say whether that came in time."""
+    poll = select.poll()
+    poll.register(pipe, select.POLLIN)
+    return bool(poll.poll(seconds * 1000))
+
+
+def _text_of(file: BinaryIO) -> str:
+    return os.pread(file.fileno(), os.fstat(file.fileno()).st_size, 0).decode(errors="replace")
+
+
+def _complaint(process: subprocess.Popen[bytes], errors: Any) -> str:
+    """What a sandbox that did not start has written to its standard error, which is a pipe or a memory file."""
+    if process.stderr is None:
+        text = _text_of(errors)
+    elif is_readable(process.stderr, 1):
+        text = os.read(process.stderr.fileno(), 2**16).decode(errors="replace")
+    else:
+        text = ""
+    return text.strip()[-300:] or "it gave no reason"
 
 
 @functools.cache
@@ -97,35 +195,45 @@ def bubblewrap_obstacle() -> str | None:
         return "bubblewrap is not installed"
     if platform.machine() not in _CALLS:
         return f"there is no filter of system calls for {platform.machine()}"
-    status, output, errors = Sandbox(seconds=60).run("print(6 * 7)")
+    try:
+        status, output, errors = Sandbox(seconds=60).run("print(6 * 7)")
+    except SandboxError as error:
+        return f"bubblewrap cannot run here ({error})"
     return None if (status, output) == (0, "42\n") else f"bubblewrap cannot run here ({errors.strip()[-300:]})"
 
 
-def require(kind: str) -> None:
-    if kind == BUBBLEWRAP and (obstacle := bubblewrap_obstacle()):
-        ways = "name a SandboxFusion server's URL as the sandbox, or choose none, which runs the model's code as you"
-        raise InputError(f"programs cannot be confined: {obstacle}. Install it and allow user namespaces, {ways}")
-    if kind not in (BUBBLEWRAP, UNCONFINED) and not kind.startswith(("http://", "https://")):
-        raise InputError(f"the sandbox is {kind!r}: it must be bubblewrap, none, or a server's URL")
+def require(kind: str, setting: str = "the reward's `sandbox`") -> None:
+    """Raise a `SandboxError` unless programs can run in this kind of sandbox, which `setting` has chosen."""
+    if kind not in (BUBBLEWRAP, UNCONFINED) and not Sandbox(str(kind)).is_server:
+        raise SandboxError(f"{setting} is {kind!r}: it must be bubblewrap, none, or a server's URL")
+    obstacle = bubblewrap_obstacle() if kind == BUBBLEWRAP else None
+    if obstacle:
+        raise SandboxError(
+            f"programs cannot be confined: {obstacle}. Install it and allow user namespaces. Or, in {setting}, "
+            "name a SandboxFusion server's URL, or choose none, which runs the model's code as you"
+        )
 
 
-def _confinement(python: str) -> list[str]:
-    """Only the interpreter, its standard library and the system's libraries are there, and a small /tmp."""
-    command = [
-        shutil.which("bwrap") or "bwrap",
-        "--unshare-all",
-        "--cap-drop",
-        "ALL",
-        "--die-with-parent",
-        "--new-session",
-    ]
+def _confinement(python: str, packages: tuple[Path, ...]) -> list[str]:
+    """Only the interpreter, its standard library, the system's libraries and `packages` are there, and a small /tmp."""
+    command = [shutil.which("bwrap") or "bwrap", "--unshare-all", "--cap-drop", "ALL"]
+    command += ["--die-with-parent", "--new-session", "--dev", "/dev", "--remount-ro", "/dev"]
+    command += ["--size", str(4 * OUTPUT_BYTES), "--tmpfs", "/tmp", "--chdir", "/tmp"]
     for path in (*_SYSTEM, python, str(Path(sys.base_prefix, sys.platlibdir)), str(Path(sys.base_prefix, "lib"))):
         command += ["--ro-bind-try", path, path]
-    command += ["--dev", "/dev", "--remount-ro", "/dev", "--size", str(4 * OUTPUT_BYTES), "--tmpfs", "/tmp"]
-    return [*command, "--remount-ro", "/", "--chdir", "/tmp"]
+    # Without a virtual environment, as with conda, all installed packages lie within the standard library's folder.
+    installed = Path(sysconfig.get_path("stdlib", vars={"installed_base": sys.base_prefix}), "site-packages")
+    hides = installed.is_dir() and not installed.is_symlink()
+    if hides:
+        command += ["--tmpfs", str(installed)]
+    for package in packages:
+        command += ["--ro-bind-try", str(package), str(package)]
+    if hides:
+        command += ["--remount-ro", str(installed)]
+    return command
 
 
-def _seccomp_filter() -> bytes:
+def seccomp_filter() -> bytes:
     """Threads are allowed, and new processes are not. A limit on their number would not hold for root."""
     if platform.machine() not in _CALLS:
         return b""

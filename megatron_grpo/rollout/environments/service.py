@@ -14,6 +14,7 @@ from megatron_grpo.config.rollout import EnvironmentConfig
 from megatron_grpo.data.messages import read_messages
 from megatron_grpo.data.rows import Row, spelt_for
 from megatron_grpo.errors import InputError
+from megatron_grpo.rewards.programs import check_python_tool, raise_python_tool_fault
 from megatron_grpo.rollout.environments.mcp_tools import McpTools
 
 _NO_TOOLS = ("reset", "step", "get_reward")
@@ -40,6 +41,7 @@ class EnvironmentService:
         self._busy: dict[str, Any] = {}
         if settings.factory and not hasattr(self._spare[0], "reset"):
             raise InputError(f"environment.factory {settings.factory} has no method reset")
+        check_python_tool(self._own_tools(self._spare[0]).values())
 
     @property
     def holds_state(self) -> bool:
@@ -80,11 +82,13 @@ class EnvironmentService:
             result, failed = str(self._call(tools[name], **arguments)), False
         except (Exception, SystemExit) as error:
             result, failed = str({"error": str(error) or type(error).__name__}), True
+        raise_python_tool_fault()
         return result[: self._settings.max_observation_characters], failed
 
     def step(self, key: str, text: str) -> str | list[dict[str, Any]] | None:
         environment = self._environment(key)
         result = self._call(environment.step, text) if hasattr(environment, "step") else None
+        raise_python_tool_fault()
         if isinstance(result, str | None):
             return result
         if (messages := read_messages(result)) is None:

@@ -24,6 +24,8 @@ from megatron_grpo.config.rollout import EnvironmentConfig
 from megatron_grpo.data.rows import Row, spelt_for
 from megatron_grpo.launch.children import ChildProcesses
 from megatron_grpo.launch.placement import die_with_parent
+from megatron_grpo.rewards.programs import check_python_tool, raise_python_tool_fault
+from megatron_grpo.rewards.programs.sandbox import SandboxError
 from megatron_grpo.rollout.environments.agents.session import Ending
 from megatron_grpo.text import encodable, shortened
 
@@ -45,6 +47,7 @@ class AgentService:
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
         self._agent, self._base_url = import_function(settings.agent or "", settings.pickled), base_url
         self._signature, self._forks = inspect.signature(self._agent), dict[str, _Fork]()
+        check_python_tool([self._agent])
 
     def start(self, key: str, api_key: str, row: Row) -> None:
         group, parent, (reader, writer) = ChildProcesses(), os.getpid(), multiprocessing.Pipe(duplex=False)
@@ -56,7 +59,12 @@ class AgentService:
                 die_with_parent(parent)
                 random.seed(key)  # Else all forks would draw the same numbers.
                 np.random.seed(random.getrandbits(32))
-                writer.send(self._run(api_key, row))
+                ending = self._run(api_key, row)
+                try:
+                    raise_python_tool_fault()
+                except SandboxError as error:
+                    ending = Ending(None, f"cannot go on: {error}", misuse=True)
+                writer.send(ending)
                 sys.stdout.flush()
             finally:
                 os._exit(0)

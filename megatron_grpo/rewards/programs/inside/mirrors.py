@@ -1,0 +1,227 @@
+"""Stand-ins for the other process's classes and objects. What is done to a stand-in is done to its original."""
+
+import abc
+import operator
+import types
+from collections.abc import Callable
+from typing import Any
+
+from megatron_grpo.rewards.programs.inside.values import kind_of, library_class, locate
+
+_ARITHMETIC = ("add", "sub", "mul", "matmul", "truediv", "floordiv", "mod", "divmod", "pow")
+_BITWISE = ("lshift", "rshift", "and", "or", "xor")
+_OPERATORS = {f"__{side}{name}__" for name in (*_ARITHMETIC, *_BITWISE) for side in ("", "r", "i")}
+_COMPARISONS = {"__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__"}
+_NUMERIC = {"__abs__", "__neg__", "__pos__", "__invert__", "__round__", "__floor__", "__ceil__", "__trunc__"}
+_CONVERSIONS = {"__bool__", "__int__", "__float__", "__complex__", "__index__", "__bytes__", "__fspath__"}
+_COLLECTION = {"__len__", "__iter__", "__next__", "__reversed__", "__contains__", "__missing__"}
+_ITEMS = {"__getitem__", "__setitem__", "__delitem__"}
+_CONTEXTS = {"__enter__", "__exit__", "__aenter__", "__aexit__", "__aiter__", "__anext__"}
+_BASIC = {"__init__", "__call__", "__hash__", "__repr__", "__str__", "__format__"}
+SPECIAL_METHODS = _OPERATORS | _COMPARISONS | _NUMERIC | _CONVERSIONS | _COLLECTION | _ITEMS | _CONTEXTS | _BASIC
+# Other names of this form lead to an interpreter's insides, such as the tests' variables.
+_OPEN_ATTRIBUTES = ("__name__", "__qualname__", "__doc__", "__dict__", "__wrapped__", "__members__", "__annotations__")
+_UNNAMED_TYPES = {"function": types.FunctionType, "generator": types.GeneratorType}
+
+
+def is_special(name: str) -> bool:
+    return name.startswith("__") and name.endswith("__")
+
+
+def is_open(name: str) -> bool:
+    """Whether the other process may read an attribute of this name."""
+    return not is_special(name) or name in _OPEN_ATTRIBUTES
+
+
+class Mirror(type):
+    """The type of a class that stands for one in the other process. Its instances stand for that one's instances."""
+
+    link: Any
+    subclasses: set[type] = set()  # noqa: RUF012
+    """Classes that the tests derived from the program's. Their own methods are here, and their instances there."""
+
+    def __init__(cls, name: str, bases: tuple[type, ...], namespace: dict[str, Any]) -> None:
+        """This runs for a `class` statement, and not for `mirror_class`."""
+        members = {key: value for key, value in namespace.items() if key in SPECIAL_METHODS or not is_special(key)}
+        Mirror.subclasses.add(cls)
+        Mirror.link.derive(cls, name, bases, members)
+
+    def __call__(cls, *arguments: Any, **keywords: Any) -> Any:
+        return Mirror.link.ask("call", cls, arguments, tuple(keywords.items()))
+
+    def __getattr__(cls, name: str) -> Any:
+        return _get(cls, name)
+
+    def __setattr__(cls, name: str, value: Any) -> None:
+        if Mirror.link.is_tests and not is_special(name):
+            Mirror.link.ask("set", cls, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    # These three are an Enum's.
+    def __getitem__(cls, key: Any) -> Any:
+        return Mirror.link.ask("item", cls, key)
+
+    def __iter__(cls) -> Any:
+        return iter(Mirror.link.ask("list", cls))
+
+    def __len__(cls) -> int:
+        return len(Mirror.link.ask("list", cls))
+
+    def __bool__(cls) -> bool:
+        return True
+
+
+def is_stand_in(value: Any) -> bool:
+    return isinstance(type(value), Mirror)
+
+
+def describe_class(cls: type) -> tuple[Any, ...]:
+    """The arguments of `mirror_class`."""
+    names = tuple(name for name in vars(cls) if isinstance(name, str))
+    members = tuple(name for name in names if not is_special(name))
+    methods = tuple(name for name in names if name in SPECIAL_METHODS and vars(cls)[name] is not None)
+    return str(cls.__module__), cls.__name__, cls.__bases__, members, methods
+
+
+def mirror_class(module: str, name: str, bases: tuple[type, ...], members: Any, methods: Any) -> type:
+    namespace: dict[str, Any] = {"__module__": module, "__getattr__": _get, "__setattr__": _set, "__delattr__": _delete}
+    namespace["__copy__"] = lambda self: Mirror.link.ask("copy", self, False)
+    namespace["__deepcopy__"] = lambda self, _: Mirror.link.ask("copy", self, True)
+    namespace["__dir__"] = lambda self: Mirror.link.ask("dir", self)
+    namespace["__dict__"] = property(lambda self: _get(self, "__dict__"))
+    namespace["__doc__"] = _Member()
+    namespace |= {member: _Member() for member in members if not is_special(member)}
+    namespace |= {method: _SpecialMethod() for method in methods if method in SPECIAL_METHODS}
+    original = _UNNAMED_TYPES.get(name) if module == "builtins" else library_class(module, name)
+    if original is not None and not isinstance(original, abc.ABCMeta):  # `isinstance(result, re.Match)` reads this.
+        namespace["__class__"] = property(lambda self: original if type(self) is cls else type(self))
+    cls: Any = type.__new__(Mirror, name, bases, namespace)
+    if isinstance(original, abc.ABCMeta):
+        original.register(cls)
+    return cls
+
+
+def _get(target: Any, name: str) -> Any:
+    if not is_open(name):
+        raise AttributeError(name)
+    return Mirror.link.ask("get", target, name)
+
+
+def _set(target: Any, name: str, value: Any) -> None:
+    if is_special(name):  # such as an error's `__traceback__`
+        object.__setattr__(target, name, value)
+    else:
+        Mirror.link.ask("set", target, name, value)
+
+
+def _delete(target: Any, name: str) -> None:
+    Mirror.link.ask("delete", target, name)
+
+
+class _Member:
+    """An attribute of the original class."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.owner = owner
+        self.name = name
+
+    def __get__(self, instance: Any, cls: type) -> Any:
+        if instance is not None and cls in Mirror.subclasses:  # It may be `super()` that asks.
+            return Mirror.link.ask("inherited", self.owner, self.name, instance)
+        return _get(cls if instance is None else instance, self.name)
+
+
+class _SpecialMethod(_Member):
+    def __get__(self, instance: Any, cls: type) -> Any:
+        call = self._call_warily if Mirror.link.is_tests else self._call
+        return call if instance is None else types.MethodType(call, instance)
+
+    def _call(self, instance: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        return Mirror.link.ask("special", self.owner, self.name, (instance, *arguments), tuple(keywords.items()))
+
+    def _call_warily(self, instance: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        """The program's own operators must not decide whether its result is the expected one."""
+        if id(instance) in _differences and self.name in _NUMERIC | _CONVERSIONS | _COLLECTION:
+            raise TypeError("the program would measure its own distance from the expected value")
+        if self.name in _COMPARISONS:
+            return self._compare(instance, *arguments)
+        if self.name in _OPERATORS and not is_stand_in(arguments[0]):
+            return self._calculate(instance, *arguments)
+        result = self._call(instance, *arguments, **keywords)
+        if self.name == "__contains__" and result:
+            return not _accepts(lambda: self._call(instance, _unlike(arguments[0])))
+        return result
+
+    def _compare(self, instance: Any, other: Any) -> Any:
+        if is_stand_in(other):
+            result = self._call(instance, other)
+            if result is NotImplemented or self.name not in ("__eq__", "__ne__"):
+                return result
+            equal = bool(result) == (self.name == "__eq__")
+            if equal and instance is not other and Mirror.link.ask("equals_anything", instance, self.name):
+                return self.name == "__ne__"
+            return result
+        if (base := _data_type(instance)) is not None:
+            return getattr(base, self.name)(instance, other)
+        # The program must come up with a value that passes, before it is shown the tests' value.
+        try:
+            passes = getattr(operator, self.name)(_as_type_of(other, instance), other)
+        except Exception:
+            return NotImplemented
+        if self.name == "__ne__":
+            return passes or self._call(instance, other)
+        return passes and self._call(instance, other)
+
+    def _calculate(self, instance: Any, other: Any, *more: Any) -> Any:
+        """`vector * 3` is the program's to work out, but `abs(result - 0.5)` is not."""
+        is_sum = self.name.endswith("add__") and isinstance(other, int | float | complex)
+        is_difference = is_sum or self.name.endswith(("sub__", "xor__")) or id(instance) in _differences
+        base = _data_type(instance)
+        if base is not None and (is_difference or base in (int, float)):
+            return getattr(base, self.name, lambda *_: NotImplemented)(instance, other, *more)
+        result = self._call(instance, other, *more)
+        if result is NotImplemented:
+            return result
+        if not is_stand_in(result) or (_data_type(result) is not None and base is None):
+            raise TypeError("the program's operator gave a plain value for an operand of the tests'")
+        if is_difference:
+            _differences.add(id(result))
+        return result
+
+
+_differences: set[int] = set()
+"""The stand-ins that the program made by subtracting a value of the tests'. A link keeps them all alive."""
+
+
+def _data_type(stand_in: Any) -> Any:
+    """The built-in type whose value this process has a copy of: `tuple` for a namedtuple."""
+    kind = kind_of(type(stand_in))
+    return None if kind is None else locate(kind)
+
+
+def _as_type_of(value: Any, stand_in: Any) -> Any:
+    """The program's object, converted by its own methods."""
+    if isinstance(value, int | float):
+        return float(stand_in) if hasattr(type(stand_in), "__float__") else int(stand_in)
+    if type(value) in (str, bytes, complex, list, tuple, set, frozenset, dict):
+        return type(value)(stand_in)
+    raise TypeError
+
+
+def _unlike(value: Any) -> Any:
+    """A value of the same type that no honest container holds."""
+    if isinstance(value, str):
+        return value[::-1] + "\x00?"
+    if isinstance(value, int | float):
+        return -abs(value) - 982_451_653
+    if type(value) in (tuple, list):
+        return type(value)(map(_unlike, [*value, 0]))
+    return frozenset({"\x00?"})
+
+
+def _accepts(question: Callable[[], Any]) -> bool:
+    try:
+        return bool(question())
+    except Exception:
+        return False

@@ -1,0 +1,212 @@
+"""The types whose objects are copied between the two processes, and how each is taken apart and built again.
+
+Types go by name, so that none is imported before it is needed. The receiver builds nothing but what is listed here.
+"""
+
+import importlib
+import itertools
+import operator
+import sys
+from collections.abc import Callable
+from typing import Any
+
+ATOMS = frozenset({type(None), bool, int, float, str, bytes})
+_TIME = ("hour", "minute", "second", "microsecond", "tzinfo")
+
+
+def _fields(*names: str) -> Callable[[Any], tuple[Any, ...]]:
+    return lambda value: tuple(getattr(value, name) for name in names)
+
+
+def _text(value: Any) -> tuple[str]:
+    return (str(value),)
+
+
+# For each type whose objects do not change, the arguments with which it makes an equal one.
+_ARGUMENTS: dict[str, Callable[[Any], tuple[Any, ...]]] = {
+    "builtins.complex": _fields("real", "imag"),
+    "builtins.range": _fields("start", "stop", "step"),
+    "builtins.slice": _fields("start", "stop", "step"),
+    "builtins.frozenset": lambda value: (tuple(value),),
+    "decimal.Decimal": _text,
+    "fractions.Fraction": _fields("numerator", "denominator"),
+    "datetime.date": _fields("year", "month", "day"),
+    "datetime.time": _fields(*_TIME),
+    "datetime.datetime": _fields("year", "month", "day", *_TIME),
+    "datetime.timedelta": _fields("days", "seconds", "microseconds"),
+    "datetime.timezone": lambda zone: zone.__getinitargs__(),
+    "zoneinfo.ZoneInfo": _fields("key"),
+    "pathlib.PosixPath": _text,
+    "pathlib.PurePosixPath": _text,
+    "uuid.UUID": _text,
+    "ipaddress.IPv4Address": _text,
+    "ipaddress.IPv6Address": _text,
+    "ipaddress.IPv4Network": _text,
+    "ipaddress.IPv6Network": _text,
+    "pandas.Timestamp": lambda moment: (moment.isoformat(),),
+    "pandas.Timedelta": _fields("value"),
+}
+# The same for types that cannot simply be called: the parts of an object, and what builds one from them.
+_RECIPES: dict[str, tuple[Callable[[Any], tuple[Any, ...]], Callable[..., Any]]] = {
+    "builtins.NotImplementedType": (_fields(), lambda: NotImplemented),
+    "builtins.ellipsis": (_fields(), lambda: ...),
+    "builtins.dict_keys": (tuple, lambda *keys: dict.fromkeys(keys).keys()),
+    "builtins.dict_values": (tuple, lambda *values: dict(enumerate(values)).values()),
+    "builtins.dict_items": (tuple, lambda *items: dict(items).items()),
+    "builtins.mappingproxy": (lambda view: tuple(view.items()), lambda *items: type(vars(type))(dict(items))),
+    "re.Pattern": (_fields("pattern", "flags"), lambda *parts: locate("re.compile")(*parts)),
+    "numpy.generic": (lambda number: (locate("numpy.asarray")(number),), lambda array: array[()]),
+    "pandas.NAType": (_fields(), lambda: locate("pandas.NA")),
+    "pandas.NaTType": (_fields(), lambda: locate("pandas.NaT")),
+    "pandas.MultiIndex": (
+        lambda index: (list(index), list(index.names)),
+        lambda rows, names: locate("pandas.MultiIndex").from_tuples(rows, names=names),
+    ),
+    "pandas.Index": (
+        lambda index: (list(index), str(index.dtype), index.name),
+        lambda labels, dtype, name: locate("pandas.Index")(labels, dtype=dtype, name=name),
+    ),
+    "pandas.Series": (
+        lambda series: (list(series), series.index, str(series.dtype), series.name),
+        lambda *parts: locate("pandas.Series")(*parts),
+    ),
+    "pandas.DataFrame": (
+        lambda frame: (frame.index, frame.columns, *(column for _, column in frame.items())),
+        lambda index, labels, *columns: locate("pandas.DataFrame")(
+            {position: column.array for position, column in enumerate(columns)}, index
+        ).set_axis(labels, axis=1),
+    ),
+}
+_MAPPINGS = ("builtins.dict", "collections.OrderedDict", "collections.defaultdict", "collections.Counter")
+_BUFFERS = ("builtins.bytearray", "array.array", "numpy.ndarray")
+CONTAINERS = frozenset({"builtins.list", "builtins.set", "collections.deque", *_MAPPINGS, *_BUFFERS})
+# The object of a subclass, such as a namedtuple, has such a value and may have more attributes.
+BASES: dict[type, Callable[[Any], Any]] = {
+    int: int.__index__,
+    float: float.__float__,
+    str: str.__str__,
+    bytes: lambda value: bytes(memoryview(value)),
+    tuple: lambda value: tuple(tuple.__iter__(value)),
+    frozenset: lambda value: frozenset(frozenset.__iter__(value)),
+}
+_COPIED = {*_ARGUMENTS, *_RECIPES, *CONTAINERS, *(f"builtins.{each.__name__}" for each in BASES)}
+_OTHER_TYPES = ("builtins.object", "builtins.bool")
+_kinds: dict[type, str | None] = {}
+
+
+def name_of(cls: type) -> str:
+    """With its package, and not the module within that, which differs between versions."""
+    return f"{str(cls.__module__).partition('.')[0]}.{cls.__qualname__}"
+
+
+def locate(name: str) -> Any:
+    module, _, attribute = name.partition(".")
+    return operator.attrgetter(attribute)(importlib.import_module(module))
+
+
+def kind_of(cls: type) -> str | None:
+    """The name of the listed type that `cls` is or derives from."""
+    if cls not in _kinds:
+        _kinds[cls] = next((name for name in map(name_of, cls.__mro__) if name in _COPIED), None)
+    return _kinds[cls]
+
+
+def library_class(module: str, name: str) -> type | None:
+    """A class of the standard library or NumPy, if this process has imported its module."""
+    if module.partition(".")[0] not in (*sys.stdlib_module_names, "numpy"):
+        return None
+    found = getattr(sys.modules.get(module), name, None)
+    return found if isinstance(found, type) else None
+
+
+def is_common(cls: type) -> bool:
+    """Whether both processes use their own copy of a library's class. An error that skips a test is not one."""
+    if issubclass(cls, BaseException):
+        return name_of(cls) != "unittest.SkipTest"
+    return name_of(cls) in _COPIED or name_of(cls) in _OTHER_TYPES
+
+
+def take_apart(kind: str, value: Any) -> tuple[Any, ...]:
+    return _ARGUMENTS[kind](value) if kind in _ARGUMENTS else _RECIPES[kind][0](value)
+
+
+def build(kind: str, parts: list[Any]) -> Any:
+    return locate(kind)(*parts) if kind in _ARGUMENTS else _RECIPES[kind][1](*parts)
+
+
+def layout(kind: str, container: Any) -> tuple[Any, ...]:
+    """What an empty container needs in order to take this one's contents."""
+    if kind == "collections.deque":
+        return ((), container.maxlen)
+    if kind == "collections.defaultdict":
+        return (container.default_factory,)
+    if kind == "array.array":
+        return (container.typecode,)
+    if kind == "numpy.ndarray":
+        return (container.shape, container.dtype.descr if container.dtype.names else container.dtype.str)
+    return ()
+
+
+def empty(kind: str, cls: Any, arguments: tuple[Any, ...]) -> Any:
+    """A container of `cls`, which is the type that `kind` names or a subclass."""
+    if kind == "numpy.ndarray":
+        return locate("numpy.zeros")(*arguments)
+    base = locate(kind)
+    if kind in _BUFFERS:
+        return base(*arguments)
+    container = base.__new__(cls)
+    if arguments:
+        base.__init__(container, *arguments)
+    return container
+
+
+def is_buffer(kind: str) -> bool:
+    return kind in _BUFFERS
+
+
+def contents(kind: str, container: Any) -> list[Any] | bytes:
+    """A container's elements, or a mapping's keys and values in turn. No method of a subclass runs."""
+    if kind == "builtins.list":
+        return list.copy(container)
+    if kind == "numpy.ndarray":
+        return container.ravel().tolist() if container.dtype.hasobject else container.tobytes()
+    if kind in _BUFFERS:
+        return bytes(container)
+    if kind in _MAPPINGS:
+        return list(itertools.chain.from_iterable(_mapping_type(kind).items(container)))
+    return list(locate(kind).__iter__(container))
+
+
+def are_same(before: list[Any] | bytes, now: list[Any] | bytes) -> bool:
+    if isinstance(now, bytes):
+        return before == now
+    return len(before) == len(now) and all(map(operator.is_, before, now))
+
+
+def fill(kind: str, container: Any, new: Any) -> None:
+    """Replace what `contents` gives."""
+    if kind == "builtins.list":
+        list.__setitem__(container, slice(None), new)
+    elif kind == "numpy.ndarray" and isinstance(new, bytes):
+        container[...] = locate("numpy.frombuffer")(new, container.dtype).reshape(container.shape)
+    elif kind == "numpy.ndarray":
+        for position, element in enumerate(new):
+            container.flat[position] = element
+    elif kind == "array.array":
+        container[:] = type(container)(container.typecode, new)
+    elif kind == "builtins.bytearray":
+        container[:] = new
+    elif kind in _MAPPINGS:
+        base = _mapping_type(kind)
+        base.clear(container)
+        for key, value in zip(new[::2], new[1::2], strict=True):
+            base.__setitem__(container, key, value)
+    else:
+        base = locate(kind)
+        base.clear(container)
+        add = base.update if base is set else base.extend
+        add(container, new)
+
+
+def _mapping_type(kind: str) -> Any:
+    return locate(kind) if kind == "collections.OrderedDict" else dict
