@@ -18,6 +18,7 @@ from megatron_grpo.launch.lock import folder_lock
 from megatron_grpo.launch.placement import die_with_torchrun, external_placement
 from megatron_grpo.launch.ranks import launch
 from megatron_grpo.launch.signals import noting_signals
+from megatron_grpo.launch.user_code import given_functions, read_user_code
 from megatron_grpo.launch.watchdog import error_file
 from megatron_grpo.plan.auto import with_best_layout
 
@@ -31,7 +32,7 @@ def train(
     eval_dataset: Datasets | None = None,
     callbacks: Sequence[Callback] = (),
 ) -> Path:
-    """Train, and return the run's folder. A folder that has checkpoints is resumed.
+    """Train, and return the run's folder. A folder that has checkpoints is resumed, and a finished run is kept.
 
     `config` is a YAML file or a mapping of the same shape. Each of `rewards`, a function or a (function, weight) pair,
     takes the place of the config's reward of the same name, or else of the next one that has no function, or else is
@@ -73,7 +74,11 @@ def start(
             config, choice = with_best_layout(config, rewards, training)
         job = prepare_job(config, rewards, training, file)
         placement = external_placement()
-        if choice and (placement is None or placement.rank == 0):
+        is_first = placement is None or placement.rank == 0
+        if training and is_first:
+            given = given_functions(job.config, dict(zip(job.reward_functions, rewards, strict=True)), source)
+            job = replace(job, user_code=read_user_code(job.config, given))
+        if choice and is_first:
             # An evaluation's standard output is its result.
             print(choice, file=sys.stdout if training else sys.stderr, flush=True)
         _run(job, callbacks)

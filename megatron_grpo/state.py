@@ -19,6 +19,8 @@ class SavedState:
     step: int = 0
     changes: dict[str, tuple[Any, Any]] = field(default_factory=dict)
     """The old and the new value of each setting that has changed since."""
+    edited: list[str] = field(default_factory=list)
+    """The settings whose functions were edited since, and the absolute paths of edited files that those name."""
 
     def get(self, name: str, kind: Any) -> Any:
         """One record, decoded as `kind`. None if the run had no part that wrote it."""

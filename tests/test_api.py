@@ -68,6 +68,21 @@ def test_a_callback_that_raises_costs_no_step(tmp_path, tiny):
     assert steps == [2, 3]
 
 
+def test_without_checkpoints_a_callback_that_raises_leaves_the_model_and_no_call_to_resume(tmp_path, tiny):
+    def callback(event):
+        raise KeyError(event.step)
+
+    settings = replay_settings(tmp_path, tiny, random_groups(2, 2, 2), checkpoint={"save": False})
+    run = tmp_path / "run"
+    with pytest.raises(KeyError, match="1"):
+        megatron_grpo.train(settings, callbacks=[callback])
+    # This is what the other copies of a script get under torchrun.
+    assert "cannot resume" in (run / "logs" / "error.txt").read_text()
+    assert (run / "hf" / "model.safetensors").exists()
+    assert len(training_steps(megatron_grpo.train(settings))) == 2
+    assert (run / "superseded" / "hf.1").exists()
+
+
 def test_a_script_under_torchrun_can_train_and_then_evaluate(tmp_path, tiny):
     script = f"""
 import os, pathlib, megatron_grpo

@@ -13,6 +13,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support import (
+    FUNCTIONS,
     live_settings,
     make_model,
     merged,
@@ -22,7 +23,9 @@ from support import (
     run_command,
     training_steps,
     weights_of,
+    write_lines,
 )
+from test_same_run import change_one_value
 
 import megatron_grpo
 from megatron_grpo import InputError
@@ -63,10 +66,54 @@ def test_the_last_two_are_kept_and_a_finished_run_is_not_trained_again(settings,
     run = tmp_path / "run"
     assert saved(run) == ["iter_0000003", "iter_0000004"]
     assert (run / "checkpoints" / "latest_checkpointed_iteration.txt").read_text() == "4"
-    before = contents(run / "hf"), training_steps(run)
-    assert run_command(settings).returncode == 0
-    assert (contents(run / "hf"), training_steps(run)) == before
-    assert "already past that" in run_command(merged(settings, max_steps=3)).stderr
+    (run / "hf" / "README.md").write_text("mine")
+    before = contents(run)
+    for same_training in (
+        settings,
+        merged(settings, checkpoint={"keep": 1}, parallel={"max_tokens_per_microbatch": 99}),
+    ):
+        result = run_command(same_training)
+        assert result.returncode == 0 and "already finished" in result.stdout, result
+        assert contents(run) == before
+    assert "already past that" in refusal(merged(settings, max_steps=3))
+    assert "learning_rate was 0.001, and is now 0.01" in refusal(merged(settings, optimizer={"learning_rate": 0.01}))
+    assert "was 0.001, and is now 1e-06" in refusal(settings | {"optimizer": {"lr_scheduler_type": "constant"}})
+    assert "ends at step 6" in refusal(merged(settings, max_steps=7, seed=1))  # found after the checkpoint is accepted
+
+
+def test_a_longer_run_keeps_the_earlier_model_and_says_which_settings_trained_which_steps(settings, tmp_path):
+    run = tmp_path / "run"
+    (run / "hf" / "README.md").write_text("mine")
+    earlier = weights_of(run / "hf")
+    longer = merged(settings, max_steps=6, optimizer={"learning_rate": 0.01}, checkpoint={"save": False})
+    assert run_command(longer).returncode == 0
+    assert (run / "hf" / "README.md").read_text() == "mine"
+    torch.testing.assert_close(weights_of(run / "superseded" / "hf.1"), earlier, atol=0, rtol=0)
+    stages = json.loads((run / "run_history.json").read_text())["stages"]
+    rates = {each["first_step"]: each["origin"]["settings"]["optimizer"]["learning_rate"] for each in stages}
+    assert rates == {1: 0.001, 5: 0.01} and "optimizer.learning_rate" in stages[1]["changed"]
+    assert [step["learning_rate"] for step in training_steps(run)] == [0.001] * 4 + [0.01] * 2
+
+    before = contents(run)  # Its last two steps have no checkpoint, and are not trained again either.
+    assert run_command(longer).returncode == 0 and contents(run) == before
+
+
+def test_a_finished_run_is_refused_with_other_data_or_code(tmp_path, tiny):
+    code = shutil.copyfile(FUNCTIONS, tmp_path / "mine.py")
+    settings = replay_settings(tmp_path, tiny, random_groups(1, 2, 2), loss={"function": f"{code}:noisy"})
+    megatron_grpo.train(settings)
+    write_lines(tmp_path / "replay.jsonl", random_groups(1, 2, 2, seed=1))
+    assert "the data has changed" in refusal(settings)
+    code.write_text(f"{code.read_text()}\nSCALE = 2")
+    assert "loss.function was edited" in refusal(settings)
+
+
+@pytest.mark.parametrize("name", ["adapter/adapter_model.safetensors", "samples.jsonl"])
+def test_a_new_run_refuses_a_folder_with_what_it_would_replace(name, tmp_path, tiny):
+    (tmp_path / "run" / name).parent.mkdir(parents=True)
+    (tmp_path / "run" / name).write_text("mine")
+    settings = replay_settings(tmp_path, tiny, random_groups(1, 2, 2), lora={"r": 2})
+    assert f"already holds a run's {name.partition('/')[0]}" in refusal(settings)
 
 
 def test_saves_by_time(tmp_path, tiny):
@@ -120,7 +167,7 @@ def test_a_run_with_no_whole_checkpoint_is_not_started_again(settings, tmp_path)
         flip_a_bit(path)
     assert "no checkpoint in" in refusal(settings)
     shutil.rmtree(tmp_path / "run" / "checkpoints")
-    assert "already holds a run's hf" in refusal(settings)
+    assert "already holds a run's hf" in refusal(merged(settings, max_steps=5))
 
 
 def test_a_later_format_is_refused_and_not_passed_over(settings, tmp_path):
@@ -139,6 +186,22 @@ def test_another_models_folder_is_refused_but_a_moved_model_is_not(settings, tmp
         shutil.rmtree(folder)
     (tmp_path / "run/checkpoints/latest_checkpointed_iteration.txt").unlink()
     assert "another model" in refusal(merged(settings, model={"path": str(sibling)}))
+
+
+def test_a_model_whose_last_layer_has_changed_is_refused(settings, tmp_path, tiny):
+    model = shutil.copytree(tiny, tmp_path / "model")
+    change_one_value(model, "model.layers.3.mlp.down_proj.weight")
+    assert "in its weights" in refusal(merged(settings, max_steps=5, model={"path": str(model)}))
+
+
+@pytest.mark.parametrize("section", ["reference", "teacher"])
+def test_a_frozen_model_that_has_changed_is_refused(section, tmp_path, tiny):
+    model = shutil.copytree(tiny, tmp_path / "frozen")
+    sections = {"loss": {"beta": 0.1}, section: {"path": str(model)}}
+    settings = replay_settings(tmp_path, tiny, random_groups(2, 2, 2), **sections)
+    megatron_grpo.train(merged(settings, max_steps=1))
+    change_one_value(model, "model.layers.2.self_attn.o_proj.weight")
+    assert f"the model {model} has changed" in refusal(settings)
 
 
 def test_a_running_jobs_folder_is_refused(settings, tmp_path, monkeypatch):

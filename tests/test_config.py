@@ -193,7 +193,6 @@ def test_a_setting_without_effect_is_named_with_what_it_needs(words, needed):
 @pytest.mark.parametrize(
     ("words", "remedy", "warning"),
     [
-        ("--loss.loss_type dpo --rollout.temperature 0.7", "--rollout.temperature 1", "divides logits by 0.7"),
         ("--loss.loss_type cispo --loss.epsilon_high 0.2", "--loss.epsilon_high 5", "caps each token's weight at 0.2"),
         ("--advantage.function a:b --advantage.estimator median", "--advantage.estimator mean", "advantage.estimator"),
     ],

@@ -11,6 +11,9 @@ from urllib.parse import urlsplit
 
 import pytest
 
+from megatron_grpo.checkpoint.history import History, Stage, write_history
+from megatron_grpo.checkpoint.origin import Origin
+
 COMMITS = {"main": "a" * 40, "v1": "b" * 40}
 ASK = """
 import sys
@@ -81,3 +84,9 @@ def test_a_revision_is_honoured_or_named(hub):
     assert [hub(1, *words)[0] for words in ([], ["--model.revision", "v1"])] == [{COMMITS["main"]}, {COMMITS["v1"]}]
     (output,), _ = hub(1, "--model.revision", "v2")
     assert "team/model is not a local folder, and the hub did not supply its revision v2" in output
+
+
+def test_a_run_stays_at_the_commit_that_it_began_with(hub, tmp_path):
+    origin = Origin("", {"model": {"path": "team/model"}}, commit=COMMITS["v1"])
+    write_history(tmp_path, History([Stage(1, [], origin)]))
+    assert hub(1, "--output_dir", str(tmp_path))[0] == {COMMITS["v1"]}

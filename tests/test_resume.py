@@ -155,14 +155,20 @@ def test_a_killed_live_run_with_dynamic_sampling_and_resets_changes_no_bit(repli
     )
 
 
-def test_carried_groups_move_to_other_replicas_and_are_dropped_when_their_settings_change(tmp_path, tiny):
+def test_carried_groups_move_to_other_replicas_and_are_dropped_when_their_settings_or_code_change(tmp_path, tiny):
     settings = merged(carrying_settings(tmp_path, tiny), rollout={"deterministic": False}, data={"shuffle": False})
+    (tmp_path / "helper.py").write_text("from user_functions import by_kind")
+    (tmp_path / "reward.py").write_text("from helper import by_kind")
+    settings["rewards"] = [{"name": "r", "function": f"{tmp_path}/reward.py:by_kind"}]
     run_command(merged(settings, parallel={"data": 2}), prepare=functools.partial(kill_at, LEARN, 3))
     run = tmp_path / "run"
     results = {}
     (tmp_path / "other.jsonl").write_text(json.dumps({"prompt": "99", "kind": "mixed"}))
     changes = {"same": {}, "larger": {"rollout": {"num_generations": 5}}, "new": {"data": {"path": "other.jsonl"}}}
+    changes["edited"] = {"rollout": {"engine_devices": 1}}  # That alone would keep them.
     for name, change in changes.items():
+        if name == "edited":
+            (tmp_path / "helper.py").write_text("from user_functions import by_kind\nWEIGHT = 2")
         copy = shutil.copytree(run, tmp_path / name)
         result = run_command(merged(settings, output_dir=str(copy), max_steps=4, **change))
         assert result.returncode == 0, result.stderr
@@ -174,6 +180,7 @@ def test_carried_groups_move_to_other_replicas_and_are_dropped_when_their_settin
         return min(version for group in groups for each in group["completions"] for version in each["versions"])
 
     assert oldest(results["same"][:3]) < 2 == oldest(results["larger"]) == oldest(results["new"])
+    assert oldest(results["edited"]) == 2
     assert [len(group["completions"]) for group in results["larger"]] == [5] * 4
     assert [g["prompt_ids"] for g in results["larger"][:3]] == [g["prompt_ids"] for g in results["same"][:3]]
     assert [group["prompt_ids"] for group in results["new"]] == [[99]] * 4

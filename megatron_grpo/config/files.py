@@ -11,7 +11,8 @@ from megatron_grpo.config.yaml_text import dump_yaml, read_yaml
 from megatron_grpo.errors import InputError
 
 LOG_FILES = ("metrics.jsonl", "rollouts.jsonl", "samples.jsonl")
-_REPLACED = ("hf", "hf.partial", "checkpoints")
+HISTORY = "run_history.json"
+_REPLACED = ("hf", "hf.partial", "checkpoints", HISTORY)
 
 
 def overwrite_errors(config: Config, config_file: Path | None, training: bool) -> Iterator[str]:

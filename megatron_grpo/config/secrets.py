@@ -8,11 +8,13 @@ from typing import Any
 
 from megatron_grpo.config.redaction import REDACTED, redacted
 from megatron_grpo.config.schema import Config
+from megatron_grpo.config.unused import without_unread
 
 
 def public_settings(config: Config) -> dict[str, Any]:
     """What goes into `config.yaml`, checkpoints and loggers."""
-    return redacted(config.model_dump(mode="json", exclude={"max_steps"} if config.num_train_epochs else None))
+    settings = config.model_dump(mode="json", exclude={"max_steps"} if config.num_train_epochs else None)
+    return redacted(without_unread(settings))
 
 
 def secret_errors(config: Config) -> Iterator[str]:

@@ -3,6 +3,7 @@
 import fnmatch
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from megatron_grpo.config.base import Section
 from megatron_grpo.config.logs import logger_needs
@@ -21,11 +22,23 @@ def unused_settings(config: Config) -> Iterator[str]:
     yield from _surprises(config)
 
 
+def without_unread(settings: dict[str, Any]) -> dict[str, Any]:
+    """Settings to record. Those of a replay name no reward function, environment or prompts, as it uses none."""
+    if not settings["rollout"]["replay"]:
+        return settings
+    no_files = {"path": None, "subset": None, "split": None, "kwargs": {}, "sources": []}
+    no_environment = {"agent": None, "factory": None, "tools": [], "mcp_servers": []}
+    return settings | {
+        "rewards": [entry | {"function": None, "model": None, "kwargs": {}} for entry in settings["rewards"]],
+        "environment": settings.get("environment", {}) | no_environment,
+        "data": settings["data"] | no_files,
+        "eval": settings["eval"] | no_files,
+    }
+
+
 def _surprises(config: Config) -> Iterator[str]:
     """Settings that do have an effect, but hardly the one that was meant."""
-    loss, temperature = config.loss, config.rollout.temperature
-    if config.completion_columns and temperature != 1:
-        yield f"this run samples nothing, but rollout.temperature divides logits by {temperature:g}: set it to 1"
+    loss = config.loss
     cap = loss.upper_epsilon
     if loss.loss_type == "cispo" and not loss.function and cap < 1:
         yield f"cispo caps each token's weight at {cap:g}, not at 1 + {cap:g}: set loss.epsilon_high above 1, such as 5"

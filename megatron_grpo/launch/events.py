@@ -50,7 +50,7 @@ class CallbackRunner:
     def __init__(self, callbacks: Sequence[Callback]) -> None:
         self._callbacks = callbacks
         self.error: Exception | None = None
-        """What a callback raised. The run then saves and stops."""
+        """What a callback raised. The run then stops, after a save if it writes checkpoints."""
 
     def answer(self, folder: Path) -> None:
         """Run the callbacks if an event is waiting."""

@@ -4,12 +4,12 @@ import contextlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
 from megatron_grpo.config import Config
-from megatron_grpo.config.files import overwrite_errors
+from megatron_grpo.config.files import HISTORY, overwrite_errors
 from megatron_grpo.config.functions import function_errors
 from megatron_grpo.config.locate import model_folder, read_json, tokenizer_path
 from megatron_grpo.config.model import ParallelConfig
@@ -21,6 +21,7 @@ from megatron_grpo.errors import InputError
 from megatron_grpo.launch.layout import layout_errors, shards_reward_model, with_sequence_for_experts
 from megatron_grpo.launch.placement import Placement, disable_telemetry, external_placement
 from megatron_grpo.launch.signals import find_deadline
+from megatron_grpo.launch.user_code import UserCode
 from megatron_grpo.model.families import Architecture, read_architecture
 from megatron_grpo.model.families.adapters import with_lora
 from megatron_grpo.state import SavedState
@@ -53,6 +54,10 @@ class Job:
     placement: Placement | None = None
     """Of the one rank that a script's process starts, under torchrun or srun."""
     has_callbacks: bool = False
+    given: dict[str, Any] = field(default_factory=dict)
+    """By section, the settings that the user gave. `config` also has defaults, and what the checks have filled in."""
+    user_code: UserCode = field(default_factory=UserCode)
+    """Only the first rank's job has it."""
 
     @property
     def checkpoints(self) -> Path:
@@ -72,7 +77,11 @@ def prepare_job(
     if not training:
         config = with_engines_alone(config)
     config, functions = with_rewards(_with_data_ranks(config), rewards)
+    given = config.model_dump(exclude_unset=True)
     config = _with_saved_correction(config)
+    if config.completion_columns and not config.rollout.replay:
+        # Nothing is sampled, and a temperature would only change the likelihood that is trained.
+        config = config.changed("rollout", temperature=1.0)
     _refuse([*setting_errors(config, functions, training), *function_errors(config), *secret_errors(config)])
     _refuse(overwrite_errors(config, config_file, training))
     architecture, others = read_models(config, training)
@@ -85,7 +94,7 @@ def prepare_job(
         for dataset in config.eval.datasets:
             settings = config.data.for_source(config.eval)
             check_first_rows(dataset, settings, config.given_completions, config.eval.max_prompts)
-    folder = model_folder(config.model.path, revision=config.model.revision)
+    folder = model_folder(config.model.path, revision=_revision(config))
     tokenizer = tokenizer_path(config.model.tokenizer, folder)
     frozen = {
         key: FrozenModel(model_folder(config.frozen_paths[key], key=f"{key}.path"), others[key]) for key in others
@@ -95,7 +104,9 @@ def prepare_job(
     known = read_reward_models(config).items()
     sharded = {n: FrozenModel(classifiers.pop(n), m) for n, m in known if n in named and shards_reward_model(config, m)}
     models = frozen, classifiers, sharded
-    return Job(config, architecture, folder, tokenizer, functions, training, deadline, config_file, *models)
+    return Job(
+        config, architecture, folder, tokenizer, functions, training, deadline, config_file, *models, given=given
+    )
 
 
 def with_engines_alone(config: Config) -> Config:
@@ -122,7 +133,7 @@ def _classifier_folder(name: str, path: str) -> Path:
 
 def read_models(config: Config, training: bool = True) -> tuple[Architecture, dict[str, Architecture]]:
     """The policy's shape, and those of the frozen models by their section. This needs no weights."""
-    policy = read_architecture(model_folder(config.model.path, weights=False, revision=config.model.revision))
+    policy = read_architecture(model_folder(config.model.path, weights=False, revision=_revision(config)))
     paths = config.frozen_paths if training else {}
     others = {key: read_architecture(model_folder(path, False, f"{key}.path")) for key, path in paths.items()}
     return with_lora(policy, config.lora), others
@@ -141,6 +152,17 @@ def read_reward_models(config: Config) -> dict[str, Architecture]:
 def _refuse(errors: Iterable[str]) -> None:
     if message := "\n".join(errors):
         raise InputError(message)
+
+
+def _revision(config: Config) -> str | None:
+    """Unless the settings name one, a run stays at the hub commit that it began with, whatever was pushed since."""
+    if config.model.revision:
+        return config.model.revision
+    with contextlib.suppress(InputError, LookupError, TypeError):  # There is no run yet, or resuming names the damage.
+        origin = read_json(config.output_dir / HISTORY)["stages"][-1]["origin"]
+        if origin["settings"]["model"]["path"] == config.model.path:
+            return origin["commit"]
+    return None
 
 
 def _with_saved_correction(config: Config) -> Config:

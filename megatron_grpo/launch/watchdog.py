@@ -32,7 +32,7 @@ def rank_log(logs: Path, rank: int) -> Path:
 
 
 def disk_full(logs: Path) -> str:
-    return f"No space left on device for {logs.parent}, or no quota. Make room, and the same command resumes the run"
+    return f"No space left on device for {logs.parent}, or no quota. Make room, and run the same command again"
 
 
 class Watchdog:

@@ -7,30 +7,43 @@ from pathlib import Path
 from megatron_grpo.checkpoint.disk import flush
 from megatron_grpo.checkpoint.distributed_export import DistributedExport
 from megatron_grpo.checkpoint.model_files import ModelFiles
-from megatron_grpo.checkpoint.resume import Origin, open_run
+from megatron_grpo.checkpoint.origin import read_origin
+from megatron_grpo.checkpoint.resume import RunFolder
 from megatron_grpo.checkpoint.saver import Saver
 from megatron_grpo.checkpoint.stored_weights import MegatronWeights, Weights
-from megatron_grpo.config.secrets import public_settings
-from megatron_grpo.errors import InputError
 from megatron_grpo.launch.job import Job
 from megatron_grpo.launch.signals import stop_cause
+from megatron_grpo.launch.user_code import file_digest
 from megatron_grpo.metrics.reporter import Reporter
 from megatron_grpo.model.weights.local import LocalShards
 from megatron_grpo.model.weights.mapping import CheckpointChunk
 from megatron_grpo.parallel.world import World
+from megatron_grpo.rollout.sources.base import BatchSource
 from megatron_grpo.state import Stateful
 
 
 class Checkpoints:
     def __init__(self, job: Job, world: World, initial: Weights, report: Reporter) -> None:
-        self._job, self._settings, self._world, self._logs = job, job.config.checkpoint, world, report.logs
+        """Look at the run's folder, and refuse one that is not this job's. Nothing is written yet."""
+        self._job = job
+        self._settings = job.config.checkpoint
+        self._world = world
+        self._logs = report.logs
         self._initial = initial
-        self._origin = Origin(world.from_first_rank(initial.fingerprint, str), public_settings(job.config))
-        self._saved = open_run(job, world, self._origin.fingerprint, report.notice)
-        self.step = self._saved.step if self._saved else 0
+        self._origin = read_origin(job, world, initial)
+        self.folder = RunFolder(job, world, self._origin, report.notice)
+        self._saved = self.folder.saved
+        self.step = self.folder.step
         """The latest step that has begun, in this job or an earlier one."""
         self.weights = MegatronWeights(self._saved.folder, job.architecture) if self._saved else None
         self._step_start = self._longest_step = 0.0
+
+    def has_finished(self, source: BatchSource) -> bool:
+        """Whether the run has nothing left to do with this source. Refuses a job that would do something else."""
+        self._origin.data = source.digest
+        finished = self.folder.has_finished(source.length.steps)
+        self.folder.announce(finished)
+        return finished
 
     def track(self, *parts: Stateful) -> None:
         """Load these parts' state from the checkpoint that the run resumes from, and save it in every later one."""
@@ -42,11 +55,15 @@ class Checkpoints:
 
     def steps(self, last: int) -> Iterator[int]:
         """The steps still to do. Each is timed, for the time limit."""
-        if self.step > last:
-            raise InputError(f"num_train_epochs gives {last} steps, but the run is already at step {self.step}")
         while self.step < last:
             self.step, self._step_start = self.step + 1, time.monotonic()
             yield self.step
+
+    def forget_written_files(self) -> None:
+        """After the job's first step, a named file that has changed is one that a function writes, such as a log."""
+        if self._world.rank == 0 and self.step == self.folder.step + 1:
+            files = self._origin.files.items()
+            self._origin.files = {path: digest for path, digest in files if file_digest(Path(path)) == digest}
 
     def interruption(self) -> str | None:
         """Why the job must save and stop after this step, if any rank has a reason."""
@@ -67,11 +84,15 @@ class Checkpoints:
                 flush(path)
         self.saver.save(self.step, scores.get("eval/reward"), chunks, records | {"origin": self._origin})
 
-    def export(self, shards: LocalShards) -> Path:
-        """Write `hf/` and any `adapter/`, even if the last checkpoint, which may be larger, could not be written."""
+    def export(self, shards: LocalShards, finished: bool) -> Path:
+        """Write `hf/` and any `adapter/`, even if the last checkpoint, which may be larger, could not be written.
+
+        `finished` is false if the run ends for a failure.
+        """
         target = self._job.config.output_dir / "hf"
         try:
             self.saver.wait()
         finally:
             DistributedExport(self._job, self._world, self._initial).write(shards, self._files, target)
+        self.folder.note_export(self.step, finished)
         return target

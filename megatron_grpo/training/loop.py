@@ -51,8 +51,11 @@ class Trainer:
         initial = initial_weights(job, world.rank, world.size)
         check_vocabularies(job)
         self._checkpoints = Checkpoints(job, world, initial, self._report)
-        self._report.start(world.device.type, self._checkpoints.step, job.config_file)
+        folder = self._checkpoints.folder
+        if folder.is_new:  # A logger that cannot start then refuses the job before the engine has started.
+            self._report.start(world.device.type, 0, job.config_file)
         source, stored = _source(job, world, bridge, watchdog, self._report), self._checkpoints.weights
+        self._finished = self._checkpoints.has_finished(source)
         self._length = source.length
         self._report.set_steps(source.length.steps)
         sync = WeightSync.from_trainer(job, world, bridge)
@@ -67,50 +70,87 @@ class Trainer:
             self._report.notice(describe(kernels, config.model, job.architecture, adam, offload, fp8_rollouts))
             self._checkpoints.track(source, learner, self._guards, self._exhaustion)
         self._peak_flops = sum(world.all_gather_object(peak_flops(config.profile, config.model, world.device), float))
+        # An earlier job's files change only now, when nothing can refuse this one any more.
+        if not self._finished:
+            folder.begin(source.length.steps)
+            if not folder.is_new:
+                self._report.start(world.device.type, folder.step, job.config_file)
 
     def train(self, callbacks: Callbacks) -> str | None:
         """Returns a message if the run saved and stopped early, and is to be resumed."""
-        config, checkpoints, report, steps = self._config, self._checkpoints, self._report, self._length.steps
-        failure, asked = None, set[str]()
-        if config.eval.on_start and not checkpoints.step and (scores := self._evaluate(0)):
-            self._guards.note_evaluation(scores)
-            report.evaluation(0, scores)
-            asked = callbacks.ask(StepEvent(0, steps, scores))
-            if "error" in asked:
-                return self._close("Stopped before the first step, because a callback failed.")
+        config, checkpoints, steps = self._config, self._checkpoints, self._length.steps
+        if self._finished:
+            model = config.output_dir / "hf"
+            self._close(
+                f"The run has already finished its {steps} steps, and is left as it is. The model is in {model}"
+            )
+            return None
 
+        asked: set[str] = set()
+        if config.eval.on_start and not checkpoints.step:
+            asked = self._evaluate_at_start(callbacks)
+
+        failure = None
         for step in checkpoints.steps(steps) if "stop" not in asked else ():
             with tracing(config.profile, config.output_dir, self._world, step):
                 metrics, updates, stop_reason = self._step(step)
             scores = self._evaluate(step) if step == steps or step % (config.eval.steps or steps) == 0 else {}
             metrics |= self._move_reference(step, metrics | scores)
-            report.step(step, metrics)
-            report.evaluation(step, scores)
+            self._report.step(step, metrics)
+            self._report.evaluation(step, scores)
             failure = stop_reason or self._exhaustion.observe(step, metrics)
+            checkpoints.forget_written_files()
             interruption = checkpoints.interruption()
             due = checkpoints.due(scores, last=bool(step == steps or failure or interruption))
-            asked = callbacks.ask(StepEvent(step, steps, metrics | scores, updates, due))
-            if "evaluate" in asked and not scores and (scores := self._evaluate(step)):
-                report.evaluation(step, scores)
-                asked |= callbacks.ask(StepEvent(step, steps, scores, saving=due))
-            if "save" in asked and not config.checkpoint.save:
-                report.notice("warning: a callback asked for a checkpoint, but checkpoint.save is false")
-            if due or checkpoints.due(scores, last=bool(asked - {"evaluate"})):
-                with self._device.trainer() as learner:
-                    checkpoints.save(scores, learner.chunks())
-            if failure or "stop" in asked:
+            asked = self._ask_and_save(callbacks, StepEvent(step, steps, metrics | scores, updates, due), scores)
+            if failure or "stop" in asked or step == steps:
                 break
-            if step < steps and (interruption := "a callback failed" if "error" in asked else interruption):
+            if "error" in asked and not config.checkpoint.save:
+                failure = f"a callback failed after step {step}. checkpoint.save is false, so the run cannot resume."
+                break
+            cause = "a callback failed" if "error" in asked else interruption
+            if cause:
                 checkpoints.saver.wait()
                 return self._close(
-                    f"Saved and stopped after step {step}, because {interruption}. The same command resumes the run."
+                    f"Saved and stopped after step {step}, because {cause}. The same command resumes the run."
                 )
 
-        model = checkpoints.export(self._device.weights())
+        model = checkpoints.export(self._device.weights(), finished=not failure)
         self._close(f"The model is in {model}")
         if failure:
             raise GRPOError(f"{failure} The model so far is in {model}")
         return None
+
+    def _evaluate_at_start(self, callbacks: Callbacks) -> set[str]:
+        """Evaluate the initial model, if there are held-out prompts. Returns what the callbacks ask for."""
+        scores = self._evaluate(0)
+        if not scores:
+            return set()
+        self._guards.note_evaluation(scores)
+        self._report.evaluation(0, scores)
+        asked = callbacks.ask(StepEvent(0, self._length.steps, scores))
+        if "error" in asked:
+            self._close("Stopped before the first step, because a callback failed.")
+            raise GRPOError("a callback failed before the first step, so nothing was trained or saved")
+        return asked
+
+    def _ask_and_save(self, callbacks: Callbacks, event: StepEvent, scores: dict[str, float]) -> set[str]:
+        """Tell the callbacks of a step, evaluate if they ask, and save if a checkpoint is due. Returns their requests.
+
+        `scores` are those of the step's evaluation, if it had one.
+        """
+        asked = callbacks.ask(event)
+        if "evaluate" in asked and not scores:
+            scores = self._evaluate(event.step)
+            if scores:
+                self._report.evaluation(event.step, scores)
+                asked |= callbacks.ask(StepEvent(event.step, event.max_steps, scores, saving=event.saving))
+        if "save" in asked and not self._config.checkpoint.save:
+            self._report.notice("warning: a callback asked for a checkpoint, but checkpoint.save is false")
+        if event.saving or self._checkpoints.due(scores, last=bool(asked - {"evaluate"})):
+            with self._device.trainer() as learner:
+                self._checkpoints.save(scores, learner.chunks())
+        return asked
 
     def _step(self, step: int) -> tuple[dict[str, float], list[dict[str, float]], str | None]:
         """Sync the weights, collect a batch, and train. Returns its metrics, each update's, and any reason to stop."""

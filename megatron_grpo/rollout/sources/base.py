@@ -13,6 +13,8 @@ class BatchSource(Stateful, abc.ABC):
     """All of the trainer's ranks make the same calls. The defaults suit a source that has no engine."""
 
     length: RunLength
+    digest: str
+    """Of the rows or the file that the batches come from."""
 
     @abc.abstractmethod
     def collect(self, step: int) -> tuple[Batch, dict[str, float]]:

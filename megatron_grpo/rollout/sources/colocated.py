@@ -75,8 +75,8 @@ class ColocatedSource(BatchSource):
         )
         draw = functools.partial(prompts.next_usable, stream.draw)
         self.controller = Controller(config.sampling, rollout, config.seed, draw, may_split=not resources.multi_turn)
-        digest = prompts.digest()
-        self._partial = PartialRollouts(self.controller, stream, digest, self._replica, coordinator, report.notice)
+        self.digest = prompts.digest()
+        self._partial = PartialRollouts(self.controller, stream, self.digest, self._replica, coordinator, report.notice)
         self._values = ValueEstimator(config, coordinator)
 
     def generate(self, step: int, called: Callable[[], bool] = bool) -> bool:

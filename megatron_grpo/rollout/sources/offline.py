@@ -33,7 +33,7 @@ class OfflineSource(BatchSource):
         self._rows = load_prompts("train", job, limit, tokenizer, world, report.notice)
         self._held_out = load_prompts("test", job, limit, tokenizer, world, report.notice)
         self._stream = self._rows.stream(config.data.shuffle, config.seed, config.epoch_sizes(self._rows.sizes))
-        self._digest = self._rows.digest()
+        self.digest = self._rows.digest()
         self.length = config.run_length(self._rows.sizes)
 
     def collect(self, step: int) -> tuple[Batch, dict[str, float]]:
@@ -51,11 +51,11 @@ class OfflineSource(BatchSource):
         return (self._batch(0, self._held_out, rows[start : start + size]) for start in rows[::size])
 
     def state_dict(self) -> dict[str, object]:
-        return {"pairs": (self._digest, self._stream.drawn)}
+        return {"pairs": (self.digest, self._stream.drawn)}
 
     def load_state_dict(self, saved: SavedState) -> None:
-        digest, drawn = saved.get("pairs", tuple[str, list[int]]) or (self._digest, self._stream.drawn)
-        if digest == self._digest:
+        digest, drawn = saved.get("pairs", tuple[str, list[int]]) or (self.digest, self._stream.drawn)
+        if digest == self.digest:
             self._stream.drawn = drawn
         else:
             self._report.notice("The rows have changed: they start from the beginning")

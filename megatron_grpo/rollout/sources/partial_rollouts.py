@@ -19,14 +19,10 @@ _SHAPE_GROUPS = (
     *("rewards", "sampling.", "scoring.pass_threshold", "data.chat_template"),
     *("rollout.prompts_per_step", "rollout.num_generations", "rollout.max_completion_length", "rollout.temperature"),
     *("rollout.top_", "rollout.min_p", "rollout.stop", "rollout.routing_replay"),
-    *(
-        "environment.agent",
-        "environment.factory",
-        "environment.tools",
-        "environment.max_length",
-        "environment.max_turns",
-    ),
-    *("advantage.estimator", "advantage.value_samples"),
+    *("environment.agent", "environment.factory", "environment.tools", "environment.mcp_servers", "environment.max_"),
+    *("advantage.estimator", "advantage.value_samples", "advantage.step_separator", "advantage.max_value_steps"),
+    *("model.tokenizer", "data.system_prompt", "rollout.vllm_kwargs"),
+    "/",  # An edited file goes by its path.
 )
 
 
@@ -63,7 +59,8 @@ class PartialRollouts:
             self.controller.state = State(state.version, state.next_position)
             return
         self.controller.state, self.stream.drawn = state, before.drawn
-        if count and (changed := [key for key in saved.changes if key.startswith(_SHAPE_GROUPS)]):
+        changed = [name for name in (*saved.changes, *saved.edited) if name.startswith(_SHAPE_GROUPS)]
+        if count and changed:
             self.notify(f"{count} carried or buffered groups are dropped, as {changed[0]} has changed")
             state.drop_groups()
         own = defaultdict(list)

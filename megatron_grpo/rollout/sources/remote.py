@@ -49,6 +49,7 @@ class RemoteSource(BatchSource):
     def __init__(self, bridge: Bridge, report: Listener) -> None:
         self._bridge, self._report = bridge, report
         self.length = bridge.everyone.all_gather_object(None, RunLength | None)[-1]
+        self.digest = bridge.everyone.all_gather_object(None, str | None)[-1]
 
     def load_weights(self, update: WeightUpdate) -> None:
         self._call("load_weights" if update.has_base else "load_adapter")
@@ -71,6 +72,7 @@ class RemoteSource(BatchSource):
 
     def load_state_dict(self, saved: SavedState) -> None:
         self._call("load_state_dict", saved.step)
+        self._bridge.everyone.all_gather_object(saved.edited, list[str])
 
     def close(self) -> None:
         self._call("close")
@@ -106,6 +108,7 @@ class EngineServer:
         for line in kernel_trial.left_out_lines():
             self.notice(f"On the engines' devices: {line}")
         bridge.everyone.all_gather_object(self._source.length, RunLength | None)
+        bridge.everyone.all_gather_object(self._source.digest, str | None)
 
     def notice(self, text: str) -> None:
         self._news.append(text)
@@ -135,7 +138,8 @@ class EngineServer:
                 return source.close()
             if method == "load_state_dict":
                 self._finished = step
-                source.load_state_dict(saved_state(self._job, step))
+                edited = self._bridge.everyone.all_gather_object([], list[str])[0]
+                source.load_state_dict(saved_state(self._job, step, edited))
             elif method in ("load_weights", "load_adapter"):
                 source.load_weights(self._sync.update(None, base=method == "load_weights"))
                 source.controller.lag, self._taken = source.controller.lag - self._taken, 0

@@ -1,5 +1,7 @@
 """Batches from a rollout file, in place of an engine."""
 
+import functools
+import hashlib
 from pathlib import Path
 
 from megatron_grpo.config.schema import RunLength
@@ -24,6 +26,7 @@ class ReplaySource(BatchSource):
         self._file, self._metrics = RolloutFile(path, job.config, job.architecture), RolloutMetrics(job.config)
         self._failures = FailureWatch(job.config, report.notice)
         self.length = RunLength(self._file.steps)
+        self.digest = world.from_first_rank(functools.partial(_file_digest, path), str)
         if short := self._file.short_steps:
             problem = f"{len(short)} steps in {path} have fewer groups than rollout.prompts_per_step"
             report.notice(f"{problem}. The first is step {short[0]}")
@@ -50,3 +53,8 @@ class ReplaySource(BatchSource):
     def load_state_dict(self, saved: SavedState) -> None:
         self._metrics.load_state_dict(saved)
         self._failures.load_state_dict(saved)
+
+
+def _file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
