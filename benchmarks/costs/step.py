@@ -42,8 +42,8 @@ class _LoneRank(World):
 
 
 class _EmptyWeights:
-    def read(self, mapping: Any, _rank: int, ranks: int) -> torch.Tensor:
-        return torch.empty(mapping.shard_shape(ranks), device="meta")
+    def reader(self, _dtype: torch.dtype) -> Any:
+        return lambda mapping, _rank, ranks: torch.empty(mapping.shard_shape(ranks), device="meta")
 
 
 class CountedRank:

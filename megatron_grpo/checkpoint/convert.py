@@ -1,38 +1,72 @@
 """Between Hugging Face's format and megatron-core's, in one process, a tensor at a time."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from megatron_grpo.checkpoint import disk, folder
+from megatron_grpo.checkpoint.adapter_checkpoint import adapter_ancestors, open_model
 from megatron_grpo.checkpoint.adapters import write_adapter
 from megatron_grpo.checkpoint.export import export
 from megatron_grpo.checkpoint.model_files import ModelFiles
-from megatron_grpo.checkpoint.stored_weights import HuggingFaceWeights, MegatronWeights, open_weights
+from megatron_grpo.checkpoint.provenance import Provenance
+from megatron_grpo.checkpoint.stored_weights import (
+    HuggingFaceWeights,
+    MegatronWeights,
+    Weights,
+    open_weights,
+    policy_reader,
+)
 from megatron_grpo.checkpoint.tensors import write_tensors
 from megatron_grpo.config.locate import RELEASE, read_json
+from megatron_grpo.config.model import LoraConfig
 from megatron_grpo.errors import InputError
 from megatron_grpo.model.families import Architecture
-from megatron_grpo.model.families.adapters import ADAPTER_CONFIG
+from megatron_grpo.model.families.adapters import ADAPTER_CONFIG, with_lora
 from megatron_grpo.model.weights.mapping import CheckpointChunk
 
 
-def to_hugging_face(source: Path, files: Path, model: Architecture, target: Path, shard_bytes: int) -> None:
-    """`files` is the folder with the configs and the tokenizer. A checkpoint of an adapter gives a PEFT folder."""
-    weights = open_weights(source, model)
-    if not isinstance(weights, MegatronWeights):
+def to_peft_folder(source: Path, model: Architecture, target: Path) -> None:
+    """From a checkpoint that holds only an adapter."""
+    adapted = with_lora(model, LoraConfig(adapter=source))
+    adapter = dict(open_weights(source, adapted).stream())
+    base = read_json(source / ADAPTER_CONFIG)["base_model_name_or_path"]
+    write_adapter(adapter, adapter_ancestors(source), adapted, base, target)
+
+
+def to_hugging_face(
+    source: Path, files: Path, model: Architecture, target: Path, shard_bytes: int, dtype: str | None = None
+) -> None:
+    """`files` is the folder with the configs and the tokenizer. Without a `dtype`, each tensor keeps its own.
+
+    A checkpoint that holds only an adapter gives the merged model.
+    """
+    weights = open_model(source, model)
+    if isinstance(weights, HuggingFaceWeights) and not dtype:
         raise InputError(f"{source} is already in Hugging Face's format")
-    if model.lora:
-        base = read_json(source / ADAPTER_CONFIG)["base_model_name_or_path"]
-        write_adapter(dict(weights.stream()), model, base, target)
-        return
-    export(weights.for_export(weights.stream()), ModelFiles(files, files), target, shard_bytes)
+    provenance = weights.provenance
+    tensors = weights.stream()
+    if dtype:
+        provenance = Provenance(provenance.merged_adapters, stochastic_rounding=dtype == "float32")
+        tensors = _stream_as(weights, getattr(torch, dtype))
+    export(weights.for_export(tensors), ModelFiles(files, files, provenance=provenance), target, shard_bytes)
+
+
+def _stream_as(weights: Weights, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+    """The table's whole tensors. In float32, a run in bfloat16 gives its master weights."""
+    read = weights.reader(dtype)
+    if dtype == torch.float32 and isinstance(weights, MegatronWeights):
+        read = policy_reader(weights)
+    for mapping in weights.table:
+        whole = read(mapping, 0, 1)
+        yield from mapping.to_hf([whole if mapping.buffer else whole.to(dtype)])
 
 
 def to_megatron(source: Path, model: Architecture, target: Path) -> None:
     """The checkpoint is `release`, as Megatron-LM names one that no run wrote."""
-    weights = open_weights(source, model)
+    weights = open_model(source, model)
     if not isinstance(weights, HuggingFaceWeights):
         raise InputError(f"{source} is already in Megatron's format")
     dtypes = weights.dtypes()
@@ -45,7 +79,10 @@ def to_megatron(source: Path, model: Architecture, target: Path) -> None:
         return weights.read(mapping)[: mapping.shape[0]].to(like.dtype).view(like.shape)
 
     with disk.staging_folder(disk.partial_name(target / RELEASE), target) as partial:
-        files = [*ModelFiles(source, source).write(partial), *weights.write_carried(partial)]
+        files = [
+            *ModelFiles(source, source, provenance=weights.provenance).write(partial),
+            *weights.write_carried(partial),
+        ]
         files += write_tensors(partial, 0, chunks, fetch=fetch)
         manifest = folder.Manifest(weights.checkpoint_format, 0, None, folder.seal_files(partial, files))
         folder.commit(partial, target / RELEASE, manifest, RELEASE)

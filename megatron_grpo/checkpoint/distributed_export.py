@@ -6,17 +6,18 @@ them, and then all write at once. A rank holds one file at a time, in host memor
 
 import shutil
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_grpo.checkpoint.adapters import write_adapter
+from megatron_grpo.checkpoint.adapters import AdaptedWeights, write_adapter
 from megatron_grpo.checkpoint.disk import flush, partial_name
 from megatron_grpo.checkpoint.export import finish_export
 from megatron_grpo.checkpoint.model_files import ModelFiles
+from megatron_grpo.checkpoint.provenance import merged_provenance
 from megatron_grpo.checkpoint.stored_weights import Weights
 from megatron_grpo.checkpoint.tensor_files import SHARD_BYTES, WrittenFile, index_files, write_file
 from megatron_grpo.errors import GRPOError
@@ -26,6 +27,7 @@ from megatron_grpo.model.weights.adapter import adapter_factors
 from megatron_grpo.model.weights.fusion import file_tensors
 from megatron_grpo.model.weights.layouts import TrainerLayout
 from megatron_grpo.model.weights.local import LocalShards, SliceReader
+from megatron_grpo.model.weights.mapping import ParamMapping
 from megatron_grpo.model.weights.slices import Box, TableTensor, WeightSlice, table_tensors
 from megatron_grpo.model.weights.transfer import Transfer, Want
 from megatron_grpo.parallel.world import World
@@ -94,18 +96,53 @@ class DistributedExport:
         self._world = world
         self._initial = initial
         self._layout = TrainerLayout.of(job.config.parallel, job.architecture)
-        self._tensors = table_tensors(job.architecture, self._layout.tensor, getattr(torch, job.config.model.dtype))
+        self._dtype = getattr(torch, job.config.model.dtype)
+        # In bfloat16, most sums of a weight and an adapter's update would round back to the weight.
+        stored_dtype = torch.float32 if job.architecture.lora else self._dtype
+        self._tensors = table_tensors(job.architecture, self._layout.tensor, stored_dtype)
 
     def write(self, shards: LocalShards, model_files: ModelFiles | None, target: Path) -> None:
         """Write `target`, with any adapter merged, and that adapter alone in `adapter/` beside it.
 
         Each folder appears only when it is whole. The first rank must be given `model_files`.
         """
-        reader = SliceReader(shards, adapter_factors(self._tensors, self._job.architecture))
-        self._write_model(reader, model_files, target)
-        if self._job.architecture.lora:
-            self._write_adapter(reader, target.with_name("adapter"))
+        if isinstance(self._initial, AdaptedWeights):
+            self._write_with_adapter(shards, model_files, target, self._initial.ancestors)
+        else:
+            self._write_model(SliceReader(shards, {}), model_files, target)
         self._world.barrier()  # No rank ends the job before all is written.
+
+    def _write_with_adapter(
+        self, shards: LocalShards, model_files: ModelFiles | None, target: Path, ancestors: frozenset[str]
+    ) -> None:
+        """PEFT reads one file, so the first rank writes the adapter."""
+        model = self._job.architecture
+        as_trained = table_tensors(model, self._layout.tensor, self._dtype)
+        wants = [Want(tensor, tensor.whole, [0]) for tensor in as_trained if tensor.mapping.in_adapter]
+        slices = self._receive(wants, SliceReader(shards, {}))
+        adapter = {name: values for each in slices for name, values in each.named()}
+        if model_files:
+            model_files = replace(
+                model_files, provenance=merged_provenance(self._initial.provenance, adapter, ancestors, model)
+            )
+
+        reader = SliceReader(self._with_unrounded_base(shards), adapter_factors(self._tensors, model))
+        self._write_model(reader, model_files, target)
+        if self._world.rank == 0:
+            write_adapter(adapter, ancestors, model, self._job.config.model.path, target.with_name("adapter"))
+
+    def _with_unrounded_base(self, shards: LocalShards) -> LocalShards:
+        """Frozen weights that the run had to round are read again from their files."""
+        if self._dtype == torch.float32:
+            return shards
+        stored = self._initial.dtypes()
+
+        def read(mapping: ParamMapping) -> Tensor:
+            if mapping.in_adapter or mapping.buffer or stored[mapping.key] == self._dtype:
+                return shards.read(mapping)
+            return self._initial.read(mapping, shards.tensor_rank, shards.tensor_ranks).to(self._world.device)
+
+        return shards._replace(read=read)
 
     def _write_model(self, reader: SliceReader, model_files: ModelFiles | None, target: Path) -> None:
         world = self._world
@@ -151,13 +188,6 @@ class DistributedExport:
             tensors.update(self._as_in_files(self._receive(wants, reader)))
             together(write_own_file)
         together(commit)
-
-    def _write_adapter(self, reader: SliceReader, target: Path) -> None:
-        """PEFT reads one file, so the first rank writes it."""
-        wants = [Want(tensor, tensor.whole, [0]) for tensor in self._tensors if tensor.mapping.in_adapter]
-        adapter = {name: values for each in self._receive(wants, reader) for name, values in each.named()}
-        if self._world.rank == 0:
-            write_adapter(adapter, self._job.architecture, self._job.config.model.path, target)
 
     def _receive(self, wants: Sequence[Want], reader: SliceReader) -> list[WeightSlice]:
         bucket_bytes = self._job.config.rollout.transfer_bucket_bytes

@@ -24,7 +24,7 @@ def export(
 def finish_export(partial: Path, dtype: str, files: ModelFiles, target: Path) -> None:
     """Add the configs and the tokenizer to a folder that has all weights, mostly in `dtype`, and rename it."""
     files.write(partial)
-    config = read_json(files.model / "config.json")
+    config = read_json(partial / "config.json")
     for section in (config, config.get("text_config", {})):
         section.update({key: dtype for key in ("dtype", "torch_dtype") if key == "dtype" or key in section})
         section.pop("quantization_config", None)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from megatron_grpo.checkpoint.provenance import PROVENANCE_KEY, Provenance
 from megatron_grpo.config.locate import CARRIED_FILES, CONFIG_FILES, TOKENIZER_FILES, read_json
 from megatron_grpo.config.redaction import redacted
 from megatron_grpo.data.targets import TurnEnds
@@ -24,17 +25,21 @@ class ModelFiles:
     tokenizer: Path
     stop_ids: tuple[int, ...] = ()
     template_options: dict[str, Any] = field(default_factory=dict)
+    provenance: Provenance | None = None
+    """It takes the place of the one in the model's config."""
 
     @classmethod
-    def of(cls, job: Job) -> "ModelFiles":
+    def of(cls, job: Job, initial: Provenance) -> "ModelFiles":
+        """For the checkpoints of a run whose first weights have the provenance `initial`."""
         stop_ids = set(job.architecture.stop_ids)
+        variables = job.config.data.template_options
         if not job.config.rollout.replay:
-            variables = job.config.data.template_options
             tokenizer = load_tokenizer(job.tokenizer, variables, (), job.config.model.trust_remote_code)
             # SFT and DPO teach the model to end its turn as the template does.
             taught = TurnEnds(tokenizer, stop_ids).unlisted_stop if job.config.completion_columns else None
             stop_ids |= {i for i in (tokenizer.end_id, taught) if i is not None}
-        return cls(job.model_folder, job.tokenizer, tuple(sorted(stop_ids)), job.config.data.template_options)
+        provenance = Provenance(initial.merged_adapters, stochastic_rounding=job.config.model.dtype == "float32")
+        return cls(job.model_folder, job.tokenizer, tuple(sorted(stop_ids)), variables, provenance)
 
     def write(self, target: Path) -> list[Path]:
         """Returns the files. With them, transformers renders, tokenises and stops as training did."""
@@ -52,9 +57,16 @@ class ModelFiles:
                 shutil.copyfile(path, target / name)
         if is_mislabelled(self.tokenizer):
             _update(target / _TOKENIZER_CONFIG, {"tokenizer_class": "PreTrainedTokenizerFast"})
+        self._write_provenance(target / "config.json")
         self._write_stop_ids(target)
         self._write_template(target)
         return [target / name for name in {*files, _TEMPLATE, _TOKENIZER_CONFIG} if (target / name).is_file()]
+
+    def _write_provenance(self, config: Path) -> None:
+        if self.provenance is None:
+            return
+        if self.provenance != Provenance() or PROVENANCE_KEY in read_json(config):
+            _update(config, {PROVENANCE_KEY: self.provenance.as_json()})
 
     def _write_stop_ids(self, target: Path) -> None:
         """`generate` reads generation_config.json, and config.json only where that is missing."""

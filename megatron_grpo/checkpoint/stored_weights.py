@@ -4,7 +4,7 @@ import abc
 import contextlib
 import functools
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import msgspec
@@ -12,14 +12,16 @@ import torch
 from torch import Tensor
 
 from megatron_grpo.checkpoint.folder import MANIFEST, DamagedError, check_files, read_manifest
+from megatron_grpo.checkpoint.provenance import Provenance, read_provenance
 from megatron_grpo.checkpoint.tensor_files import TensorFiles, check_shape, write_shards
 from megatron_grpo.checkpoint.tensors import INDEX, TensorReader
 from megatron_grpo.errors import InputError
 from megatron_grpo.model.families import Architecture
-from megatron_grpo.model.families.adapters import ADAPTER_CONFIG
 from megatron_grpo.model.weights.fusion import Named, file_tensors, fused_shape, split_fusion
 from megatron_grpo.model.weights.mapping import EMBEDDING, OUTPUT, ParamMapping, param_mappings, stacks_layers
+from megatron_grpo.model.weights.rounding import to_dtype
 
+MASTER = "optimizer.state.param."
 _FORM, _CARRIED = "hugging_face.json", "carried"
 _TABLE_EMBEDDING, _TABLE_OUTPUT = "model.embed_tokens.weight", "lm_head.weight"
 # Beside a vision tower, the language model's names begin in one of the other two ways.
@@ -45,10 +47,28 @@ class Weights(abc.ABC):
         self.form = Form()
         self.carried: dict[str, TensorFiles] = {}
         """The tensors that are not the language model's, each with the files that have it."""
+        self.provenance = Provenance()
+        self.notices: list[str] = []
+        """What a run that starts from these weights tells its user."""
 
     @abc.abstractmethod
     def read(self, mapping: ParamMapping, rank: int = 0, ranks: int = 1) -> Tensor:
         """One tensor rank's shard, with padding."""
+
+    @abc.abstractmethod
+    def dtypes(self) -> dict[str, torch.dtype]:
+        """For each of a checkpoint's keys, a type that holds all the tensors under it."""
+
+    def reader(self, dtype: torch.dtype) -> Callable[..., Tensor]:
+        """`read` for a model in `dtype`. Where a plain cast might undo a run's update, this rounds stochastically."""
+
+        def read(mapping: ParamMapping, rank: int = 0, ranks: int = 1) -> Tensor:
+            shard = self.read(mapping, rank, ranks)
+            if self.provenance.stochastic_rounding and not (mapping.buffer or mapping.in_adapter):
+                return to_dtype(shard, dtype)
+            return shard
+
+        return read
 
     def stream(self) -> Iterator[tuple[str, Tensor]]:
         """The table's whole tensors."""
@@ -110,6 +130,7 @@ class HuggingFaceWeights(Weights):
         self.form = Form(prefix, any(".experts.gate_up_proj" in name for name in own))
         self._fusions = {part: each for each in model.fusions(self.form.stacked_experts) for part in each.parts}
         self._check(own)
+        self.provenance = read_provenance(folder)
 
     def read(self, mapping: ParamMapping, rank: int = 0, ranks: int = 1) -> Tensor:
         with contextlib.ExitStack() as stack:
@@ -122,7 +143,6 @@ class HuggingFaceWeights(Weights):
             return mapping.to_shard([parts[name] for name in mapping.hf_shapes], rank, ranks)
 
     def dtypes(self) -> dict[str, torch.dtype]:
-        """For each of a checkpoint's keys, a type that holds all the tensors under it."""
         found: dict[str, set[torch.dtype]] = {mapping.key: set() for mapping in self.table}
         for mapping in self.table:
             found[mapping.key] |= {self._files.dtype(self._stored_name(name)) for name in mapping.hf_shapes}
@@ -151,10 +171,9 @@ class MegatronWeights(Weights):
     def __init__(self, folder: Path, model: Architecture) -> None:
         super().__init__(folder, model)
         self._reader = TensorReader(folder)
+        self.provenance = read_provenance(folder)
         if model.lora:
             self.table = [mapping for mapping in self.table if mapping.in_adapter]
-        elif (folder / ADAPTER_CONFIG).exists():
-            raise InputError(f"{folder} holds only an adapter: use its run's hf/, or convert it and set lora.adapter")
         expected = {mapping.key: mapping.stack + mapping.shape for mapping in self.table}
         for key, shape in expected.items():
             found = list(self._reader.stored[key].size) if key in self._reader.stored else None
@@ -169,6 +188,9 @@ class MegatronWeights(Weights):
         if (folder / _CARRIED).exists():
             files = TensorFiles(folder / _CARRIED)
             self.carried = dict.fromkeys(sorted(files.shapes), files)
+
+    def dtypes(self) -> dict[str, torch.dtype]:
+        return {mapping.key: self._reader.stored[mapping.key].properties.dtype for mapping in self.table}
 
     def has(self, prefix: str) -> bool:
         return any(key.startswith(prefix) for key in self._reader.stored)
@@ -186,6 +208,11 @@ class MegatronWeights(Weights):
         """Read a range of a flattened shard."""
         for chunk in mapping.chunks(flat, rank, ranks, start, prefix):
             self._reader.fill(chunk, len(mapping.stack))
+
+
+def policy_reader(saved: MegatronWeights) -> Callable[..., Tensor]:
+    """The master weights, where they are apart, so that a run can go on in another dtype."""
+    return functools.partial(saved.read, prefix=MASTER if saved.has(MASTER) else "")
 
 
 def _surplus(folder: Path, name: str) -> InputError:

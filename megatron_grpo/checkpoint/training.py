@@ -1,19 +1,16 @@
 """The policy, the optimizer and the reference in a checkpoint. Each rank writes and reads only what it holds."""
 
-import functools
 from collections.abc import Iterator
 
 import torch
 from megatron.core import parallel_state
 
-from megatron_grpo.checkpoint.stored_weights import MegatronWeights
+from megatron_grpo.checkpoint.stored_weights import MASTER, MegatronWeights
 from megatron_grpo.model.optimizer import MOMENTS, Optimizer
 from megatron_grpo.model.sharded import ShardedModel
 from megatron_grpo.model.weights.mapping import CheckpointChunk
-from megatron_grpo.model.weights.shards import ShardReader
 
 REFERENCE = "reference."
-_MASTER = "optimizer.state.param."
 
 
 def training_chunks(
@@ -34,18 +31,13 @@ def training_chunks(
         mapping, span = shard.mapping, slice(start, start + master.numel())
         ranges = {"": shard.values.view(-1)[span]}
         if shard.parameter.dtype != master.dtype:
-            ranges[_MASTER] = master
+            ranges[MASTER] = master
         if optimizer.updates:
             ranges |= {f"optimizer.state.{name}.": state[name] for name in MOMENTS}
         if reference:
             ranges[REFERENCE] = anchors[mapping.place].view(-1)[span]
         for prefix, flat in ranges.items():
             yield from mapping.chunks(flat, group.rank(), group.size(), start, prefix)
-
-
-def policy_reader(saved: MegatronWeights) -> ShardReader:
-    """The master weights, where they are apart, so that a run can go on in another dtype."""
-    return functools.partial(saved.read, prefix=_MASTER if saved.has(_MASTER) else "")
 
 
 @torch.no_grad()
@@ -55,6 +47,6 @@ def restore_optimizer(optimizer: Optimizer, saved: MegatronWeights, updates: int
     for shard, start, master, state in optimizer.ranges():
         ranges = {f"optimizer.state.{name}.": state[name] for name in MOMENTS if updates}
         if shard.parameter.dtype != master.dtype:
-            ranges[_MASTER if saved.has(_MASTER) else ""] = master
+            ranges[MASTER if saved.has(MASTER) else ""] = master
         for prefix, flat in ranges.items():
             saved.fill(shard.mapping, flat, group.rank(), group.size(), start, prefix)

@@ -8,7 +8,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from megatron_grpo.checkpoint.stored_weights import MegatronWeights
+from megatron_grpo.checkpoint.adapter_checkpoint import open_model
 from megatron_grpo.compat.transformers import torch_kernels_only
 from megatron_grpo.config import load_config
 from megatron_grpo.errors import GRPOError
@@ -50,7 +50,7 @@ def _megatron_logits(folder: Path, model: Architecture, ids: Tensor) -> Tensor:
         placement = Placement(0, 1, 0, 1, f"file://{temporary}/rendezvous")
         prepare_rank(placement)
         device = init_distributed(config, placement)[0].device
-        read = MegatronWeights(folder, model).read
+        read = open_model(folder, model).read
         (chunk,) = ShardedModel(read, config.model, config.parallel, model, device).chunks
         hidden = chunk.hidden_states(build_pack([Packed(ids.int().numpy(), [])], 1, device)).squeeze(1)
         logits = hidden @ chunk.output_weight()[: model.vocab].T

@@ -7,10 +7,9 @@ from pathlib import Path
 
 from megatron_grpo.config.load import anchored_path
 from megatron_grpo.config.locate import RELEASE, checkpoint_folder, model_folder
-from megatron_grpo.config.model import LoraConfig
 from megatron_grpo.errors import InputError
 from megatron_grpo.model.families import read_architecture
-from megatron_grpo.model.families.adapters import ADAPTER_CONFIG, with_lora
+from megatron_grpo.model.families.adapters import ADAPTER_CONFIG
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,6 +17,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("target", type=Path, help="a new or empty folder")
     parser.add_argument("--to", required=True, choices=["hf", "megatron"], help="the target's format")
     parser.add_argument("--verify", action="store_true", help="then compare both models' logits, in float32")
+    parser.add_argument("--merge", action="store_true", help="from a run with LoRA: the merged model, not the adapter")
+    parser.add_argument(
+        "--dtype", choices=["bfloat16", "float32"], help="the type of the Hugging Face weights (default: as stored)"
+    )
     parser.add_argument("--shard-gib", type=float, default=2, help="size of the safetensors files (default: 2)")
     parser.add_argument(
         "--config-from", metavar="MODEL", help="for Megatron-LM's checkpoints: the source of config and tokenizer"
@@ -45,16 +48,18 @@ def run(arguments: argparse.Namespace) -> None:
     model = read_architecture(files)
     if arguments.verify and model.quantization and arguments.to == "megatron":
         raise InputError(f"{source} is quantised, and its conversion is rounded to bfloat16: leave out --verify")
-    if (source / ADAPTER_CONFIG).exists() and (source / "metadata.json").exists():
-        if arguments.verify:
-            raise InputError(f"{source} holds only an adapter, and --verify needs a whole model")
-        model = with_lora(model, LoraConfig(adapter=source))
+    has_adapter = (source / ADAPTER_CONFIG).exists() and (source / "metadata.json").exists()
+    adapter_alone = has_adapter and not arguments.merge
+    _check_options(arguments, source, has_adapter)
 
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     from megatron_grpo.checkpoint import convert
 
     if arguments.to == "hf":
-        convert.to_hugging_face(source, files, model, target, int(arguments.shard_gib * 2**30))
+        if adapter_alone:
+            convert.to_peft_folder(source, model, target)
+        else:
+            convert.to_hugging_face(source, files, model, target, int(arguments.shard_gib * 2**30), arguments.dtype)
         pair = source, target
     else:
         convert.to_megatron(source, model, target)
@@ -68,3 +73,14 @@ def run(arguments: argparse.Namespace) -> None:
             from megatron_grpo.checkpoint.verify import verify
 
             print(f"Verified: the logits differ from transformers' by at most {verify(*pair, model):.1e}")
+
+
+def _check_options(arguments: argparse.Namespace, source: Path, has_adapter: bool) -> None:
+    if arguments.to != "hf" and (arguments.merge or arguments.dtype):
+        raise InputError("--merge and --dtype go with --to hf")
+    if arguments.merge and not has_adapter:
+        raise InputError(f"--merge is for a checkpoint of a run with LoRA, and {source} is none")
+    if has_adapter and not arguments.merge and (arguments.verify or arguments.dtype):
+        raise InputError(f"{source} holds only an adapter, and --verify and --dtype need a whole model: add --merge")
+    if arguments.verify and arguments.dtype:
+        raise InputError("--verify expects the same weights on both sides, and --dtype changes them: leave one out")

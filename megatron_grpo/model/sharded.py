@@ -26,6 +26,7 @@ from megatron_grpo.model.packing.tree import Packed
 from megatron_grpo.model.settings import transformer_config
 from megatron_grpo.model.weights.local import LocalShards
 from megatron_grpo.model.weights.narrow import store_narrow
+from megatron_grpo.model.weights.rounding import round_stochastically
 from megatron_grpo.model.weights.shards import ShardReader, find_shards, load_shards
 
 # The groups, or parts of groups, that become one pack.
@@ -93,9 +94,14 @@ class ShardedModel:
         return LocalShards(lambda mapping: by_place[mapping.place].values, group.rank(), group.size())
 
     @torch.no_grad()
-    def move_toward(self, other: "ShardedModel", share: float) -> None:
+    def move_toward(self, other: "ShardedModel", share: float, seed: int) -> None:
+        """Each move needs its own `seed`. Rounded to the nearest bfloat16, a small share would move nothing."""
         for mine, theirs in zip(self.parameters(), other.parameters(), strict=True):
-            mine.copy_(theirs if share == 1 else torch.lerp(mine.float(), theirs.float(), share))
+            if share == 1:
+                mine.copy_(theirs)
+                continue
+            mixed = torch.lerp(mine.float(), theirs.float(), share)
+            mine.copy_(round_stochastically(mixed, seed) if mine.dtype == torch.bfloat16 else mixed)
 
     @torch.no_grad()
     def score(self, microbatches: Sequence[Microbatch]) -> list[Scores]:

@@ -3,6 +3,8 @@
 import json
 from typing import TextIO
 
+import torch
+
 from megatron_grpo.checkpoint.adapters import initial_weights
 from megatron_grpo.launch.events import StepEvent
 from megatron_grpo.launch.job import Job
@@ -14,6 +16,7 @@ from megatron_grpo.model.sharded import ShardedModel
 from megatron_grpo.model.weights.local import LocalShards
 from megatron_grpo.parallel.world import World
 from megatron_grpo.rollout.engine.sync import WeightSync
+from megatron_grpo.rollout.engine.weights import finest_dtype
 from megatron_grpo.rollout.sources.colocated import ColocatedSource
 from megatron_grpo.rollout.sources.offline import OfflineSource
 from megatron_grpo.training.callbacks import Callbacks
@@ -27,11 +30,13 @@ def evaluate(job: Job, world: World, watchdog: Watchdog, console: TextIO, callba
     report = Reporter(config, console, active=world.rank == 0)
     source = ColocatedSource(job, world, watchdog, report) if config.generates else OfflineSource(job, world, report)
     if config.generates:
-        source.load_weights(WeightSync.from_files(job, world).update(LocalShards(weights.read)))
+        shards = LocalShards(weights.reader(finest_dtype(job)))
+        source.load_weights(WeightSync.from_files(job, world).update(shards))
         metrics = source.evaluate(0)
     else:
         settings = config.model, config.parallel, job.architecture, world.device, config.rollout.temperature
-        metrics = held_out_loss(source.held_out(), ShardedModel(weights.read, *settings), job, world)
+        model = ShardedModel(weights.reader(getattr(torch, config.model.dtype)), *settings)
+        metrics = held_out_loss(source.held_out(), model, job, world)
     for notice in kernel_trial.left_out_lines():
         report.notice(notice)
     if world.rank == 0:

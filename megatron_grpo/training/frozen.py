@@ -1,6 +1,8 @@
 """The frozen models that score the policy's completions: a reference, and a teacher."""
 
-from megatron_grpo.checkpoint.stored_weights import open_weights
+import torch
+
+from megatron_grpo.checkpoint.adapter_checkpoint import open_model
 from megatron_grpo.config.locate import tokenizer_path
 from megatron_grpo.data.tokenizer import load_tokenizer
 from megatron_grpo.errors import InputError
@@ -18,7 +20,7 @@ def load_frozen(job: Job, world: World, section: str, read: ShardReader | None =
     """
     folder, model = job.frozen.get(section) or (job.model_folder, job.architecture)
     config = frozen_settings(job.config, job.architecture, model)
-    read = read or open_weights(folder, model, world.rank, world.size).read
+    read = read or open_model(folder, model, world.rank, world.size).reader(getattr(torch, config.model.dtype))
     return ShardedModel(read, config.model, config.parallel, model, world.device, config.rollout.temperature)
 
 

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megatron_grpo.checkpoint.stored_weights import MegatronWeights, Weights
-from megatron_grpo.checkpoint.training import REFERENCE, policy_reader, restore_optimizer, training_chunks
+from megatron_grpo.checkpoint.stored_weights import MegatronWeights, Weights, policy_reader
+from megatron_grpo.checkpoint.training import REFERENCE, restore_optimizer, training_chunks
 from megatron_grpo.errors import GRPOError
 from megatron_grpo.launch.job import Job
 from megatron_grpo.model.fp8.delayed_scaling import DelayedScales, History
@@ -48,7 +48,8 @@ class Learner:
         self._objective = load_objective(config.loss)
         self._lora = config.lora.active
         settings = config.model, config.parallel, job.architecture, world.device, config.rollout.temperature
-        self.policy = ShardedModel(policy_reader(stored) if stored and not self._lora else initial.read, *settings)
+        read_initial = initial.reader(getattr(torch, config.model.dtype))
+        self.policy = ShardedModel(policy_reader(stored) if stored and not self._lora else read_initial, *settings)
         if config.lora.adapter and config.loss.beta and not config.reference.path:
             self.policy.keep_initial_adapter()
         if stored and self._lora:
@@ -60,7 +61,7 @@ class Learner:
         self.reference = self.teacher = None
         if config.loss.beta and (config.reference.path or not self._lora):
             self.reference = load_frozen(
-                job, world, "reference", moved or (None if config.reference.path else initial.read)
+                job, world, "reference", moved or (None if config.reference.path else read_initial)
             )
         if config.teacher.path:
             self.teacher = load_frozen(job, world, "teacher")
@@ -140,9 +141,9 @@ class Learner:
             else None
         )
 
-    def move_reference(self, share: float) -> None:
+    def move_reference(self, share: float, step: int) -> None:
         if self.reference:
-            self.reference.move_toward(self.policy, share)
+            self.reference.move_toward(self.policy, share, seed=step)
             self._reference_moved = True
 
     def offload(self, offloaded: OffloadedState) -> None:

@@ -54,6 +54,8 @@ class Trainer:
         folder = self._checkpoints.folder
         if folder.is_new:  # A logger that cannot start then refuses the job before the engine has started.
             self._report.start(world.device.type, 0, job.config_file)
+            for text in initial.notices:
+                self._report.notice(text)
         source, stored = _source(job, world, bridge, watchdog, self._report), self._checkpoints.weights
         self._finished = self._checkpoints.has_finished(source)
         self._length = source.length
@@ -186,10 +188,10 @@ class Trainer:
         reference, guards, beta = self._config.reference, self._guards, self._guards.beta
         if reference.sync_ref_model and step % reference.ref_model_sync_steps == 0:
             with self._device.trainer() as learner:
-                learner.move_reference(reference.ref_model_mixup_alpha)
+                learner.move_reference(reference.ref_model_mixup_alpha, step)
         if cause := guards.observe(metrics):
             with self._device.trainer() as learner:
-                learner.move_reference(guards.settings.reset_alpha)
+                learner.move_reference(guards.settings.reset_alpha, step)
                 if guards.settings.reset_optimizer:
                     learner.optimizer.reset()
             self._report.reset(step, cause)

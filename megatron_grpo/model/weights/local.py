@@ -9,6 +9,7 @@ from torch import Tensor
 from megatron_grpo.model.weights.adapter import AdapterFactors
 from megatron_grpo.model.weights.layouts import locate
 from megatron_grpo.model.weights.mapping import ParamMapping
+from megatron_grpo.model.weights.rounding import to_dtype
 from megatron_grpo.model.weights.slices import Box, TableTensor, with_axis, within
 
 
@@ -44,7 +45,7 @@ class SliceReader:
         first = self._cut(a, with_axis(box, len(box) - 2, lora_rank)).float()
         second = self._cut(b, with_axis(box, len(box) - 1, lora_rank)).float()
         add_product = torch.baddbmm if tensor.stacks_experts else torch.addmm
-        return add_product(values.float(), second, first, alpha=scale).to(tensor.dtype)
+        return to_dtype(add_product(values.float(), second, first, alpha=scale), tensor.dtype)
 
     def _cut(self, tensor: TableTensor, box: Box) -> Tensor:
         held, runs = locate(tensor.mapping, tensor.name, self._shards.tensor_rank, self._shards.tensor_ranks)

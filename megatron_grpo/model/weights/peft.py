@@ -1,7 +1,7 @@
 """Between an adapter's tensors in the table and in PEFT's files."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -9,13 +9,15 @@ from safetensors.torch import save
 from torch import Tensor
 
 from megatron_grpo.model.families import Architecture
-from megatron_grpo.model.families.adapters import ADAPTER_CONFIG, as_peft_reads, peft_config
+from megatron_grpo.model.families.adapters import ADAPTER_CONFIG, as_peft_reads
 from megatron_grpo.model.families.parts.base import Fusion
 from megatron_grpo.model.families.parts.mlp import Experts
 from megatron_grpo.model.weights.fusion import fuse, split_fusion
 from megatron_grpo.model.weights.mapping import ParamMapping, adapter_pairs, interleaved, lora_b, separated
 
 PEFT_PREFIX, ADAPTER_WEIGHTS = "base_model.model.", "adapter_model.safetensors"
+ANCESTORS = "megatron_grpo.ancestors"
+"""The key of the file's metadata that lists the digests of the adapters from which this one was trained."""
 Tensors = dict[str, Tensor]
 
 
@@ -27,18 +29,24 @@ class _Stack(NamedTuple):
     interleave: int
 
 
-def peft_files(adapter: Tensors, model: Architecture, base: str | None = None) -> dict[str, bytes]:
-    """The content of a PEFT folder for the model `base`, by file name."""
+def peft_tensors(adapter: Tensors, model: Architecture) -> Tensors:
+    """The tensors of PEFT's file, from the table's."""
     readable = as_peft_reads(model)
     tensors = to_peft(adapter, model, stacked=bool(readable.lora and readable.lora.stacked))
-    return as_files(tensors, peft_config(readable, base), model.multimodal)
+    return with_peft_names(tensors, model.multimodal)
 
 
-def as_files(tensors: Tensors, config: dict[str, Any], multimodal: bool = False) -> dict[str, bytes]:
-    """A PEFT folder's content, from tensors under their names in the language model."""
-    prefix = f"{PEFT_PREFIX}model.{'language_model.' * multimodal}"
-    named = {prefix + name.removeprefix("model."): x.contiguous().clone() for name, x in tensors.items()}
-    return {ADAPTER_WEIGHTS: save(named), ADAPTER_CONFIG: json.dumps(config, indent=2).encode()}
+def with_peft_names(tensors: Tensors, multimodal: bool = False) -> Tensors:
+    """From their names in the language model."""
+    prefix = f"{PEFT_PREFIX}model.language_model." if multimodal else f"{PEFT_PREFIX}model."
+    return {prefix + name.removeprefix("model."): tensor for name, tensor in tensors.items()}
+
+
+def as_files(tensors: Tensors, config: dict[str, Any], ancestors: Collection[str] = ()) -> dict[str, bytes]:
+    """A PEFT folder's content, by file name."""
+    apart = {name: tensor.contiguous().clone() for name, tensor in tensors.items()}
+    metadata = {ANCESTORS: json.dumps(sorted(ancestors))} if ancestors else None
+    return {ADAPTER_WEIGHTS: save(apart, metadata), ADAPTER_CONFIG: json.dumps(config, indent=2).encode()}
 
 
 def to_peft(adapter: Tensors, model: Architecture, stacked: bool) -> Tensors:

@@ -23,9 +23,16 @@ from megatron_grpo.launch.job import Job
 from megatron_grpo.model.families.parts.mlp import EXPERTS, Experts
 from megatron_grpo.model.fp8.emulation import is_quantised, rounded
 from megatron_grpo.model.weights.fusion import fuse
+from megatron_grpo.model.weights.rounding import to_dtype
 from megatron_grpo.model.weights.slices import WeightSlice, within
 from megatron_grpo.model.weights.update import WeightUpdate
-from megatron_grpo.rollout.engine.weights import emulated_recipe, engine_files, engine_layout, takes_adapter
+from megatron_grpo.rollout.engine.weights import (
+    emulated_recipe,
+    engine_dtype,
+    engine_files,
+    engine_layout,
+    takes_adapter,
+)
 
 # vLLM's name for each of the experts' parameters.
 _EXPERT_PARAMETERS = {
@@ -45,6 +52,7 @@ class WeightLoader:
         self._model = job.architecture
         self._on_cpu = not torch.cuda.is_available()
         self._takes_adapter = takes_adapter(job)
+        self._dtype = getattr(torch, engine_dtype(job))
         self._asleep = False
         self._emulated_recipe = emulated_recipe(job)
         self._layout = engine_layout(job)
@@ -90,6 +98,8 @@ class WeightLoader:
             forget_expert_kernels(model)
         if self._emulated_recipe:
             slices = map(self._rounded, slices)
+        if self._dtype == torch.bfloat16:
+            slices = map(_in_bfloat16, slices)
 
         # The layouts never change, so one sync shows whether vLLM cuts its shards where the plan does.
         checking = not self._shards_checked
@@ -153,6 +163,13 @@ def _without_adapter(slices: Iterable[WeightSlice], adapter: dict[str, Tensor]) 
             adapter.update(on_host.named())
         else:
             yield each
+
+
+def _in_bfloat16(sent: WeightSlice) -> WeightSlice:
+    """vLLM would round a float32 matrix to the nearest, and undo a small update. Some vectors stay float32 there."""
+    if sent.values.ndim == 1:
+        return sent
+    return sent._replace(values=to_dtype(sent.values, torch.bfloat16))
 
 
 def _in_whole_tensor(sent: WeightSlice, poison: bool) -> tuple[str, Tensor]:

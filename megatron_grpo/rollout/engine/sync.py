@@ -17,7 +17,7 @@ from megatron_grpo.model.weights.transfer import Transfer, Want
 from megatron_grpo.model.weights.update import WeightUpdate
 from megatron_grpo.parallel.bridge import Bridge
 from megatron_grpo.parallel.world import World
-from megatron_grpo.rollout.engine.weights import emulated_recipe, engine_layout, takes_adapter
+from megatron_grpo.rollout.engine.weights import emulated_recipe, engine_layout, finest_dtype, takes_adapter
 
 
 class WeightSync:
@@ -74,8 +74,10 @@ class WeightSync:
 
     @functools.cached_property
     def _tensors(self) -> list[TableTensor]:
-        dtype = getattr(torch, self._job.config.model.dtype)
-        return table_tensors(self._job.architecture, self._trainer.tensor, dtype)
+        job = self._job
+        merges = job.architecture.lora and not takes_adapter(job)
+        dtype = finest_dtype(job) if merges or not job.training else getattr(torch, job.config.model.dtype)
+        return table_tensors(job.architecture, self._trainer.tensor, dtype)
 
     @functools.cached_property
     def _merged_adapters(self) -> dict[TableTensor, AdapterFactors]:

@@ -18,7 +18,7 @@ from megatron_grpo.model.families.parts.mlp import Experts
 from megatron_grpo.model.weights.adapter import first_matrices
 from megatron_grpo.model.weights.layouts import EngineLayout
 from megatron_grpo.model.weights.mapping import adapter_pairs, lora_b, param_mappings
-from megatron_grpo.model.weights.peft import as_files, to_peft
+from megatron_grpo.model.weights.peft import as_files, to_peft, with_peft_names
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 
@@ -27,6 +27,11 @@ def engine_dtype(job: Job) -> str:
     if job.architecture.part(DeltaNet):  # vLLM's kernels for it take no float32.
         return "bfloat16"
     return "float32" if lacks_bfloat16() else job.config.model.dtype
+
+
+def finest_dtype(job: Job) -> torch.dtype:
+    """The type in which to hand the engine weights that the trainer has not rounded, such as merged ones."""
+    return torch.float32 if "float32" in (job.config.model.dtype, engine_dtype(job)) else torch.bfloat16
 
 
 def engine_layout(job: Job) -> EngineLayout:
@@ -43,7 +48,7 @@ def emulated_recipe(job: Job) -> str | None:
 
 
 def takes_adapter(job: Job) -> bool:
-    """Whether the engine gets the adapter apart. Merged, which generates faster, it would be rounded in bfloat16."""
+    """Whether the engine gets the adapter apart. Merging generates faster, but adds noise in bfloat16."""
     merge = job.config.lora.merge_for_engine
     if not job.architecture.lora or merge or job.config.completion_columns:
         return False
@@ -112,7 +117,8 @@ def engine_files(adapter: dict[str, Tensor], model: Architecture) -> dict[str, b
             tensors[b.replace("lora_B", "lora_A")], tensors[b] = (
                 (scaled[first[b][0]], scaled[b]) if b in first else absent
             )
-    return as_files(tensors, {"r": (rank := _largest_rank(model)), "lora_alpha": rank, "target_modules": []})
+    rank = _largest_rank(model)
+    return as_files(with_peft_names(tensors), {"r": rank, "lora_alpha": rank, "target_modules": []})
 
 
 def _adapted(model: Architecture, layer: int) -> set[str]:

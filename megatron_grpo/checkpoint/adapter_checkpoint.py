@@ -1,0 +1,92 @@
+"""A checkpoint of a run with LoRA as a whole model. It holds only the adapter, and names the base."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_grpo.checkpoint.provenance import adapter_digest, lineage, merged_provenance
+from megatron_grpo.checkpoint.stored_weights import Weights, open_weights
+from megatron_grpo.checkpoint.tensors import INDEX
+from megatron_grpo.config.locate import model_folder, read_json
+from megatron_grpo.config.model import LoraConfig
+from megatron_grpo.model.families import Architecture
+from megatron_grpo.model.families.adapters import ADAPTER_CONFIG, with_lora
+from megatron_grpo.model.weights.adapter import first_matrices
+from megatron_grpo.model.weights.mapping import ParamMapping, lora_b
+from megatron_grpo.state import SavedState
+
+_ADAPTER_ORIGIN = "adapter_origin.json"
+
+
+def holds_only_adapter(folder: Path) -> bool:
+    return (folder / ADAPTER_CONFIG).exists() and (folder / INDEX).exists()
+
+
+def open_model(folder: Path, model: Architecture, rank: int = 0, ranks: int = 1) -> Weights:
+    """The whole model that a folder stands for. Each of `ranks` checks its share of a checkpoint's files."""
+    if holds_only_adapter(folder):
+        return MergedCheckpoint(folder, model, rank, ranks)
+    return open_weights(folder, model, rank, ranks)
+
+
+def write_adapter_origin(checkpoint: Path, ancestors: frozenset[str]) -> Path:
+    path = checkpoint / _ADAPTER_ORIGIN
+    path.write_text(json.dumps({"ancestors": sorted(ancestors)}))
+    return path
+
+
+def adapter_ancestors(checkpoint: Path) -> frozenset[str]:
+    """The digests of the adapters that the checkpoint's went on from. Earlier releases stored only the setting."""
+    if (checkpoint / _ADAPTER_ORIGIN).exists():
+        return frozenset(read_json(checkpoint / _ADAPTER_ORIGIN)["ancestors"])
+    return lineage(_run_settings(checkpoint)["lora"]["adapter"])
+
+
+class MergedCheckpoint(Weights):
+    """The run's base with the checkpoint's adapter added in float32, as in the run's `hf/`."""
+
+    def __init__(self, folder: Path, model: Architecture, rank: int, ranks: int) -> None:
+        super().__init__(folder, model)
+        self._adapted = with_lora(model, LoraConfig(adapter=folder))
+        self._adapter = dict(open_weights(folder, self._adapted, rank, ranks).stream())
+        self._first_matrices = first_matrices(self._adapted)
+
+        named = _run_settings(folder)["model"]
+        key = f"the base model of the adapter in {folder}"
+        base_folder = model_folder(named["path"], key=key, revision=named.get("revision"))
+        self._base = open_model(base_folder, model, rank, ranks)
+        self.form = self._base.form
+        self.carried = self._base.carried
+        self.provenance = merged_provenance(
+            self._base.provenance, self._adapter, adapter_ancestors(folder), self._adapted
+        )
+
+    def read(self, mapping: ParamMapping, rank: int = 0, ranks: int = 1) -> Tensor:
+        shard = self._base.read(mapping, rank, ranks).float()
+        if not any(lora_b(name) in self._first_matrices for name in mapping.hf_shapes):
+            return shard
+        updates = [self._update(name, shape) for name, shape in mapping.hf_shapes.items()]
+        return shard + mapping.to_shard(updates, rank, ranks)
+
+    def dtypes(self) -> dict[str, torch.dtype]:
+        return {mapping.key: torch.float32 for mapping in self.table}
+
+    def fingerprint(self) -> str:
+        return hashlib.sha256((self._base.fingerprint() + adapter_digest(self._adapter)).encode()).hexdigest()
+
+    def _update(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        """scale x B A for one of the table's tensors. In float64, a processor's order of sums leaves no trace."""
+        b_name = lora_b(name)
+        if b_name not in self._first_matrices:
+            return torch.zeros(shape)
+        a_name, scale = self._first_matrices[b_name]
+        return ((scale * self._adapter[b_name].double()) @ self._adapter[a_name].double()).float()
+
+
+def _run_settings(checkpoint: Path) -> dict[str, Any]:
+    settings: dict[str, Any] = SavedState(checkpoint).get("origin", dict)["settings"]
+    return settings

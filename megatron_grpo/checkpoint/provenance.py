@@ -1,0 +1,95 @@
+"""What training has put into a model or an adapter, recorded in its own files, so that copies know it too.
+
+A model names the adapters that are merged into it, and an adapter those that it went on from. With that, no update is
+applied twice.
+"""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+import msgspec
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from megatron_grpo.config.locate import read_json
+from megatron_grpo.config.yaml_text import read_yaml
+from megatron_grpo.errors import InputError
+from megatron_grpo.model.families import Architecture
+from megatron_grpo.model.weights.peft import ADAPTER_WEIGHTS, ANCESTORS, peft_tensors
+
+PROVENANCE_KEY = "megatron_grpo"
+
+
+class Provenance(msgspec.Struct, frozen=True, omit_defaults=True):
+    """An entry in a model's config.json, where transformers keeps it when it loads and saves the model."""
+
+    merged_adapters: frozenset[str] = frozenset()
+    """The digest of each adapter whose update the weights have."""
+    stochastic_rounding: bool = False
+    """The weights are float32, with an update that rounding to the nearest bfloat16 might undo."""
+
+    def as_json(self) -> dict[str, object]:
+        return {"merged_adapters": sorted(self.merged_adapters), "stochastic_rounding": self.stochastic_rounding}
+
+
+def read_provenance(folder: Path) -> Provenance:
+    """Of a Hugging Face folder or a checkpoint. Megatron-LM's checkpoints have no config."""
+    config = folder / "config.json"
+    fields = read_json(config) if config.exists() else {}
+    if PROVENANCE_KEY not in fields:
+        return _unrecorded_provenance(folder)
+    try:
+        return msgspec.convert(fields[PROVENANCE_KEY], Provenance)
+    except msgspec.ValidationError as error:
+        raise InputError(f"{config} has a {PROVENANCE_KEY} entry that no run wrote: {error}") from None
+
+
+def merged_provenance(
+    base: Provenance, adapter: dict[str, Tensor], ancestors: frozenset[str], model: Architecture
+) -> Provenance:
+    """Of the float32 sum of a base and an adapter, which is given as the table's tensors."""
+    digest = adapter_digest(peft_tensors(adapter, model))
+    return Provenance(base.merged_adapters | ancestors | {digest}, stochastic_rounding=True)
+
+
+def adapter_digest(tensors: Mapping[str, Tensor]) -> str:
+    """Of the tensors of a PEFT file. It is the same for an adapter in float32 and its copy in bfloat16."""
+    digest = hashlib.sha256()
+    for name in sorted(tensors):
+        digest.update(name.encode())
+        digest.update(tensors[name].bfloat16().contiguous().view(torch.int16).numpy().data)
+    return digest.hexdigest()
+
+
+def read_adapter(folder: Path) -> tuple[dict[str, Tensor], frozenset[str]]:
+    """The tensors of a PEFT folder, and the digests of the adapters that it went on from."""
+    path = folder / ADAPTER_WEIGHTS
+    try:
+        with safe_open(path, "pt") as file:
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            ancestors = (file.metadata() or {}).get(ANCESTORS, "[]")
+        return tensors, frozenset(json.loads(ancestors))
+    except (OSError, SafetensorError, ValueError) as error:
+        raise InputError(f"lora.adapter: cannot read {path}: {error}") from None
+
+
+def lineage(folder: str | Path | None) -> frozenset[str]:
+    """The digests of the adapter in a folder and of those that it went on from. None, if it is not there."""
+    if folder is None or not Path(folder, ADAPTER_WEIGHTS).is_file():
+        return frozenset()
+    tensors, ancestors = read_adapter(Path(folder))
+    return ancestors | {adapter_digest(tensors)}
+
+
+def _unrecorded_provenance(folder: Path) -> Provenance:
+    """Earlier releases recorded none. While a merged `hf/` lies in its run's folder, the files beside it tell."""
+    run = folder.resolve().parent
+    if folder.resolve().name != "hf" or not (run / "adapter").is_dir() or not (run / "config.yaml").is_file():
+        return Provenance()
+    lora = read_yaml(run / "config.yaml").get("lora") or {}
+    if not (lora.get("r") or lora.get("adapter")):
+        return Provenance()
+    return Provenance(lineage(run / "adapter") | lineage(lora.get("adapter")), stochastic_rounding=True)
