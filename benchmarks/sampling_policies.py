@@ -62,7 +62,7 @@ def measure(words: str) -> str:
         world, _ = init_distributed(job.config, placement)
         source = ColocatedSource(job, world, watchdog, report)
         sync = WeightSync.from_files(job, world)
-        weights = LocalShards(initial_weights(job, 0, 1).read)
+        weights = LocalShards(initial_weights(job).read)
         tokens = useful = seconds = 0.0
         for step in range(1, job.config.max_steps + 1):
             source.load_weights(sync.update(weights))

@@ -9,6 +9,7 @@ import torch
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.torch import save_file
 from stacks import cases
 from support import (
     live_settings,
@@ -120,7 +121,7 @@ def test_an_engine_that_gets_merged_weights_has_a_small_update(dtype, engine, tm
     lora = {"adapter": str(tmp_path / "given"), "merge_for_engine": True}
     job = prepare_job(load_config(live_settings(tmp_path, base, model={"dtype": dtype}, lora=lora)))
     sync = WeightSync(job, TrainerLayout(1), 0, None, torch.device("cpu"))
-    slices = sync.update(LocalShards(initial_weights(job, 0, 1).read)).slices
+    slices = sync.update(LocalShards(initial_weights(job).read)).slices
     if engine == "bfloat16":
         slices = map(loading._in_bfloat16, slices)
     got = {name: values.to(getattr(torch, engine)) for each in slices for name, values in each.named()}
@@ -147,11 +148,12 @@ def starting_weights(settings, path, adapter):
     """The model that a job starts from, with its adapter merged as for an engine."""
     job = prepare_job(load_config(merged(settings, model={"path": str(path)}, lora={"adapter": str(adapter)})))
     sync = WeightSync(job, TrainerLayout(1), 0, None, torch.device("cpu"))
-    slices = sync.update(LocalShards(initial_weights(job, 0, 1).read)).slices
+    slices = sync.update(LocalShards(initial_weights(job).read)).slices
     return {name: values for each in slices for name, values in each.named()}
 
 
 def test_an_adapter_that_the_model_has_already_is_not_applied_again(tmp_path, tiny):
+    tiny = shutil.copytree(tiny, tmp_path / "base")
     start = tmp_path / "start"
     peft_adapter(tiny, start, target_modules=["q_proj", "down_proj"])
     rows = str(write_lines(tmp_path / "rows.jsonl", [{"prompt": f"{n} 7 8", "completion": " 9 10"} for n in (20, 21)]))
@@ -200,3 +202,10 @@ def test_an_adapter_that_the_model_has_already_is_not_applied_again(tmp_path, ti
     # As earlier releases wrote them
     shutil.copy(tiny / "config.json", run / "hf")
     torch.testing.assert_close(starting_weights(settings, run / "hf", start), trained, atol=1e-6, rtol=0)
+
+    # A checkpoint has only the adapter, which is worth nothing on another base.
+    changed = weights_of(tiny)
+    changed["model.layers.2.mlp.up_proj.weight"] += 0.01
+    save_file(changed, tiny / "model.safetensors")
+    with pytest.raises(InputError, match="whose weights have changed"):
+        starting_weights(settings, run, start)

@@ -53,7 +53,7 @@ def random_job(folder, model, tokenizer, rng):
 def whole_tensors(job):
     """The table's tensors by name, with a random B for any adapter."""
     generator = torch.Generator().manual_seed(0)
-    tensors = dict(initial_weights(job, 0, 1).stream())
+    tensors = dict(initial_weights(job).stream())
     return {name: torch.randn(x.shape, generator=generator) if "lora_B" in name else x for name, x in tensors.items()}
 
 

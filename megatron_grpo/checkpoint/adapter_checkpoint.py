@@ -2,23 +2,29 @@
 
 import hashlib
 import json
+from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
+from megatron_grpo.checkpoint.fingerprint import weights_digest
 from megatron_grpo.checkpoint.provenance import adapter_digest, lineage, merged_provenance
 from megatron_grpo.checkpoint.stored_weights import Weights, open_weights
 from megatron_grpo.checkpoint.tensors import INDEX
 from megatron_grpo.config.locate import model_folder, read_json
 from megatron_grpo.config.model import LoraConfig
+from megatron_grpo.errors import InputError
 from megatron_grpo.model.families import Architecture
 from megatron_grpo.model.families.adapters import ADAPTER_CONFIG, with_lora
 from megatron_grpo.model.weights.adapter import first_matrices
 from megatron_grpo.model.weights.mapping import ParamMapping, lora_b
+from megatron_grpo.parallel.world import World
 from megatron_grpo.state import SavedState
 
+ALONE = World(0, 1, torch.device("cpu"), cast(Any, None), timedelta())
+"""One process, which needs no process group."""
 _ADAPTER_ORIGIN = "adapter_origin.json"
 
 
@@ -26,11 +32,11 @@ def holds_only_adapter(folder: Path) -> bool:
     return (folder / ADAPTER_CONFIG).exists() and (folder / INDEX).exists()
 
 
-def open_model(folder: Path, model: Architecture, rank: int = 0, ranks: int = 1) -> Weights:
-    """The whole model that a folder stands for. Each of `ranks` checks its share of a checkpoint's files."""
+def open_model(folder: Path, model: Architecture, world: World = ALONE) -> Weights:
+    """The whole model that a folder stands for. All ranks of `world` call this together, and share the checks."""
     if holds_only_adapter(folder):
-        return MergedCheckpoint(folder, model, rank, ranks)
-    return open_weights(folder, model, rank, ranks)
+        return MergedCheckpoint(folder, model, world)
+    return open_weights(folder, model, world.rank, world.size)
 
 
 def write_adapter_origin(checkpoint: Path, ancestors: frozenset[str]) -> Path:
@@ -43,27 +49,23 @@ def adapter_ancestors(checkpoint: Path) -> frozenset[str]:
     """The digests of the adapters that the checkpoint's went on from. Earlier releases stored only the setting."""
     if (checkpoint / _ADAPTER_ORIGIN).exists():
         return frozenset(read_json(checkpoint / _ADAPTER_ORIGIN)["ancestors"])
-    return lineage(_run_settings(checkpoint)["lora"]["adapter"])
+    return lineage(_origin(checkpoint)["settings"]["lora"]["adapter"])
 
 
 class MergedCheckpoint(Weights):
     """The run's base with the checkpoint's adapter added in float32, as in the run's `hf/`."""
 
-    def __init__(self, folder: Path, model: Architecture, rank: int, ranks: int) -> None:
+    def __init__(self, folder: Path, model: Architecture, world: World) -> None:
         super().__init__(folder, model)
         self._adapted = with_lora(model, LoraConfig(adapter=folder))
-        self._adapter = dict(open_weights(folder, self._adapted, rank, ranks).stream())
+        self._adapter = dict(open_weights(folder, self._adapted, world.rank, world.size).stream())
         self._first_matrices = first_matrices(self._adapted)
 
-        named = _run_settings(folder)["model"]
-        key = f"the base model of the adapter in {folder}"
-        base_folder = model_folder(named["path"], key=key, revision=named.get("revision"))
-        self._base = open_model(base_folder, model, rank, ranks)
+        self._base = _open_base(folder, model, world)
         self.form = self._base.form
         self.carried = self._base.carried
-        self.provenance = merged_provenance(
-            self._base.provenance, self._adapter, adapter_ancestors(folder), self._adapted
-        )
+        ancestors = adapter_ancestors(folder)
+        self.provenance = merged_provenance(self._base.provenance, self._adapter, ancestors, self._adapted)
 
     def read(self, mapping: ParamMapping, rank: int = 0, ranks: int = 1) -> Tensor:
         shard = self._base.read(mapping, rank, ranks).float()
@@ -87,6 +89,21 @@ class MergedCheckpoint(Weights):
         return ((scale * self._adapter[b_name].double()) @ self._adapter[a_name].double()).float()
 
 
-def _run_settings(checkpoint: Path) -> dict[str, Any]:
-    settings: dict[str, Any] = SavedState(checkpoint).get("origin", dict)["settings"]
-    return settings
+def _open_base(checkpoint: Path, model: Architecture, world: World) -> Weights:
+    """The model that the checkpoint's run started from. Earlier releases stored no commit and no digest of it."""
+    origin = _origin(checkpoint)
+    named = origin["settings"]["model"]
+    revision = origin.get("commit") or named.get("revision")
+    folder = model_folder(named["path"], key=f"the base model of the adapter in {checkpoint}", revision=revision)
+    base = open_model(folder, model, world)
+    if origin.get("weights") and origin["weights"] != weights_digest(base, world):
+        raise InputError(
+            f"{checkpoint} holds an adapter for {named['path']}, whose weights have changed since that run: restore "
+            "them, or use the run's hf/"
+        )
+    return base
+
+
+def _origin(checkpoint: Path) -> dict[str, Any]:
+    origin: dict[str, Any] = SavedState(checkpoint).get("origin", dict)
+    return origin

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from megatron_grpo.checkpoint.adapter_checkpoint import open_model, write_adapter_origin
+from megatron_grpo.checkpoint.adapter_checkpoint import ALONE, open_model, write_adapter_origin
 from megatron_grpo.checkpoint.disk import partial_name, staging_folder, write_whole
 from megatron_grpo.checkpoint.provenance import adapter_digest, read_adapter
 from megatron_grpo.checkpoint.publish import publish_model
@@ -21,11 +21,12 @@ from megatron_grpo.model.families import Architecture
 from megatron_grpo.model.families.adapters import ADAPTER_CONFIG, as_peft_reads, peft_config
 from megatron_grpo.model.weights.mapping import ParamMapping
 from megatron_grpo.model.weights.peft import as_files, from_peft, peft_tensors, table_name, to_peft
+from megatron_grpo.parallel.world import World
 
 
-def initial_weights(job: Job, rank: int, ranks: int) -> Weights:
+def initial_weights(job: Job, world: World = ALONE) -> Weights:
     """What a job starts from: `model.path`, with LoRA also its adapter."""
-    base = open_model(job.model_folder, replace(job.architecture, lora=None), rank, ranks)
+    base = open_model(job.model_folder, replace(job.architecture, lora=None), world)
     return AdaptedWeights(base, job) if job.architecture.lora else base
 
 

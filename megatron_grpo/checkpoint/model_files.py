@@ -29,8 +29,8 @@ class ModelFiles:
     """It takes the place of the one in the model's config."""
 
     @classmethod
-    def of(cls, job: Job, initial: Provenance) -> "ModelFiles":
-        """For the checkpoints of a run whose first weights have the provenance `initial`."""
+    def of(cls, job: Job, merged_adapters: frozenset[str] = frozenset()) -> "ModelFiles":
+        """For the checkpoints of a run whose first weights have these adapters merged into them."""
         stop_ids = set(job.architecture.stop_ids)
         variables = job.config.data.template_options
         if not job.config.rollout.replay:
@@ -38,7 +38,7 @@ class ModelFiles:
             # SFT and DPO teach the model to end its turn as the template does.
             taught = TurnEnds(tokenizer, stop_ids).unlisted_stop if job.config.completion_columns else None
             stop_ids |= {i for i in (tokenizer.end_id, taught) if i is not None}
-        provenance = Provenance(initial.merged_adapters, stochastic_rounding=job.config.model.dtype == "float32")
+        provenance = Provenance(merged_adapters, stochastic_rounding=job.config.model.dtype == "float32")
         return cls(job.model_folder, job.tokenizer, tuple(sorted(stop_ids)), variables, provenance)
 
     def write(self, target: Path) -> list[Path]:

@@ -48,7 +48,8 @@ class Checkpoints:
     def track(self, *parts: Stateful) -> None:
         """Load these parts' state from the checkpoint that the run resumes from, and save it in every later one."""
         self._parts = parts
-        self._files = ModelFiles.of(self._job, self._initial.provenance) if self._world.rank == 0 else None
+        merged_adapters = self._initial.provenance.merged_adapters
+        self._files = ModelFiles.of(self._job, merged_adapters) if self._world.rank == 0 else None
         self.saver = Saver(self._job, self._world, self._files, self._initial)
         if self._saved:
             for part in parts:

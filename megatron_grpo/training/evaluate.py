@@ -25,7 +25,7 @@ from megatron_grpo.training.held_out import held_out_loss
 
 def evaluate(job: Job, world: World, watchdog: Watchdog, console: TextIO, callbacks: Callbacks) -> None:
     """Score `model.path` with the engine alone, or for a supervised objective by its loss."""
-    config, weights = job.config, initial_weights(job, world.rank, world.size)
+    config, weights = job.config, initial_weights(job, world)
     check_fp8_rollouts(config.model, config.rollout.fp8)
     report = Reporter(config, console, active=world.rank == 0)
     source = ColocatedSource(job, world, watchdog, report) if config.generates else OfflineSource(job, world, report)

@@ -20,7 +20,7 @@ def load_frozen(job: Job, world: World, section: str, read: ShardReader | None =
     """
     folder, model = job.frozen.get(section) or (job.model_folder, job.architecture)
     config = frozen_settings(job.config, job.architecture, model)
-    read = read or open_model(folder, model, world.rank, world.size).reader(getattr(torch, config.model.dtype))
+    read = read or open_model(folder, model, world).reader(getattr(torch, config.model.dtype))
     return ShardedModel(read, config.model, config.parallel, model, world.device, config.rollout.temperature)
 
 

@@ -48,7 +48,7 @@ class Trainer:
         kernels = choose_kernels(config.model, config.parallel, job.architecture)
         offload = config.offloads(world.device.type == "cuda")
         check_fp8_rollouts(config.model, config.rollout.fp8)
-        initial = initial_weights(job, world.rank, world.size)
+        initial = initial_weights(job, world)
         check_vocabularies(job)
         self._checkpoints = Checkpoints(job, world, initial, self._report)
         folder = self._checkpoints.folder
