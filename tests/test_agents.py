@@ -1,10 +1,12 @@
 """Users' agents, on real clients, against the endpoint of a live run."""
 
+import itertools
 import json
 import shutil
 from pathlib import Path
 
 import pytest
+import transformers
 from stacks import cases
 from support import (
     END,
@@ -44,6 +46,30 @@ def asked(number):
     return [1, 3, number, END, 1, 4]
 
 
+def assert_limits_held(groups, model):
+    """The prompt 25 asks for 12 tokens a turn, and 26 for a stop before any later word that begins with 1."""
+    decode = transformers.AutoTokenizer.from_pretrained(model).decode
+    lengths = set()
+    stopped = 0
+    for group, each in ((one, each) for one in groups for each in one["completions"]):
+        bounds = [0, *(turn["start"] for turn in each["turns"]), len(each["token_ids"])]
+        written = [each["token_ids"][start:end] for start, end in itertools.pairwise(bounds)]
+        if group["prompt_ids"][2] == 25:
+            lengths |= set(map(len, written))
+            assert [turn["follows"] for turn in each["turns"]] == ["history"] * 2
+        if group["prompt_ids"][2] == 26:
+            assert not any(" 1" in decode(ids[:-1], skip_special_tokens=True) for ids in written)
+            if str(written[0][-1]).startswith("1") and written[0][-1] >= 100:
+                stopped += 1
+                read = [token for token in written[0][:-1] if token > 1]
+                assert each["turns"][0] == {
+                    "start": bounds[1],
+                    "token_ids": [*read, END, *asked(101)],
+                    "follows": "prompt",
+                }
+    assert max(lengths) == 12 and stopped
+
+
 @cases(
     "sections",
     [
@@ -52,7 +78,7 @@ def asked(number):
     ],
 )
 def test_a_call_extends_an_earlier_ones_tokens_or_forks(stack, sections, tmp_path, tiny):
-    kinds = ["extends", "streams", "edits", "forgets", "backtracks"]
+    kinds = ["extends", "streams", "edits", "forgets", "backtracks", "brief", "stops"]
     settings = merged(agent_settings(tmp_path, tiny, f"{AGENTS}:talks", kinds), max_steps=2, **sections)
     held_out = {"path": str(tmp_path / "prompts.jsonl"), "on_start": False, "max_prompts": 2}
     run = train_on_stack(merged(settings, eval=held_out))
@@ -63,8 +89,9 @@ def test_a_call_extends_an_earlier_ones_tokens_or_forks(stack, sections, tmp_pat
     assert scores["eval/reward"] == scores["eval/completions/mean_length"] > 3
 
     groups = read_lines(run / "rollouts.jsonl")
-    assert {group["prompt_ids"][2] - 20 for group in groups} == set(range(5))
-    for group, each in ((one, each) for one in groups for each in one["completions"]):
+    assert {group["prompt_ids"][2] - 20 for group in groups} == set(range(7))
+    assert_limits_held(groups, tiny)
+    for group, each in ((one, each) for one in groups if one["prompt_ids"][2] < 25 for each in one["completions"]):
         first_reply, edited = each["token_ids"][: each["turns"][0]["start"]], [88, 88, END]
         expected = {
             "edits": [("prompt", edited + asked(101)), ("prompt", edited + asked(101) + edited + asked(102))],
@@ -110,7 +137,7 @@ def test_an_agent_that_fails_costs_only_its_own_rollout(tmp_path, tiny):
     kinds = ["never calls", "raises", "crashes", "hangs", "never ends", "works"]
     settings = agent_settings(tmp_path, tiny, f"{AGENTS}:troubled", kinds, timeout=15, max_turns=2)
     result = run_command(merged(settings, scoring={"max_failure_rate": 1}))
-    assert result.returncode == 0 and result.stdout.count("the agent failed") == 1, result
+    assert result.returncode == 0 and result.stdout.count("the agent failed") == 2, result  # a fault and an overrun
     groups = read_lines(tmp_path / "run" / "rollouts.jsonl")
     endings = [
         {

@@ -24,9 +24,15 @@ from support import (
 import megatron_grpo
 from megatron_grpo import InputError
 from megatron_grpo.config.rollout import EnvironmentConfig
+from megatron_grpo.data.tokenizer import load_tokenizer
 from megatron_grpo.data.tool_calls import ToolCall, read_reply
+from megatron_grpo.rollout.environments.conversation import Conversations
 from megatron_grpo.rollout.environments.pool import EnvironmentPool
+from megatron_grpo.rollout.environments.service import EnvironmentService
+from megatron_grpo.rollout.environments.turns import TurnReader
+from megatron_grpo.rollout.records import NO_IDS, Completion, Group
 
+OWN = ROOT / "tests" / "user_tools.py"
 GAME = {"environment": {"factory": f"{FUNCTIONS}:Game", "workers": 1}, "rewards": ["environment"]}
 CALL = '<tool_call>{"name":"double","arguments":{"x":%s}}</tool_call>'
 
@@ -176,6 +182,18 @@ def test_an_environment_takes_its_columns_as_people_spell_them():
         assert pool.reset("key", {"prompt": [], "KIND": "plain"}).result().text == " 77"
 
 
+def test_a_rollout_whose_reset_fails_has_its_own_cause_and_one_token(tiny):
+    config = make_config(**GAME)
+    completion = Completion.started()
+    with contextlib.closing(EnvironmentPool(config.environment, config.workers)) as pool:
+        conversations = Conversations(pool, TurnReader(load_tokenizer(tiny, {}), {END}), 100, 8)
+        row = {"prompt": [{"role": "user", "content": "20"}]}
+        script = conversations.script("key", row, Group(1, NO_IDS, [completion]), completion, 99)
+        turn, limits = script.send(next(script).result())
+    assert (turn.token_ids.tolist(), limits.max_tokens) == ([1, 3, 20, END, 1, 4], 1)
+    assert completion.failed and "'kind'" in pool.failures["key"]
+
+
 def test_an_environments_reward_is_never_dropped_unnoticed():
     with pytest.raises(InputError, match="add `environment` to rewards"):
         EnvironmentPool(EnvironmentConfig(**GAME["environment"]), make_config().workers)
@@ -204,3 +222,25 @@ def test_the_calculator_executes_nothing():
     for text in ("__import__('os').getpid()", "9 ** 9 ** 9", "(1)(2)", "...", "1" * 201):
         with pytest.raises(ValueError):
             calculator(text)
+
+
+@pytest.mark.parametrize(("reuse", "rewards"), [(False, [1, 1]), (True, [1, 2])])
+def test_a_rollout_gets_a_new_environment_unless_the_user_asks_for_reuse(reuse, rewards):
+    service = EnvironmentService(EnvironmentConfig(factory=f"{OWN}:Forgetful", reuse_instances=reuse))
+    given = []
+    for key in "ab":
+        service.reset(key, {})
+        service.step(key, "a message")
+        given.append(service.finish(key))
+    assert given == rewards
+
+
+def test_an_async_tool_behind_a_decorator_is_awaited_and_timed():
+    service = EnvironmentService(EnvironmentConfig(tools=[f"{OWN}:wait"], timeout=0.2))
+    assert service.use_tool("key", "wait", {"seconds": 0}) == ("done", False)
+    assert service.use_tool("key", "wait", {"seconds": 600}) == ("{'error': 'it timed out after 0.2 s'}", True)
+
+
+def test_two_tools_of_one_name_are_refused():
+    with pytest.raises(InputError, match="two tools are named wait"):
+        EnvironmentService(EnvironmentConfig(tools=[f"{OWN}:wait"] * 2)).describe()

@@ -177,22 +177,25 @@ def test_an_mcp_server_that_fails_is_restarted_and_none_outlives_its_worker(monk
             return pool.use_tools("key", [ToolCall(name, arguments)]).result().results[0]
 
         def server():
-            wait_until(lambda: not use("act")[1], 60)  # A start may take longer than one call's timeout.
             return int(use("act")[0])
 
-        _, double, act = (each["function"] for each in pool.schemas)
+        _, double, act, _ = (each["function"] for each in pool.schemas)
         assert (double["description"], double["parameters"]["required"]) == ("Doubles a number.", ["x"])
         assert act["description"] == ""
         pool.reset("key", {}).result()
         first = server()
         assert [use("act", what=name)[0] for name in ("GIVEN", "WITHHELD")] == ["yes", "unset"]
         assert "not zero" in use("double", x=0)[0] and use("double", y=1)[1] and use("double", x=4) == ("8", False)
-        assert server() == first and "timed out after 2 s" in use("act", what="hang")[0]
+        assert server() == first
+        told, _ = use("act", what="hang")
+        assert "timed out after 2 s" in told and "without what earlier calls did" in told
         wait_until(lambda: not is_running(first), 20)
         server()
         assert use("act", what="exit")[1]
         before_the_worker_died = server()
         assert use("add", what="exit")[1]
+        assert pool.use_tools("key", [ToolCall("act", {})]).result().failed and "was lost" in pool.failures["key"]
+        pool.reset("key", {}).result()
         last = server()
         wait_until(lambda: not is_running(before_the_worker_died), 20)
         os.kill(last, signal.SIGSTOP)  # So that it cannot end of its own accord.
@@ -216,7 +219,7 @@ def test_an_mcp_server_at_a_url_gets_its_key_and_faults_are_named(monkeypatch):
         with pytest.raises(InputError, match="two tools are named double"):
             describe(server, tools=[f"{FUNCTIONS}:double"])
         faults = {
-            "has no tool triple, only double, act": server | {"tools": ["triple"]},
+            "has no tool triple, only double, act, note": server | {"tools": ["triple"]},
             "cannot connect to the MCP server http": {"url": server["url"]},
             "there is no program": {"command": ["no-such-program"]},
             "cannot connect to the MCP server true": {"command": ["true"]},

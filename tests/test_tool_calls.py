@@ -3,6 +3,7 @@
 import contextlib
 import enum
 import json
+import re
 from concurrent.futures import Future
 from typing import Any, Literal
 
@@ -11,16 +12,19 @@ import pydantic
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import FUNCTIONS, make_completion, make_config
+from support import FUNCTIONS, ROOT, make_completion, make_config
 from test_data import user
 
+from megatron_grpo.config.rollout import EnvironmentConfig
 from megatron_grpo.data.tokenizer import load_tokenizer
 from megatron_grpo.data.tool_calls import ToolCall, read_reply
 from megatron_grpo.rollout.environments.conversation import Conversations
+from megatron_grpo.rollout.environments.observations import within
 from megatron_grpo.rollout.environments.pool import EnvironmentPool
 from megatron_grpo.rollout.environments.turns import TurnReader
 from megatron_grpo.rollout.records import NO_IDS, Completion, Group
 
+OWN = ROOT / "tests" / "user_tools.py"
 TOOLS = [{"function": {"name": "f", "parameters": {"properties": {"a": {"type": "integer"}, "b": {"type": "string"}}}}}]
 
 
@@ -31,10 +35,10 @@ def pool():
         yield pool
 
 
-def converse(pool, tokenizer, prompt, replies):
+def converse(pool, tokenizer, prompt, replies, max_length=10_000):
     """Play the model's part in a conversation. Returns the completion, and what it read before each reply."""
     completion, contexts, replies = Completion.started(), [], iter(replies)
-    conversations = Conversations(pool, TurnReader(tokenizer, {tokenizer.end_id}), 10_000, 8)
+    conversations = Conversations(pool, TurnReader(tokenizer, {tokenizer.end_id}), max_length, 8)
     script, sent = (
         conversations.script("key", {"prompt": prompt}, Group(1, NO_IDS, [completion]), completion, 999),
         None,
@@ -71,6 +75,24 @@ def test_a_call_as_the_template_writes_it_runs_and_the_model_reads_on_as_in_tran
     completion, contexts = converse(pool, ours, chat[:1], [written, "Done."])
     assert list(map(theirs.decode, contexts)) == [first, second] and completion.turns[1].follows == "history"
     assert completion.messages[0]["tool_calls"] == [call] and completion.messages[1] == chat[2]
+
+
+@pytest.mark.parametrize(("limit", "max_length"), [(None, 20_000), (None, 4096), (1000, 4096)])
+def test_a_long_result_is_whole_if_it_fits_and_else_keeps_both_ends_and_a_mark(limit, max_length, tmp_path):
+    published.save_tokenizer(tmp_path, "qwen2_5")
+    environment = EnvironmentConfig(tools=[f"{OWN}:report"], max_observation_characters=limit, max_length=max_length)
+    with contextlib.closing(EnvironmentPool(environment, make_config().workers)) as pool:
+        ours = load_tokenizer(tmp_path, {"tools": pool.schemas})
+        call = '<tool_call>{"name": "report", "arguments": {}}</tool_call>'
+        completion, (_, context) = converse(pool, ours, user("Go."), [call, "Done."], max_length)
+    result = completion.messages[1]["content"]
+    assert result.startswith("HEAD") and result.endswith("TAIL") and result in ours.decode(context)
+    if max_length == 20_000:
+        assert result == "HEAD" + "x" * 10_000 + "TAIL"
+    elif limit is None:
+        assert result.count("[... truncated ...]") == 1 and len(result) > 1500 and len(context) <= 4096 - 940
+    else:
+        assert len(result) == limit and result.count("[... truncated ...]") == 1
 
 
 def test_the_text_from_reset_is_added_to_content_in_parts(tmp_path):
@@ -224,3 +246,14 @@ def test_arguments_get_their_types_behind_a_response_template_too(tmp_path):
     ours = load_tokenizer(tmp_path, {"tools": schemas_of(Point)})
     ids = [*ours.encode_rendered(next(xml_calls("{'x': 1}"))), ours.end_id]
     assert ours.read_reply(ids, user("Go.")).calls == [ToolCall("f", {"a": {"x": 1}})]
+
+
+@given(st.integers(1, 100), st.integers(0, 120))
+def test_a_cut_result_has_its_limits_length_a_mark_and_its_end(limit, length):
+    result = "".join(chr(0x100 + number) for number in range(length))
+    cut = within(result, limit)
+    if length <= limit:
+        assert cut == result
+    else:
+        head, tail = re.split(r"…|\n\[\.\.\. truncated \.\.\.\]\n", cut)
+        assert len(cut) == limit and result.startswith(head) and result.endswith(tail) and len(tail) >= len(head)

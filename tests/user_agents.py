@@ -19,7 +19,8 @@ def talks(base_url, api_key, prompt, kind):
     """Three calls. The reward is the number of tokens that the endpoint says it wrote."""
     completions, messages, tokens = openai.OpenAI(base_url=base_url, api_key=api_key).chat.completions, list(prompt), 0
     for number in (101, 102, 103):
-        options = {"model": "any", "messages": messages, "temperature": 0, "max_tokens": 1}
+        options = {"model": "any", "messages": messages, "temperature": 0, "max_tokens": 4096}
+        options |= {"brief": {"max_completion_tokens": 12}, "stops": {"stop": [" 1", "never"]}}.get(kind, {})
         if kind == "streams":
             with completions.stream(**options, stream_options={"include_usage": True}) as stream:
                 reply = stream.get_final_completion()
@@ -82,6 +83,24 @@ def errs(base_url, api_key, prompt, folder):
     told["curl"] = 200, json.loads(subprocess.check_output(curl))
     told["repeated"] = post(url, api_key, right, **{"x-stainless-retry-count": "1"})
     Path(folder, f"{os.getpid()}.json").write_text(json.dumps(told | {"url": base_url}))
+    return 1
+
+
+def relays(base_url, api_key, prompt, calls, file, raises):
+    """Makes a call with each of these sets of fields, and notes the answers. It answers a reply as ReAct does."""
+    messages, answers = list(prompt), []
+    for fields in calls:
+        status, body = post(f"{base_url}/chat/completions", api_key, {"messages": messages} | fields)
+        answers.append(body["choices"][0] if status == 200 else body["error"])
+        if status == 200:
+            message = answers[-1]["message"]
+            results = [
+                {"role": "tool", "tool_call_id": call["id"], "content": "42"} for call in message.get("tool_calls", [])
+            ]
+            messages += [message, *(results or [{"role": "user", "content": "Observation: 42"}])]
+    Path(file).write_text(json.dumps(answers))
+    if raises:
+        raise KeyError("its own fault")
     return 1
 
 

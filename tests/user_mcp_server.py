@@ -4,7 +4,7 @@ import os
 import sys
 import time
 
-from mcp.server.mcpserver import MCPServer
+from mcp.server.mcpserver import Context, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 
 server = MCPServer("test", log_level="CRITICAL")
@@ -25,6 +25,18 @@ async def act(what: str = "") -> str:
     if what == "exit":
         os._exit(1)
     return os.environ.get(what, "unset") if what else str(os.getpid())
+
+
+NOTES = {}
+
+
+@server.tool()
+def note(word: str, context: Context) -> str:
+    """Returns all that this session has noted."""
+    request = context.request_context.request
+    notes = NOTES.setdefault(request and request.headers.get("mcp-session-id"), [])
+    notes.append(word)
+    return " ".join(notes)
 
 
 if len(sys.argv) == 1:

@@ -63,7 +63,7 @@ class McpServerConfig(Section):
     """An MCP server whose tools the model may call."""
 
     command: list[str] = []
-    """A program and its arguments. Each worker starts one, and talks to it over standard input and output."""
+    """A program and its arguments. Each rollout that calls it gets a process, on standard input and output."""
     url: Annotated[str, Field(pattern="^https?://")] | None = None
     """In place of `command`, a running server's Streamable HTTP address."""
     tools: list[str] = []
@@ -74,6 +74,8 @@ class McpServerConfig(Section):
     """The environment variable that holds the bearer token for `url`."""
     start_timeout: Positive = 60.0
     """Seconds that the server may take to start and to list its tools."""
+    shared: bool = False
+    """For a server that keeps no state: all rollouts of a worker use one process or session, which costs less."""
 
     @model_validator(mode="after")
     def _one_transport(self) -> Self:
@@ -93,6 +95,8 @@ class EnvironmentConfig(Section):
     """The address on which the agents' endpoint listens. With `0.0.0.0`, other machines can reach it."""
     factory: str | None = None
     """A class, as `file.py:name` or `module:name`, with `reset` and any of `step`, `get_reward` and tool methods."""
+    reuse_instances: bool = False
+    """As in TRL, give a finished rollout's instance of `factory` to another. Its `reset` must then clear all state."""
     tools: list[str] = []
     """Functions that the model may call, named in the same way, with type hints and a docstring."""
     mcp_servers: list[McpServerConfig] = []
@@ -101,8 +105,8 @@ class EnvironmentConfig(Section):
     """The model's turns in a conversation. Its tokens in all of them count toward `max_completion_length`."""
     max_length: Count = 4096
     """Tokens that the model may have before it, up to its context. A conversation is cut off there."""
-    max_observation_characters: Count = 4000
-    """A tool's result is cut to this length."""
+    max_observation_characters: Count | None = None
+    """A longer result of a tool loses its middle. Default: only one that leaves no room to answer in `max_length`."""
     timeout: Positive = 30.0
     """Seconds that one call of a tool or of the environment may take, or an agent between two of its calls."""
     workers: Count = 2

@@ -162,10 +162,10 @@ def _prompt_length(args: GRPOConfig) -> Settings:
 
 
 def _conversations(args: GRPOConfig, context: int) -> Settings:
-    """TRL cuts no tool's result by its characters, and bounds turns only by their tokens unless told to."""
+    """TRL reuses environments, cuts no tool's result, and bounds turns only by their tokens unless told to."""
     calls, room = args.max_tool_calling_iterations, args.max_completion_length
     length = min(context, args.vllm_max_model_length or _CONVERSATION_TOKENS + room)
-    limits = {"max_turns": room if calls is None else calls + 1, "max_length": length}
+    limits = {"max_turns": room if calls is None else calls + 1, "max_length": length, "reuse_instances": True}
     return {"environment": limits | {"timeout": args.ddp_timeout, "max_observation_characters": 2**31}}
 
 

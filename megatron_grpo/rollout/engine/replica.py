@@ -1,5 +1,6 @@
 """One engine replica's work: follow the controller's orders, score what finishes, and report."""
 
+import functools
 import hashlib
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
@@ -13,10 +14,10 @@ from megatron_grpo.data.tokenizer import Tokenizer
 from megatron_grpo.rewards.calling import Request
 from megatron_grpo.rewards.causes import Tally, by_kind
 from megatron_grpo.rewards.pool import Classified, RewardPool, Scored
-from megatron_grpo.rollout.engine.request import Decoding, Generated
+from megatron_grpo.rollout.engine.request import Decoding, Generated, StopStrings
 from megatron_grpo.rollout.engine.vllm_engine import Engine
 from megatron_grpo.rollout.environments.scheduler import AnyConversations, ConversationScheduler, NextTurn, Place
-from megatron_grpo.rollout.environments.turns import forked
+from megatron_grpo.rollout.environments.turns import TurnLimits, forked
 from megatron_grpo.rollout.records import NO_IDS, Completion, Group, TokenData
 from megatron_grpo.sampling.messages import Cache, Order, Report, Status
 from megatron_grpo.serialization import Ints
@@ -73,6 +74,9 @@ class Replica:
         self._running: dict[str, Place] = {}
         self._waiting: set[Place] = set()
         """Conversations between two turns."""
+        self._limits: dict[Place, TurnLimits] = {}
+        """Of each conversation's latest turn. They hold when it goes on after a weight sync."""
+        self._stop_strings = functools.lru_cache(64)(functools.partial(StopStrings, decode=self._tokenizer.decode))
         self._away: set[Place] = set()
         """Members of split groups that another replica writes, or that have no replica yet."""
         self._guests: dict[str, int] = {}
@@ -173,6 +177,7 @@ class Replica:
             turn = forked(0, turn.token_ids, group.prompt_ids)
         if turn.start or len(turn.token_ids):
             completion.turns.append(turn)
+        self._limits[next_turn.position, next_turn.member] = next_turn.limits
         self._submit(next_turn.position, next_turn.member)
 
     def step(self) -> None:
@@ -234,6 +239,7 @@ class Replica:
             self.rows.pop(position, None)
             group = self.groups.pop(position, None)
             for member in range(len(group.completions) if group else 0):
+                self._limits.pop((position, member), None)
                 self._waiting.discard((position, member))
                 self._causes.pop((position, member), None)
                 if self._scheduler:
@@ -305,7 +311,11 @@ class Replica:
         context = completion.context(prompt_ids)
         left = min(decoding.max_tokens - len(completion.token_ids), self.resources.max_length - len(context))
         written = len(completion.token_ids) - (completion.turns[-1].start if completion.turns else 0)
-        self._engine.add(request, context, replace(decoding, max_tokens=left), seed, self._version, written)
+        limits = self._limits.get(place, TurnLimits())
+        if limits.max_tokens is not None:
+            left = min(left, limits.max_tokens - written)
+        stop = self._stop_strings(limits.stop) if limits.stop else None
+        self._engine.add(request, context, replace(decoding, max_tokens=left), seed, self._version, written, stop)
         return request
 
     def _score_if_finished(self, position: int) -> None:

@@ -87,6 +87,8 @@ class Request:
     earlier: list[int]
     """The last token that the model read, and those that it has written since then in earlier requests."""
     records_kept: bool = False
+    stops: Sequence[StopStrings] = ()
+    """The run's, and those of this turn alone."""
     ids: list[int] = field(default_factory=list)
     logprobs: "array.array[float]" = field(default_factory=lambda: array.array("f"))
     kept_ids: list[bytes] = field(default_factory=list)

@@ -56,8 +56,20 @@ class Engine:
         self._routes = self._core.routes
         self.tokens_written = 0
 
-    def add(self, request: str, context: Ints, decoding: Decoding, seed: int, version: int, written: int = 0) -> None:
-        """Start a request under the weights of `version`. The turn's first `written` tokens end its context."""
+    def add(
+        self,
+        request: str,
+        context: Ints,
+        decoding: Decoding,
+        seed: int,
+        version: int,
+        written: int = 0,
+        stop: StopStrings | None = None,
+    ) -> None:
+        """Start a request under the weights of `version`. The turn's first `written` tokens end its context.
+
+        `stop` ends this request alone, beside the run's stop strings.
+        """
         from vllm.sampling_params import SamplingParams
 
         sampling = dict(vars(decoding))
@@ -68,8 +80,9 @@ class Engine:
         ids = context.tolist()
         key = f"{request}-{next(self._serials)}"
         self._core.add(key, ids, parameters, self._weights.adapter)
-        earlier = ids[-written - 1 :] if self._stop else []
-        self._requests[key] = Request(request, version, earlier, records_kept=bool(top))
+        stops = [each for each in (self._stop, stop) if each]
+        earlier = ids[-written - 1 :] if stops else []
+        self._requests[key] = Request(request, version, earlier, records_kept=bool(top), stops=stops)
         if self._routes and decoding.trained:
             self._routes.chunks[key] = []
 
@@ -139,7 +152,7 @@ class Engine:
                     request.kept_ids.append(kept[rows[key]])
                 if self._routes and output.routed_experts is not None and key in self._routes.chunks:
                     self._routes.chunks[key].append(output.routed_experts)
-                if self._stop and request.ends_in(self._stop):
+                if request.stops and any(map(request.ends_in, request.stops)):
                     self._core.abort([key])
                     ended.append(self._take(key, "stop"))
                 elif output.finish_reason is not None:

@@ -33,13 +33,15 @@ class Answer:
 class EnvironmentPool:
     def __init__(self, settings: EnvironmentConfig, workers: WorkerSettings) -> None:
         self._settings = settings
+        self.fits_results = settings.max_observation_characters is None
+        """Whether tools' results are cut to the room that is left. If the user has set a limit, only that cuts."""
         arguments = workers, "the environment and its tools", EnvironmentService, settings
         self._lanes = [(ThreadPoolExecutor(1), Worker(*arguments)) for _ in range(settings.workers)]
         self.failures: dict[str, str] = {}
         """By a conversation's key, why it has failed."""
         thread, worker = self._lanes[0]
         described = thread.submit(worker.call, "describe", timeout=workers.start_timeout, setting="parallel.timeout")
-        self.schemas, gives_reward = described.result()
+        self.schemas, self._mcp_tools, gives_reward = described.result()
         if gives_reward != any(reward.function == "environment" for reward in workers.rewards):
             unused = "the environment has get_reward: add `environment` to rewards, with weight 0 if it is not to count"
             missing = "rewards has `environment`, but the environment has no method get_reward"
@@ -50,8 +52,13 @@ class EnvironmentPool:
 
     def use_tools(self, key: str, calls: list[ToolCall]) -> Future[Answer]:
         def use(call: Callable[..., Any], tool: ToolCall) -> tuple[str, bool]:
+            if tool.error:
+                return str({"error": tool.error}), True
+            if tool.name in self._mcp_tools:  # If its server cannot be reached, the rollout fails.
+                seconds = max(server.start_timeout for server in self._settings.mcp_servers)
+                call("connect", tool.name, seconds=seconds, setting="an MCP server's start_timeout")
             try:
-                return (str({"error": tool.error}), True) if tool.error else call("use_tool", tool.name, tool.arguments)
+                return call("use_tool", tool.name, tool.arguments)
             except CallError as error:
                 return str({"error": str(error).strip().splitlines()[-1]}), True
 
@@ -82,9 +89,10 @@ class EnvironmentPool:
     def _submit(self, key: str, action: Callable[[Callable[..., Any]], Answer]) -> Future[Answer]:
         thread, worker = self._lanes[zlib.crc32(key.encode()) % len(self._lanes)]
 
-        def call(method: str, *arguments: Any) -> Any:
-            timeout = self._settings.timeout + _GRACE_SECONDS
-            return worker.call(method, key, *arguments, timeout=timeout, setting="environment.timeout")
+        def call(
+            method: str, *arguments: Any, seconds: float = self._settings.timeout, setting: str = "environment.timeout"
+        ) -> Any:
+            return worker.call(method, key, *arguments, timeout=seconds + _GRACE_SECONDS, setting=setting)
 
         def run() -> Answer:
             try:

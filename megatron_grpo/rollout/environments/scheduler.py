@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from megatron_grpo.data.rows import Row
 from megatron_grpo.rollout.environments.agents.conversation import AgentConversations
 from megatron_grpo.rollout.environments.conversation import Conversations, Script
+from megatron_grpo.rollout.environments.turns import LimitedTurn, TurnLimits
 from megatron_grpo.rollout.records import FinishReason, Group, Turn
 
 Place = tuple[int, int]  # position and member
@@ -19,6 +20,7 @@ class NextTurn(NamedTuple):
     member: int
     turn: Turn | None
     finish_reason: FinishReason | None = None
+    limits: TurnLimits = TurnLimits()
 
 
 class ConversationScheduler:
@@ -42,6 +44,8 @@ class ConversationScheduler:
             return
         if isinstance(wish, Turn):
             self._next_turns.append(NextTurn(*place, wish))
+        elif isinstance(wish, LimitedTurn):
+            self._next_turns.append(NextTurn(*place, wish.turn, limits=wish.limits))
         else:
             self.awaited[place] = wish
 

@@ -77,7 +77,7 @@ def set_up(
     conversations: AnyConversations | None = None
     turns = TurnReader(tokenizer, stop_ids), max_length, config.environment.max_turns
     if isinstance(environments, AgentPool):
-        conversations = AgentConversations(environments, *turns)
+        conversations = AgentConversations(environments, *turns, notify)
     elif environments:
         conversations = Conversations(environments, *turns)
     classify = sharded.classify if job.sharded_rewards else None

@@ -37,8 +37,9 @@ class Endpoint:
         self._loop.call_soon_threadsafe(self._loop.stop)
 
     async def _handle(self, http: web.Request) -> web.Response:
+        session = self._sessions.get(http.headers.get("Authorization", "").removeprefix("Bearer "))
         try:
-            if not (session := self._sessions.get(http.headers.get("Authorization", "").removeprefix("Bearer "))):
+            if session is None:
                 raise Refusal("the API key is not that of a running rollout", "invalid_api_key", 401)
             if (http.method, http.path) == ("GET", "/v1/models"):
                 model = {"id": "policy", "object": "model", "created": 0, "owned_by": "megatron-grpo"}
@@ -49,6 +50,8 @@ class Endpoint:
                 )
             return await self._complete(http, session)
         except Refusal as refusal:
+            if session is not None:
+                session.refusal = session.refusal or refusal
             return web.json_response(refusal.body, status=refusal.status)
 
     async def _complete(self, http: web.Request, session: Session) -> web.Response:
@@ -57,7 +60,11 @@ class Endpoint:
         except web.HTTPRequestEntityTooLarge:
             raise Refusal(f"a request may have at most {_REQUEST_BYTES >> 20} MiB", "request_too_large", 413) from None
         call = session.add(Call(body, read_request(body)), http.headers.get("X-Stainless-Retry-Count", "0") != "0")
-        reply: Any = await asyncio.shield(asyncio.wrap_future(call.answer))
+        try:
+            reply: Any = await asyncio.shield(asyncio.wrap_future(call.answer))
+        except asyncio.CancelledError:
+            call.abandoned = True
+            raise
         if isinstance(reply, Refusal):
             raise reply
         if call.request.stream:

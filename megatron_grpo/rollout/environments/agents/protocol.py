@@ -4,14 +4,21 @@ import json
 import time
 import uuid
 from collections.abc import Iterator
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 
-from megatron_grpo.data.messages import Message, read_messages
+from megatron_grpo.data.messages import REASONING_FIELDS, Message, read_messages
 from megatron_grpo.errors import InputError
+from megatron_grpo.rollout.environments.agents.fields import check_other_fields
+from megatron_grpo.rollout.environments.agents.tool_choice import GivenChoice, ToolChoice, read_tool_choice
+from megatron_grpo.rollout.environments.turns import TurnLimits
 
-_MESSAGE_KEYS = ("role", "content", "name", "tool_call_id", "reasoning_content")
+_MESSAGE_KEYS = ("role", "content", "name", "tool_call_id", "function_call", "refusal", "audio", *REASONING_FIELDS)
+# transformers would take these for arguments of its own, and not hand them to the template.
+_NO_VARIABLES = ("add_generation_prompt", "chat_template", "continue_final_message", "tokenize", "tools")
+_TokenCount = Annotated[int, msgspec.Meta(ge=1, le=2**62)]
+_StopString = Annotated[str, msgspec.Meta(max_length=256)]
 
 
 class Refusal(Exception):
@@ -25,6 +32,7 @@ class Refusal(Exception):
 
 class _Function(msgspec.Struct):
     name: str
+    strict: bool | None = None
 
 
 class _Tool(msgspec.Struct):
@@ -32,7 +40,8 @@ class _Tool(msgspec.Struct):
     function: _Function
 
 
-class _Arguments(_Function):
+class _Arguments(msgspec.Struct):
+    name: str
     arguments: str | dict[str, Any] = ""
 
 
@@ -41,16 +50,36 @@ class _ToolCall(msgspec.Struct):
     function: _Arguments
 
 
-class ChatRequest(msgspec.Struct):
-    """Other fields, such as those of sampling, are passed over."""
+class _Honoured(msgspec.Struct):
+    """The fields that the endpoint honours, as a client sends them."""
 
     messages: list[Message]
     model: str = "policy"
     tools: list[dict[str, Any]] | None = None
-    tool_choice: Any = None
+    tool_choice: GivenChoice = None
+    parallel_tool_calls: bool | None = None
+    max_tokens: _TokenCount | None = None
+    max_completion_tokens: _TokenCount | None = None
+    stop: _StopString | Annotated[list[_StopString], msgspec.Meta(max_length=64)] | None = None
+    reasoning_effort: str | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
     n: Literal[1] | None = None
     stream: bool | None = None
     stream_options: dict[str, Any] | None = None
+
+
+class ChatRequest(NamedTuple):
+    messages: list[Message]
+    model: str
+    tools: list[dict[str, Any]]
+    tool_choice: ToolChoice
+    limits: TurnLimits
+    variables: dict[str, Any]
+    """For the chat template."""
+    stream: bool
+    streams_usage: bool
+    notices: list[str]
+    """For the user, about what it asks for in vain."""
 
 
 class ChatReply(NamedTuple):
@@ -64,15 +93,52 @@ class ChatReply(NamedTuple):
 
 def read_request(body: bytes) -> ChatRequest:
     try:
-        request = msgspec.json.decode(body, type=ChatRequest)
-        msgspec.convert(request.tools or [], list[_Tool])
+        fields = msgspec.json.decode(body, type=dict[str, Any])
+        given = msgspec.convert(fields, _Honoured)
+        tools = msgspec.convert(given.tools or [], list[_Tool])
         names: dict[str, str] = {}
-        if (messages := read_messages([_for_template(each, names) for each in request.messages])) is None:
-            raise Refusal("messages must be a list of at least one message, each with a role and content")
+        messages = read_messages([_for_template(each, names) for each in given.messages])
     except (msgspec.DecodeError, InputError, ValueError, RecursionError) as error:
         raise Refusal(f"the request cannot be read: {error}") from None
-    request.messages = messages
-    return request
+    if messages is None:
+        raise Refusal("messages must be a list of at least one message, each with a role and content")
+
+    try:
+        notices = check_other_fields({name: fields[name] for name in fields if name not in _Honoured.__struct_fields__})
+        choice = read_tool_choice(given.tool_choice, given.parallel_tool_calls, [tool.function.name for tool in tools])
+        variables = _template_variables(given)
+    except ValueError as error:
+        raise Refusal(str(error), "unsupported_parameter") from None
+    if any(tool.function.strict for tool in tools):
+        notices.append("The agent's tools set strict, but arguments come as the model wrote them: check them there")
+    return ChatRequest(
+        messages=messages,
+        model=given.model,
+        tools=given.tools or [],
+        tool_choice=choice,
+        limits=_limits(given),
+        variables=variables,
+        stream=bool(given.stream),
+        streams_usage=bool((given.stream_options or {}).get("include_usage")),
+        notices=notices,
+    )
+
+
+def _limits(given: _Honoured) -> TurnLimits:
+    counts = [count for count in (given.max_tokens, given.max_completion_tokens) if count is not None]
+    strings = [given.stop] if isinstance(given.stop, str) else given.stop or []
+    return TurnLimits(min(counts, default=None), tuple(each for each in strings if each))
+
+
+def _template_variables(given: _Honoured) -> dict[str, Any]:
+    """As in vLLM's server, `reasoning_effort` is one of them."""
+    variables = dict(given.chat_template_kwargs or {})
+    for name in _NO_VARIABLES:
+        if name in variables:
+            raise ValueError(f"chat_template_kwargs cannot have {name}, which is no variable of a template")
+    if given.reasoning_effort is not None:
+        variables["reasoning_effort"] = given.reasoning_effort
+    return variables
 
 
 def _for_template(given: Message, names: dict[str, str]) -> Message:
@@ -115,7 +181,7 @@ def events(request: ChatRequest, reply: ChatReply) -> Iterator[str]:
         call["index"] = index
     deltas: list[Any] = [(choice["message"], None), ({}, choice["finish_reason"])]
     chunks: list[Any] = [{"choices": [{"index": 0, "delta": delta, "finish_reason": end}]} for delta, end in deltas]
-    if (request.stream_options or {}).get("include_usage"):
+    if request.streams_usage:
         chunks.append({"choices": [], "usage": usage})
     yield from (f"data: {json.dumps(whole | chunk)}\n\n" for chunk in chunks)
     yield "data: [DONE]\n\n"

@@ -11,12 +11,16 @@ from typing import NamedTuple
 
 from megatron_grpo.rollout.environments.agents.protocol import ChatReply, ChatRequest, Refusal
 
+_REFUSALS_WITH_TIME = 4
+
 
 @dataclass
 class Call:
     body: bytes
     request: ChatRequest
     answer: Future[ChatReply | Refusal] = field(default_factory=Future)
+    abandoned: bool = False
+    """Its client has hung up before the answer."""
 
 
 class Ending(NamedTuple):
@@ -37,6 +41,9 @@ class Session:
         self._answered: Call | None = None
         self._waiter: Future[Call | Ending] | None = None
         self._ending: Ending | None = None
+        self._refusals_in_a_row = 0
+        self.refusal: Refusal | None = None
+        """The first error that the endpoint gave it."""
 
     @property
     def overdue(self) -> bool:
@@ -54,17 +61,24 @@ class Session:
         return waiter
 
     def add(self, call: Call, repeated: bool) -> Call:
-        """Returns the call to wait for. A client that lost patience and `repeated` one gets the first one's answer."""
+        """Returns the call to wait for. A client that lost patience and sends one again gets the first one's answer.
+
+        OpenAI's clients say that a call is `repeated`. Others are known by having hung up on the same call.
+        """
         with self._lock:
-            earlier = [each for each in (self._answered, *self._open) if repeated and each and each.body == call.body]
-            if not earlier:
-                self._open.append(call)
-                self._wake()
-        return earlier[-1] if earlier else call
+            for earlier in reversed([self._answered, *self._open]):
+                if earlier is not None and earlier.body == call.body and (repeated or earlier.abandoned):
+                    earlier.abandoned = False
+                    return earlier
+            self._open.append(call)
+            self._wake()
+        return call
 
     def answer(self, result: ChatReply | Refusal) -> None:
         """Answer the call that `next_event` gave."""
-        if isinstance(result, ChatReply):  # An agent that goes on making refused calls runs out of time.
+        # A refusal too may have waited for a whole training step. But an agent that keeps trying runs out of time.
+        self._refusals_in_a_row = self._refusals_in_a_row + 1 if isinstance(result, Refusal) else 0
+        if self._refusals_in_a_row <= _REFUSALS_WITH_TIME:
             self.restart_clock()
         with self._lock:
             self._answered = call = self._open.popleft()

@@ -1,0 +1,116 @@
+"""One session with an MCP server. For a command, that is one process of the server."""
+
+import asyncio
+import contextlib
+import math
+import os
+import threading
+from collections.abc import AsyncIterator
+from concurrent.futures import Future
+from typing import Any
+
+from megatron_grpo.config.rollout import McpServerConfig
+
+# The SDK starts a server in a session of its own, which the end of the worker's process group would not reach. So a
+# subshell kills that session's group when the pipe $0 closes. SLURM sends the ignored signals to a whole job.
+_TETHER = """trap '' TERM USR1; (read -r _ <"$0"; kill -s KILL 0) >/dev/null 2>&1 & exec "$@" """
+
+
+class Connection:
+    """A thread opens the session in the background, and keeps it open between calls."""
+
+    def __init__(self, mcp: Any, settings: McpServerConfig, mode: str) -> None:
+        """`mcp` is the SDK, and `mode` its name for how the protocol's version is agreed on."""
+        self._mcp = mcp
+        self._settings = settings
+        self._mode = mode
+        self._owner = os.getpid()
+        self.tools: Future[list[Any]] = Future()
+        """The server's tools, once it has answered."""
+        self._closing: Future[None] = Future()
+        self._ended = False
+        reader, writer = os.pipe()
+        os.close(reader)
+        self._tether = os.fdopen(writer, "wb", buffering=0)
+        self._tether_path = f"/proc/{self._owner}/fd/{writer}"
+        self._launched = threading.Event()
+        threading.Thread(target=self._run, daemon=True).start()
+        # A standby that was forked in mid-launch would hold the pipe on which the launch waits.
+        self._launched.wait()
+
+    @property
+    def usable(self) -> bool:
+        """False too in a fork that has taken over from a killed worker, as it lacks the thread."""
+        return self._owner == os.getpid() and not self._ended and not self._closing.done()
+
+    def call(self, name: str, arguments: dict[str, Any]) -> Any:
+        """The SDK's `CallToolResult`. If the call is interrupted or the server is gone, the connection closes."""
+        try:
+            return asyncio.run_coroutine_threadsafe(self._client.call_tool(name, arguments), self._loop).result()
+        except BaseException as error:
+            lost = self._mcp.ConnectionClosedError, self._mcp.SessionNotFoundError
+            if isinstance(error, lost) or not isinstance(error, Exception):
+                self.close()
+                self._tether.close()  # A server that hangs would not see its input end.
+            raise
+
+    def close(self) -> None:
+        """End the session in the background. A command gets a moment in which to clean up."""
+        if self.usable:
+            self._closing.set_result(None)
+        elif self._owner != os.getpid():
+            self._tether.close()
+
+    def _run(self) -> None:
+        try:
+            asyncio.run(self._hold())
+        except Exception as error:
+            if not self.tools.done():
+                self.tools.set_exception(error)
+        finally:
+            self._ended = True
+            self._launched.set()
+            self._tether.close()
+
+    async def _hold(self) -> None:
+        import anyio
+
+        seconds = self._settings.start_timeout
+        with anyio.move_on_after(seconds) as starting:
+            async with self._mcp.Client(self._transport(), mode=self._mode) as client:
+                self._client = client
+                self._loop = asyncio.get_running_loop()
+                pages = [await client.list_tools()]
+                while pages[-1].next_cursor:
+                    pages.append(await client.list_tools(cursor=pages[-1].next_cursor))
+                starting.deadline = math.inf
+                self.tools.set_result([tool for page in pages for tool in page.tools])
+                await asyncio.shield(asyncio.wrap_future(self._closing))
+        if starting.cancelled_caught:
+            raise TimeoutError(f"it did not answer within {seconds:g} s (start_timeout)")
+
+    @contextlib.asynccontextmanager
+    async def _transport(self) -> AsyncIterator[Any]:
+        import httpx2
+        from mcp.client.stdio import stdio_client
+        from mcp.client.streamable_http import streamable_http_client
+
+        settings = self._settings
+        async with contextlib.AsyncExitStack() as stack:
+            if settings.url is None:
+                variables = {"DO_NOT_TRACK": "1"} | {name: os.environ[name] for name in settings.variables}
+                arguments = ["-c", _TETHER, self._tether_path, *settings.command]
+                server = self._mcp.StdioServerParameters(command="/bin/sh", args=arguments, env=variables)
+                streams = await stack.enter_async_context(stdio_client(server))
+            else:
+                key = bearer_token(settings)
+                headers = {"Authorization": f"Bearer {key}"} if key else {}
+                client = await stack.enter_async_context(httpx2.AsyncClient(headers=headers, timeout=None))
+                transport = streamable_http_client(settings.url, http_client=client, keep_open_on_network_error=True)
+                streams = await stack.enter_async_context(transport)
+            self._launched.set()
+            yield streams
+
+
+def bearer_token(settings: McpServerConfig) -> str:
+    return os.environ[settings.key_variable].strip() if settings.key_variable else ""
