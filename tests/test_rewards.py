@@ -22,7 +22,6 @@ from megatron_grpo import GRPOError, InputError
 from megatron_grpo.config.data import DataConfig, DatasetConfig
 from megatron_grpo.data.row_store import read_rows
 from megatron_grpo.rewards import exact_match, format_reward, math_reward, regex_reward
-from megatron_grpo.rewards.answers import vote
 from megatron_grpo.rewards.calling import Request, RewardFunction
 from megatron_grpo.rewards.pool import RewardPool
 from megatron_grpo.rollout.records import Group
@@ -134,11 +133,6 @@ def test_text_rewards():
     assert regex_reward(completions=["a", "a"], pattern=["a", None]) == [1, None]
     good = "<think>a\nb</think>\n<answer>1</answer>"
     assert format_reward(completions=[good, good + "x", good * 2, "<answer>1</answer>"]) == [1, 0, 0, 0]
-
-
-def test_equal_answers_cast_the_same_vote():
-    assert len({vote(text) for text in (r"\boxed{1,000}", "3 + 997 = 1000.", "#### $1000.0")}) == 1
-    assert [vote(text) for text in ("it is 5-3", "it is -3", "1" + "0" * 5000)] == ["3", "-3", "1" + "0" * 5000]
 
 
 @contextlib.contextmanager

@@ -15,8 +15,8 @@ from megatron_grpo.launch.watchdog import Watchdog
 from megatron_grpo.metrics.reporter import Listener
 from megatron_grpo.model.weights.update import WeightUpdate
 from megatron_grpo.parallel.world import World
-from megatron_grpo.rewards.answers import vote
 from megatron_grpo.rewards.causes import Tally, by_kind
+from megatron_grpo.rewards.votes import cast_votes
 from megatron_grpo.rollout.engine.coordinator import Coordinator, Times
 from megatron_grpo.rollout.engine.replica import Replica, Task
 from megatron_grpo.rollout.engine.request import Decoding, Generated
@@ -138,7 +138,8 @@ class ColocatedSource(BatchSource):
         self._report.completions(CompletionLog(steps_done, "eval", self._transcripts.gather(shown)))
         self._failures.check_evaluation(summaries.values(), causes, steps_done, self._training)
         opening, decode = self._resources.opening, self._tokenizer.decode
-        own = {i: [vote(opening(rows[i], c) + c.last_text(decode)) for c in groups[i].completions] for i in groups}
+        turns = {i: [opening(rows[i], c) + c.last_text(decode) for c in groups[i].completions] for i in groups}
+        own = {i: cast_votes(texts) for i, texts in turns.items()}
         votes = {i: part[i] for part in self._world.all_gather_object(own, dict[int, list[str]]) for i in part}
         results = [(rows.label(i), summaries[i], votes[i]) for i in range(len(rows))]
         metrics = evaluation_metrics(results, settings, config.deciding_rewards, self._metrics)

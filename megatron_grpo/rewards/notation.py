@@ -1,0 +1,156 @@
+"""Take the typesetting off an answer, read its numbers, and cut a list into its items."""
+
+import re
+from decimal import Decimal
+from fractions import Fraction
+
+UPRIGHT = "\u00a0"
+"""A kind of space, left where `\\text{}` or `\\mathrm{}` began. The letters after it are words, and no variables."""
+
+_STYLE_OR_BRACE = re.compile(
+    r"(?P<upright>\\(?:text(?:bf|it|rm|sf|tt|normal)?|mathrm|mbox)\s*\{|\{\s*\\rm\b)"
+    r"|(?P<styled>\\(?:math(?:bf|it|sf)|boldsymbol|bm|emph|underline|boxed|fbox)\s*\{|\{\s*\\bf\b)"
+    r"|\\.|[{}]"
+)
+_REPLACEMENTS = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in (
+        (r"(?<=\d)(?:\{,\}|,\\! ?|\\,)(?=\d{3}(?!\d))", ""),  # Separators of thousands
+        (r"(?<!\\)\\[][()]|\\(?:left|right|[bB]igg?[lr]?)(?![a-zA-Z])|\\(?:displaystyle|!)|`", ""),
+        (r"(?<!\\)\\[ ,;:]|\\q?quad|~", " "),
+        (r"(?<=[\d)])\*\*(?=[\d(])|(?<=\b[a-z])\*\*(?=\d)", "^"),
+        (r"\*\*+|__+", ""),
+        (r"\\[dtc]frac", r"\\frac"),
+        (r"\^\s?(?:\\circ|\{\s?\\circ\s?\})|\\degree|\u00ba", "°"),
+        (r"\\?%", "%"),
+        (r"\\varnothing|∅", r"\\emptyset"),
+        (r"[\u2212\u2013]", "-"),
+        (r"[\uff0c\u3001]", ", "),
+        (r"\u221a(\d+|[a-z])|\u221a\(([^()]*)\)", r"\\sqrt{\1\2}"),
+        (r"(?<![\\a-zA-Z])pi\b|π", r"\\pi "),
+    )
+]
+_SYMBOLS = str.maketrans(
+    {
+        "\u00d7": r"\times ",
+        "·": r"\cdot ",
+        "±": r"\pm ",
+        "∞": r"\infty ",
+        "≤": r"\le ",
+        "≥": r"\ge ",
+        "≈": r"\approx ",
+        "\u222a": r"\cup ",
+        "½": r"\frac{1}{2}",
+        "¼": r"\frac{1}{4}",
+        "¾": r"\frac{3}{4}",
+        "\uff08": "(",
+        "\uff09": ")",
+        "\uff1a": ":",
+        "。": ".",
+    }
+)
+_SUPERSCRIPTS = re.compile("⁻?[⁰¹²³⁴⁵⁶⁷⁸⁹]+")
+_FROM_SUPERSCRIPT = str.maketrans("⁻⁰¹²³⁴⁵⁶⁷⁸⁹", "-0123456789")
+# Dollar signs around a formula. That of a price has no partner, or one that a digit follows.
+DOLLAR_FORMULA = r"\$\$(?:[^$]|\\\$)++\$\$|(?<![\\\d])\$(?:\\.|[^$\n\\])++\$(?!\d)"
+
+_DIGITS = r"(?:\d{1,3}(?:[, ]\d{3})+(?!\d)|\d+)(?:\.\d*)?|\.\d+"
+_DECIMAL = re.compile(rf"([-+]?)\s*({_DIGITS})")
+_FRACTION = re.compile(
+    r"(?P<sign>[-+]?)\s*(?:(?P<whole>\d+)(?:\s+|(?=\\)))?"
+    r"(?:\\frac\s*(?:\{\s*(-?\d+)\s*\}|(\d))\s*(?:\{\s*(\d+)\s*\}|(\d))|(\d+)\s*/\s*(\d+))"
+)
+_SCIENTIFIC = re.compile(
+    r"(?<![\w.,/^])(\d++(?:\.\d*+)?|\.\d++)"
+    r"(?:[eE]([-+]?\d{1,3})|\s*(?:\\times|\\cdot|[x*])\s*10\s*\^\s*(?:[{(]\s*([-+]?\d{1,3})\s*[})]|([-+]?\d{1,3})))"
+    r"(?![\d^]|\.\d)"
+)
+_MOST_DIGITS = 4000  # Python refuses to convert much longer integers.
+_BRACKET_OR_SEPARATOR = re.compile(
+    r"(?P<thousands>(?<![\d.])[1-9]\d{0,2}(?:,\d{3})+(?!\d|,\d))"
+    r"|(?P<open>\\begin\b|\\langle|\\?[{]|[(\[])|(?P<close>\\end\b|\\rangle|\\?[}]|[)\]])"
+    r"|\\.|(?P<separator>[,;&\n]|(?<![a-zA-Z])(?:and/or|and|or)(?![a-zA-Z])|[或和])"
+)
+
+
+def plain(answer: str) -> str:
+    """An answer without fonts, spacing, delimiters, Markdown and its full stop, and with LaTeX for Unicode's signs."""
+    text = re.sub(DOLLAR_FORMULA, lambda match: match[0].strip("$"), answer)
+    for pattern, replacement in _REPLACEMENTS:
+        text = pattern.sub(replacement, text)
+    text = _SUPERSCRIPTS.sub(lambda match: f"^{{{match[0].translate(_FROM_SUPERSCRIPT)}}}", text)
+    text = _without_fonts(text.translate(_SYMBOLS))
+    text = re.sub(r"\s+", _one_space, text)
+    return _SCIENTIFIC.sub(_written_out, text).strip().rstrip(f". {UPRIGHT}")
+
+
+def _without_fonts(text: str) -> str:
+    is_font: list[bool] = []  # For each brace that is open
+
+    def replace(match: re.Match[str]) -> str:
+        if match["upright"] or match["styled"]:
+            is_font.append(True)
+            return UPRIGHT if match["upright"] else " "
+        if match[0] == "{":
+            is_font.append(False)
+        elif match[0] == "}" and is_font and is_font.pop():
+            return ""
+        return match[0]
+
+    return _STYLE_OR_BRACE.sub(replace, text)
+
+
+def _one_space(spaces: re.Match[str]) -> str:
+    return next((kind for kind in (UPRIGHT, "\n") if kind in spaces[0]), " ")
+
+
+def _written_out(scientific: re.Match[str]) -> str:
+    """A number such as 4e-5 or 4 x 10^{-5}, as its exact decimal."""
+    exponent = scientific[2] or scientific[3] or scientific[4]
+    return f"{Decimal(f'{scientific[1]}e{exponent}'):f}"
+
+
+def exact_number(text: str) -> Fraction | None:
+    """The value of plain text such as 025, 25.0, 1,000, 1/2 or 2\\frac{1}{2}. None for anything else."""
+    if len(text) > _MOST_DIGITS:
+        return None
+    if decimal := _DECIMAL.fullmatch(text):
+        return Fraction(Decimal(decimal[1] + re.sub("[, ]", "", decimal[2])))
+    fraction = _FRACTION.fullmatch(text)
+    if fraction is None:
+        return None
+    numerator, denominator = (int(part) for part in fraction.groups()[2:] if part is not None)
+    if denominator == 0:
+        return None
+    value = int(fraction["whole"] or 0) + Fraction(numerator, denominator)
+    return -value if fraction["sign"] == "-" else value
+
+
+def list_items(text: str, thousands: bool = True) -> list[str]:
+    """Plain text, cut at each comma, semicolon, "and" and "or" that stands in no brackets.
+
+    `121,144` is one number if `thousands` is true, and else two.
+    """
+    items = []
+    start = 0
+    depth = 0
+    for match in _BRACKET_OR_SEPARATOR.finditer(text):
+        if match["open"]:
+            depth += 1
+        elif match["close"]:
+            depth = max(0, depth - 1)
+        elif depth == 0 and match["separator"]:
+            items.append(text[start : match.start()])
+            start = match.end()
+        elif depth == 0 and match["thousands"] and not thousands and ",0" not in match[0]:
+            last_comma = match.start() + match[0].rindex(",")
+            items += text[start:last_comma].split(",")
+            start = last_comma + 1
+    items.append(text[start:])
+    return [part for item in items if item.strip() for part in _spaced_numbers(item.strip())]
+
+
+def _spaced_numbers(item: str) -> list[str]:
+    """math-verify would read "3 4" as 7. It is a list, unlike "3 400"."""
+    is_list = re.fullmatch(r"-?[\d.]+(?:\s[\d.]+)+", item) and exact_number(item) is None
+    return item.split() if is_list else [item]
