@@ -135,7 +135,7 @@ def run_with_everything(package, tiny, judge, folder, groups=None):
     module, recorder = importlib.import_module(package), Recorder()
     rows = [{"prompt": [{"role": "user", "content": f"{20 + i} 7"}], "number": i} for i in range(7)]
     fields = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 3, "num_generations": 4}
-    fields |= {"sync_ref_model": True, "ref_model_sync_steps": 4}
+    fields |= {"sync_ref_model": True, "ref_model_sync_steps": 4, "chat_template_kwargs": {"opener": "55 66"}}
     fields |= {"num_iterations": 2, "num_train_epochs": 1.5, "max_completion_length": 12, "temperature": 0.8}
     fields |= {"learning_rate": 1e-3, "warmup_steps": 0.2, "adam_epsilon": 1e-6, "beta": 0.1, "weight_decay": 0.1}
     fields |= {"logging_steps": 2, "logging_first_step": True, "eval_strategy": "epoch", "eval_on_start": True}
@@ -146,8 +146,11 @@ def run_with_everything(package, tiny, judge, folder, groups=None):
     model, table = transformers.AutoModelForCausalLM.from_pretrained(tiny), datasets.Dataset.from_list(rows)
     tokenizer = transformers.AutoTokenizer.from_pretrained(tiny, padding_side="left")
     tokenizer.chat_template = "99 " + tokenizer.chat_template
+    judges_tokenizer = transformers.AutoTokenizer.from_pretrained(judge)
+    judges_tokenizer.chat_template = "{{ opener }} " + judges_tokenizer.chat_template
+    tokenizers = [None, None, judges_tokenizer]
     trainer = module.GRPOTrainer(
-        model, [length, progress, judge], args, table, table.select([0, 2]), tokenizer, None, [recorder]
+        model, [length, progress, judge], args, table, table.select([0, 2]), tokenizer, tokenizers, [recorder]
     )
     if groups:
         real_trl.replay(trainer, groups)
@@ -168,6 +171,7 @@ def test_schedules_logs_callbacks_reward_models_and_the_trained_object_are_trls(
     assert ours[1] == pytest.approx(theirs[1], abs=1e-3)
     for saves in (False, True):  # A checkpoint is written in the background, so its hook comes later.
         assert [c for c in ours[2] if (c[0] == "save") == saves] == [c for c in theirs[2] if (c[0] == "save") == saves]
+    assert "sampling/importance_sampling_ratio/mean" in ours[0][1]
     assert ours[3] == theirs[3] == (6, ["checkpoint-4", "checkpoint-6"])
 
 
@@ -266,6 +270,7 @@ def counted(environments, start, **kwargs):
     return [each.count - first for each, first in zip(environments, start)]
 
 def told(completions, start, **kwargs):
+    assert not any("<tool_call>" in m["content"] for messages in completions for m in messages if "tool_calls" in m)
     results = [[int(m["content"]) for m in messages if m["role"] == "tool"] for messages in completions]
     return [found[-1] - first if found else 0 for found, first in zip(results, start)]
 # %%

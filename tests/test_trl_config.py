@@ -1,5 +1,7 @@
 """`megatron_grpo.trl` before anything runs: TRL's fields and defaults, what they become, and what is refused."""
 
+import asyncio
+import dataclasses
 import inspect
 import re
 
@@ -14,9 +16,12 @@ from megatron_grpo import InputError
 from megatron_grpo.config import load_config
 from megatron_grpo.trl import GRPOConfig, GRPOTrainer
 from megatron_grpo.trl.fields import IGNORED, REFUSED
+from megatron_grpo.trl.folders import new_folder, stop_message
 from megatron_grpo.trl.models import lora_settings
 from megatron_grpo.trl.prompts import training_rows
-from megatron_grpo.trl.settings import schedule, translate
+from megatron_grpo.trl.rewards import Rewards
+from megatron_grpo.trl.saving import copy_trained
+from megatron_grpo.trl.settings import Schedule, schedule, translate
 
 ROWS = [{"prompt": str(20 + i)} for i in range(12)]
 BATCHES = [
@@ -107,6 +112,104 @@ def test_a_command_line_is_read_by_transformers_parser():
     assert (args.beta, args.bf16, args.report_to, args.generation_batch_size) == (0.1, False, [], 16)
 
 
+def translated(args, tiny):
+    made = translate(args, transformers.AutoConfig.from_pretrained(tiny))
+    return load_config(made | {"model": {"path": str(tiny)}})
+
+
+@pytest.mark.parametrize(
+    ("words", "corrects", "mode"),
+    [
+        ("", True, "token_truncate"),
+        ("--loss_type vespo", True, "token_truncate"),
+        ("--use_vllm true", True, "sequence_mask"),
+        ("--vllm_importance_sampling_mode sequence_mask", True, "sequence_mask"),
+        ("--vllm_importance_sampling_correction false", False, "token_truncate"),
+    ],
+)
+def test_the_engine_is_corrected_for_whatever_use_vllm_says(words, corrects, mode, tiny):
+    (args,) = transformers.HfArgumentParser(GRPOConfig).parse_args_into_dataclasses(words.split())
+    loss = translated(args, tiny).loss
+    assert (loss.vllm_importance_sampling_correction, loss.vllm_importance_sampling_mode) == (corrects, mode)
+
+
+def test_cispos_cap_and_the_engines_limits_reach_the_settings(tiny):
+    assert translated(GRPOConfig(loss_type="cispo"), tiny).loss.epsilon_high == 5
+    assert translated(GRPOConfig(loss_type="cispo", epsilon_high=2), tiny).loss.epsilon_high == 2
+    config = translated(GRPOConfig(vllm_gpu_memory_utilization=0.6, vllm_max_model_length=600), tiny)
+    assert (config.rollout.vllm_gpu_memory_utilization, config.data.max_prompt_length) == (0.6, 600 - 512)
+
+
+def test_the_arguments_show_no_key():
+    @dataclasses.dataclass
+    class Mine(GRPOConfig):
+        own: int = 1
+
+    server = {"url": "http://127.0.0.1:1/mcp?k=opensesame", "headers": {"X-Team": "opensesame"}}
+    fields = {"hub_token": "opensesame", "vllm_server_base_url": "http://opensesame@127.0.0.1"}
+    for kind in (GRPOConfig, Mine):
+        args = kind(**fields, settings={"environment": {"mcp_servers": [server]}}, beta=0.125)
+        for shown in (repr(args), str(args.to_dict()), args.to_json_string()):
+            assert "opensesame" not in shown and "0.125" in shown
+    with pytest.raises(InputError, match="settings should be a dict") as refusal:
+        GRPOConfig(settings="{'key': 'opensesame'}")
+    assert "opensesame" not in str(refusal.value)
+
+
+def test_saving_a_model_loses_no_file_and_keeps_no_second_copy_of_a_runs(tmp_path):
+    def write(folder, **files):
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, text in files.items():
+            (folder / name).write_text(text)
+
+    def texts(folder):
+        return {file.name: file.read_text() for file in folder.iterdir() if file.is_file()}
+
+    own = {"config.json": "mine", "tokenizer.json": "my words", "model-1-of-2.safetensors": "my weights"}
+    write(tmp_path, **own, notes="my notes")
+    for number in "12":
+        trained = {"config.json": f"config {number}", "tokenizer.json": "words", "model.safetensors": number}
+        write(new_folder(tmp_path, "run") / "hf", **trained)
+    with pytest.warns(UserWarning, match="config.json, model-1-of-2.safetensors, tokenizer.json"):
+        copy_trained(tmp_path / "run-1", tmp_path, "")
+    copy_trained(tmp_path / "run-2", tmp_path, "")
+    assert texts(tmp_path) == trained | {"notes": "my notes"}
+    assert sorted(texts(tmp_path / "superseded").values()) == sorted(own.values())
+
+
+def test_a_stopped_run_claims_no_checkpoint_that_it_lacks(tmp_path):
+    assert "has no checkpoint" in stop_message(tmp_path, 2)
+
+
+def test_a_reward_never_gets_none_for_what_trl_would_give_it():
+    class Lamp:
+        def reset(self, **_): ...
+
+    class Counting:
+        async def __call__(self, environments, number):
+            return number
+
+    def peeking(**arguments):
+        return [1.0 for _ in arguments.get("environments") or ()]
+
+    def reading(environments, completions=None, **_):
+        return [float(bool(completions))]
+
+    def reward_of(function):
+        environment = Rewards(function, None, (), Lamp).environment["factory"]()
+        environment.reset(prompt="p", number=3)
+        return environment.get_reward()
+
+    schedule = Schedule(1, 1, 1)
+    assert asyncio.run(reward_of(Counting())) == 3
+    with pytest.raises(InputError, match="move what needs completions"):
+        reward_of(reading)
+    with pytest.raises(InputError, match="peeking uses environments"):
+        Rewards(peeking, None, (), Lamp).functions(schedule)[0](completions=["a"])
+    (optional,) = Rewards(lambda completions, environments=None: [2.0], None, (), None).functions(schedule)
+    assert optional(completions=["a"]) == [2]
+
+
 def test_a_stream_is_read_as_far_as_the_run_needs():
     stream = datasets.Dataset.from_list(ROWS).to_iterable_dataset().repeat(None)
     args = GRPOConfig(max_steps=14, num_iterations=2, num_generations=4, shuffle_dataset=False)
@@ -153,6 +256,7 @@ class InsideAnUpdate(transformers.TrainerCallback):
         ({}, {"train_dataset": datasets.DatasetDict(train=datasets.Dataset.from_list(ROWS))}, "has the splits train"),
         ({}, {"train_dataset": datasets.Dataset.from_list(ROWS).to_iterable_dataset()}, "max_steps must be set"),
         ({}, {"train_dataset": [{"text": "a"}]}, "needs a column `prompt`, and has text"),
+        ({}, {"train_dataset": [{"prompt": "a", "image": "cat.png"}]}, "has a column `image`, which TRL would show"),
         ({}, {"peft_config": peft.LoraConfig(use_dora=True)}, "use_dora=True"),
         ({}, {"peft_config": peft.LoraConfig(lora_dropout=0.1)}, "lora_dropout=0.1.*disable_dropout=True"),
         ({}, {"peft_config": peft.IA3Config()}, "only a LoraConfig"),

@@ -47,6 +47,8 @@ class ScoringConfig(Section):
     """Stop when a larger share of completions could not be scored because a function failed."""
     pass_threshold: Number = 1.0
     """A completion is right when its reward is at least this: for pass rates, in the filter and in evaluation."""
+    parse_messages: bool = False
+    """As TRL does with tools or a `response_template`, give rewards reasoning and tool calls apart from `content`."""
 
 
 class WorkerSettings(NamedTuple):

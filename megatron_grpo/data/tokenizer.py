@@ -4,7 +4,7 @@ import abc
 import copy
 import re
 import unicodedata
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,9 @@ class Tokenizer(abc.ABC):
     unknown_id: int | None
     special_ids: frozenset[int] = frozenset()
     """Tokens that are no text, such as those that close a turn."""
+
+    parse_response: Callable[[Sequence[int], str], Message] | None = None
+    """From a turn's ids and the rendered prompt to its message, if the tokenizer has a `response_template`."""
 
     def __init__(self, template_variables: dict[str, Any]) -> None:
         self._variables, self.template = template_variables, ChatTemplate(self._apply_template)
@@ -139,6 +142,7 @@ class _HuggingFace(Tokenizer):
             raise FileNotFoundError("it has no tokenizer files")
         kind = TokenizersBackend if is_mislabelled(folder) else AutoTokenizer
         self._tokenizer = tokenizer = kind.from_pretrained(folder, trust_remote_code=trusted)
+        self.parse_response = self._parse_response if tokenizer.response_template else None
         self._size = max(tokenizer.get_vocab().values()) + 1
         self.end_id, self.unknown_id = tokenizer.eos_token_id, tokenizer.unk_token_id
         special = {i: token.content for i, token in tokenizer.added_tokens_decoder.items() if token.special}
@@ -166,6 +170,14 @@ class _HuggingFace(Tokenizer):
         reasoning = f"<think>\n{thought}\n</think>\n\n" if (thought := message.get("reasoning_content")) else ""
         calls = [with_types(read_call(call.get("function")), tools) for call in message.get("tool_calls") or []]
         return Reply(reasoning + text_of(message), calls)
+
+    def _parse_response(self, ids: Sequence[int], prefix: str) -> Message:
+        message: Message = self._tokenizer.parse_response(
+            self._decode_all([i for i in ids if i < self._size]), prefix=prefix
+        )
+        if isinstance(message.get("content"), str):
+            message["content"] = message["content"].removesuffix(self._tokenizer.eos_token or "")
+        return message
 
     def _encode_text(self, text: str) -> list[int]:
         encoded = self._tokenizer(text, return_special_tokens_mask=True)

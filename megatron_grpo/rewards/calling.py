@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import inspect
 import itertools
 import json
@@ -49,6 +50,8 @@ class Request:
     environment_rewards: list[float | None] = field(default_factory=list)
     openings: list[str] = field(default_factory=list)
     """For each of `texts`, the part of its turn that stood in the prompt."""
+    parsed: list[list[dict[str, Any]]] = field(default_factory=list)
+    """With `scoring.parse_messages`, each completion's messages where TRL would parse them."""
 
     def only(self, indices: list[int]) -> "Request":
         lists = {name: value for name, value in vars(self).items() if isinstance(value, list) and value}
@@ -74,12 +77,15 @@ class RewardFunction:
             require(fixed.get("sandbox", BUBBLEWRAP))
         self._name, self._function, self._fixed = name, function, fixed
         self._signature = inspect.signature(function)
+        self._is_built_in = _is_built_in(function)
         self._takes_any = any(each.kind is each.VAR_KEYWORD for each in self._signature.parameters.values())
 
     def __call__(self, request: Request, runner: asyncio.Runner) -> list[Score]:
         """Raises `InputError` for a misuse that would repeat on every call. Other errors are the function's own."""
         logged: dict[str, list[float]] = defaultdict(list)
         columns: dict[str, list[Any]] = defaultdict(list)
+        if self._is_built_in:  # It judges the turn as it was written, tags and all.
+            request = replace(request, parsed=[])
         if "solution_str" in self._signature.parameters:
             results = _awaited(list(map(self._call, _verl_arguments(request))), runner)
         elif "solution_strs" in self._signature.parameters:
@@ -136,6 +142,13 @@ class RewardFunction:
         return InputError(f"the reward function {self._name} {problem}")
 
 
+def _is_built_in(function: Any) -> bool:
+    function = inspect.unwrap(function)
+    while isinstance(function, functools.partial):
+        function = function.func
+    return str(getattr(function, "__module__", "")).startswith(("megatron_grpo.rewards", "megatron_grpo.integrations"))
+
+
 def _scalar(value: Any) -> Any:
     """A NumPy scalar, or an array or tensor of one element, as Python's value. Anything else stays as it is."""
     if hasattr(value, "item") and hasattr(value, "shape") and math.prod(value.shape) == 1:
@@ -179,7 +192,7 @@ def trl_completions(request: Request) -> list[Any]:
     """Each completion as text after a text prompt, and else as messages."""
     chat = not isinstance(request.row["prompt"], str)
     single = [[{"role": "assistant", "content": text}] if chat else text for text in request.texts]
-    return request.conversations or single
+    return request.parsed or request.conversations or single
 
 
 def _trl_arguments(request: Request, logged: dict[str, list[float]], columns: dict[str, list[Any]]) -> dict[str, Any]:
@@ -190,7 +203,7 @@ def _trl_arguments(request: Request, logged: dict[str, list[float]], columns: di
         "completions": trl_completions(request),
         "completion_ids": request.token_ids,
         **({"environment_rewards": request.environment_rewards} if request.conversations else {}),
-        **({"completion_prefixes": request.openings} if any(request.openings) else {}),
+        **({"completion_prefixes": request.openings} if any(request.openings) and not request.parsed else {}),
         "trainer_state": SimpleNamespace(global_step=request.steps_done, max_steps=request.max_steps),
         "log_metric": lambda name, value: logged[f"rewards/logged/{name}"].append(float(value)),
         "log_extra": lambda column, values: columns[str(column)].extend(values if np.iterable(values) else [values]),

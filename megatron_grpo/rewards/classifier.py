@@ -3,6 +3,7 @@
 import contextlib
 import threading
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
@@ -15,7 +16,8 @@ _BATCH_TOKENS = 16384
 
 
 class RewardTokenizer:
-    def __init__(self, folder: Path, trusted: bool) -> None:
+    def __init__(self, folder: Path, trusted: bool, template_variables: dict[str, Any]) -> None:
+        self._variables = template_variables
         self._tokenizer = tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted)
         self.pad_id: int | None = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
 
@@ -23,7 +25,9 @@ class RewardTokenizer:
         """Each whole conversation. As in TRL, the text gets no special token beyond its template's."""
         prompt, tokenizer = request.row["prompt"], self._tokenizer
         wholes = [prompt + completion for completion in trl_completions(request)]
-        texts = wholes if isinstance(prompt, str) else tokenizer.apply_chat_template(wholes, tokenize=False)
+        texts = wholes
+        if not isinstance(prompt, str):
+            texts = tokenizer.apply_chat_template(wholes, tokenize=False, **self._variables)
         rows: list[list[int]] = tokenizer(texts, add_special_tokens=False)["input_ids"]
         if not all(rows):
             raise ValueError("its tokenizer gives no tokens for the text")
@@ -37,9 +41,11 @@ class RewardTokenizer:
 class RewardModel:
     """It runs through transformers, in the rank of an engine replica that scores, and stays on that device."""
 
-    def __init__(self, folder: Path, device: torch.device, dtype: str, trusted: bool) -> None:
+    def __init__(
+        self, folder: Path, device: torch.device, dtype: str, trusted: bool, template_variables: dict[str, Any]
+    ) -> None:
         transformers.logging.disable_progress_bar()
-        self._tokenizer, self._lock = RewardTokenizer(folder, trusted), threading.Lock()
+        self._tokenizer, self._lock = RewardTokenizer(folder, trusted, template_variables), threading.Lock()
         options = {"dtype": getattr(torch, dtype), "trust_remote_code": False, "output_loading_info": True}
         with torch_kernels_only() if device.type == "cpu" else contextlib.nullcontext():
             model, loaded = transformers.AutoModelForSequenceClassification.from_pretrained(folder, **options)

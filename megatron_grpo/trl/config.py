@@ -10,6 +10,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from megatron_grpo.config import load_config
+from megatron_grpo.config.redaction import redacted
 from megatron_grpo.errors import InputError
 from megatron_grpo.launch.placement import external_placement
 from megatron_grpo.trl.fields import REFUSED, OtherFields
@@ -28,7 +29,7 @@ _COUNTS = ("per_device_train_batch_size", "gradient_accumulation_steps", "num_ge
 
 
 class Unset:
-    """Marks a default of TRL's, which `parallel.auto` may replace. The same number from a script is kept."""
+    """Marks a default of TRL's, which a better one may replace. The same value from a script is kept."""
 
 
 class _UnsetInteger(Unset, int):
@@ -39,7 +40,12 @@ class _UnsetNumber(Unset, float):
     pass
 
 
-@dataclass
+class _UnsetText(Unset, str):
+    def __str__(self) -> str:
+        return self  # argparse passes a default through `str`, which would drop the mark.
+
+
+@dataclass(repr=False)
 class GRPOConfig(OtherFields):
     """TRL's arguments, with the same meanings and defaults. One that cannot be honoured raises `InputError`.
 
@@ -50,7 +56,7 @@ class GRPOConfig(OtherFields):
     _: KW_ONLY
     parallel: dict | str | None = None
     """The layout: the section `parallel` of the settings. Its data ranks are TRL's devices."""
-    settings: dict | str | None = None
+    settings: dict | str | None = dataclasses.field(default=None, repr=False)
     """Any other settings, by section. They take the place of those that the fields give."""
 
     seed: int = 42
@@ -116,7 +122,7 @@ class GRPOConfig(OtherFields):
     entropy_coef_delta: float = 0.005
     entropy_target: float = 0.2
     vllm_importance_sampling_correction: bool = True
-    vllm_importance_sampling_mode: str = "sequence_mask"
+    vllm_importance_sampling_mode: str = _UnsetText("sequence_mask")
     vllm_importance_sampling_clip_min: float | None = None
     vllm_importance_sampling_clip_max: float | None = 3.0
     vllm_importance_sampling_cap: float | None = None
@@ -201,11 +207,24 @@ class GRPOConfig(OtherFields):
         with contextlib.suppress(ValueError):
             value = json.loads(value) if isinstance(value, str) else value
         if not isinstance(value, Mapping):
-            raise InputError(f"{name} is {value!r}, and should be a dict")
+            # The value is not quoted, as it may hold a key.
+            raise InputError(f"{name} should be a dict or JSON text of one, and this {type(value).__name__} is neither")
         return {key: item for key, item in value.items() if item is not None}
 
     def to_dict(self) -> dict[str, Any]:
-        return dataclasses.asdict(self) | {"hub_token": None}
+        """The fields without tokens and keys, since loggers' callbacks store them."""
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        if isinstance(self.settings, str):
+            fields["settings"] = self.section("settings")
+        public: dict[str, Any] = redacted(fields)
+        return public | {"hub_token": None}
+
+    def to_json_string(self) -> str:
+        return json.dumps(self.to_dict(), indent=2, default=str)
+
+    def __repr__(self) -> str:
+        fields = ", ".join(f"{name}={value!r}" for name, value in self.to_dict().items())
+        return f"{type(self).__name__}({fields})"
 
     def _has_auto_layout(self) -> bool:
         return load_config({"model": {"path": "."}, "parallel": self.section("parallel")}).parallel.auto
@@ -241,7 +260,7 @@ class GRPOConfig(OtherFields):
         for reason, defaults in REFUSED.items():
             for name, default in defaults.items():
                 if (value := getattr(self, name)) != default and (value or default):
-                    yield f"{name}={value!r} is not supported: {reason}"
+                    yield f"{name}={redacted(value, name)!r} is not supported: {reason}"
         for name, choices in _CHOICES.items():
             if (value := getattr(self, name)) not in choices:
                 yield f"{name}={value!r} is not supported: choose from {', '.join(choices)}"

@@ -61,7 +61,9 @@ def _field(name: str, default: Any) -> tuple[str, Any, Any]:
     """With a type, so that transformers' argument parser can read it."""
     if isinstance(default, list):
         return name, list[str], dataclasses.field(default_factory=functools.partial(copy.copy, default))
-    return name, str | None if default is None else type(default), default
+    # A script's own subclass gets a generated `repr`, which must show no key either.
+    field = dataclasses.field(default=default, repr=name not in ("hub_token", "vllm_server_base_url"))
+    return name, str | None if default is None else type(default), field
 
 
 _DEFAULTS = [item for group in (IGNORED, *REFUSED.values()) for item in group.items()]

@@ -16,17 +16,25 @@ from megatron_grpo.errors import InputError
 from megatron_grpo.launch.lock import folder_lock
 
 
-def new_run(output: Path) -> Path:
-    for number in itertools.count(max(_runs(output), default=0) + 1):
-        with contextlib.suppress(FileExistsError):  # Another job has just taken that number.
-            (run := output / f"run-{number}").mkdir(parents=True)
-            break
-    return run
+def new_folder(output: Path, kind: str) -> Path:
+    """Make the next `run-N` or `eval-N`."""
+    for number in itertools.count(max(_numbered(output, kind), default=0) + 1):
+        folder = output / f"{kind}-{number}"
+        try:
+            folder.mkdir(parents=True)
+        except FileExistsError:  # Another job has just taken that number.
+            if os.path.lexists(folder):
+                continue
+            raise InputError(f"output_dir {output} is no folder") from None
+        except OSError as error:
+            raise InputError(f"cannot write to output_dir {output}: {error.strerror}") from None
+        break
+    return folder
 
 
 def resumed_run(output: Path, checkpoint: str | os.PathLike[str] | bool) -> tuple[Path, int]:
     """The run that goes on, and after which rollout step: that of this checkpoint, or for True the newest."""
-    runs = [run for _, run in sorted(_runs(output).items(), reverse=True)]
+    runs = [run for _, run in sorted(_numbered(output, "run").items(), reverse=True)]
     saved = {checkpoint_of(run, step): (run, step) for run in runs for step in saved_steps(run / "checkpoints")}
     if isinstance(checkpoint, bool):
         found = next(iter(saved.values()), None)
@@ -38,6 +46,15 @@ def resumed_run(output: Path, checkpoint: str | os.PathLike[str] | bool) -> tupl
     with folder_lock(found[0], holds=True):
         write_whole(found[0] / "checkpoints" / TRACKER, str(found[1]).encode())
     return found
+
+
+def stop_message(run: Path, updates_per_step: int) -> str:
+    """What a run that stopped early has left."""
+    steps = saved_steps(run / "checkpoints")
+    if not steps:
+        return "the run stopped early, and has no checkpoint: train() starts it again"
+    last = max(steps) * updates_per_step
+    return f"the run stopped early, and has saved step {last}: train(resume_from_checkpoint=True) goes on from there"
 
 
 def checkpoint_of(run: Path, step: int) -> Path:
@@ -59,5 +76,6 @@ def link_checkpoints(run: Path, updates_per_step: int, coming: int | None = None
             link.symlink_to(target.relative_to(run.parent))
 
 
-def _runs(output: Path) -> dict[int, Path]:
-    return {int(path.name[4:]): path for path in output.glob("run-*") if re.fullmatch(r"run-\d+", path.name)}
+def _numbered(output: Path, kind: str) -> dict[int, Path]:
+    folders = (path for path in output.glob(f"{kind}-*") if re.fullmatch(rf"{kind}-\d+", path.name))
+    return {int(path.name.removeprefix(f"{kind}-")): path for path in folders}

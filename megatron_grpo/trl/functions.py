@@ -5,7 +5,7 @@ import inspect
 import math
 from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NoReturn
 
 from megatron_grpo.errors import InputError
 from megatron_grpo.trl.settings import Schedule
@@ -21,30 +21,56 @@ def function_name(function: Any) -> str:
     return getattr(function, "__name__", type(function).__name__).strip("<>")
 
 
-def reward_function(function: Function, name: str, schedule: Schedule, first: int) -> Function:
+class _Elsewhere:
+    """Stands for an argument that TRL gives, but that lives in another process. A silent None would change rewards."""
+
+    def __init__(self, message: str) -> None:
+        self._message = message
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise InputError(self._message)
+
+    __iter__ = __len__ = __getitem__ = __call__ = _refuse
+
+
+def reward_function(function: Function, name: str, schedule: Schedule, first: int, has_factory: bool) -> Function:
     """`function` under that name, with a `trainer_state` that counts updates, from `first` at the job's step 0."""
     per_generation, per_epoch, total = schedule
+    absent = {}
+    if has_factory and _takes_any(function):
+        absent["environments"] = _Elsewhere(f"the reward {name} uses environments: name it among its parameters")
 
     def reward(**arguments: Any) -> Any:
         if state := arguments.get("trainer_state"):
             step = first + state.global_step * per_generation
             arguments["trainer_state"] = SimpleNamespace(global_step=step, max_steps=total, epoch=step / per_epoch)
-        return function(**arguments)
+        return function(**absent | arguments)
 
-    vars(reward)["__wrapped__"], reward.__name__ = function, name  # Arguments are offered by its signature.
+    vars(reward)["__wrapped__"] = function  # Arguments are offered by its signature.
+    reward.__name__ = name
     return reward
 
 
-def reads_environments(function: Any) -> bool:
+def reads_environments(function: Any, has_factory: bool) -> bool:
     """Whether this is a reward function that takes the rollouts' environment objects."""
-    if not callable(function) or "environments" not in (parameters := inspect.signature(function).parameters):
+    parameters = inspect.signature(function).parameters if callable(function) else {}
+    if "environments" not in parameters:
         return False
-    for name in (name for name in _OF_A_ROLLOUT if name in parameters and parameters[name].default is _REQUIRED):
-        apart = (
-            f"the reward {function_name(function)} takes environments, so it runs beside one, with the row's columns"
-        )
-        raise InputError(f"{apart}: move what needs {name} to another reward function")
+    if not has_factory and parameters["environments"].default is not _REQUIRED:
+        return False
+    for name in _OF_A_ROLLOUT:
+        if name in parameters and parameters[name].default is _REQUIRED:
+            raise InputError(_runs_apart(function, name))
     return True
+
+
+def _runs_apart(reward: Function, argument: str) -> str:
+    apart = f"the reward {function_name(reward)} takes environments, so it runs beside one, with the row's columns"
+    return f"{apart}: move what needs {argument} to another reward function"
+
+
+def _takes_any(function: Function) -> bool:
+    return any(each.kind is each.VAR_KEYWORD for each in inspect.signature(function).parameters.values())
 
 
 def adapted_factory(factory: Function, reward: Function | None) -> Function:
@@ -71,12 +97,15 @@ def _scored_by(reward: Function, instance: Any) -> dict[str, Function]:
         return instance.reset(**row)
 
     def score() -> Any:
-        return reward(**batch | {"environments": [instance]})
+        absent = {name: _Elsewhere(_runs_apart(reward, name)) for name in _OF_A_ROLLOUT}
+        arguments = absent | batch | {"environments": [instance]}
+        named = inspect.signature(reward).parameters
+        return reward(**{name: value for name, value in arguments.items() if name in named or _takes_any(reward)})
 
     async def get_reward() -> float | None:
         return _single(await score())
 
-    is_async = inspect.iscoroutinefunction(reward)
+    is_async = inspect.iscoroutinefunction(reward) or inspect.iscoroutinefunction(type(reward).__call__)
     return {"reset": reset, "get_reward": get_reward if is_async else lambda: _single(score())}
 
 

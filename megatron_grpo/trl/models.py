@@ -2,17 +2,14 @@
 
 import dataclasses
 import json
-import shutil
 from pathlib import Path
 from typing import Any
 
 import transformers
 
 from megatron_grpo.checkpoint.disk import partial_name, replace_folder, staging_folder
-from megatron_grpo.config.locate import CONFIG_FILES, TOKENIZER_FILES, model_folder, read_json
-from megatron_grpo.config.superseded import set_aside
+from megatron_grpo.config.locate import CONFIG_FILES, model_folder, read_json
 from megatron_grpo.errors import InputError
-from megatron_grpo.model.families.adapters import ADAPTER_CONFIG
 
 _LORA = ("r", "lora_alpha", "target_modules", "target_parameters", "use_rslora")
 _LORA_LABELS = ("task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision", "inference_mode")
@@ -115,21 +112,3 @@ def load_trained(model: Any, run: Path) -> Any:
         return peft.PeftModel.from_pretrained(model, run / "adapter", is_trainable=True)
     peft.set_peft_model_state_dict(model, peft.load_peft_weights(str(run / "adapter")), model.active_adapter)
     return model
-
-
-def copy_trained(run: Path, target: Path, base_name: str) -> None:
-    """Copy what TRL's `save_model` writes: the model, or with LoRA the adapter, and the tokenizer."""
-    source = run / "adapter" if (run / "adapter").exists() else run / "hf"
-    files = {file.relative_to(run / "hf"): file for glob in TOKENIZER_FILES for file in (run / "hf").glob(glob)}
-    files |= {file.relative_to(source): file for file in source.rglob("*") if file.is_file()}
-    for name, file in files.items():
-        (target / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(file, partial_name(target / name)).replace(target / name)
-    if source.name == "adapter":
-        fields = read_json(target / ADAPTER_CONFIG) | {"base_model_name_or_path": base_name or None}
-        (target / ADAPTER_CONFIG).write_text(json.dumps(fields, indent=2))
-        return
-    # transformers would load an earlier save's shards, or its adapter, with this model or in its place.
-    for glob in ("model.safetensors*", "model-*-of-*.safetensors", ADAPTER_CONFIG, "adapter_model.safetensors"):
-        for stale in (file for file in target.glob(glob) if file.relative_to(target) not in files):
-            set_aside(stale)

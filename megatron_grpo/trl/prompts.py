@@ -30,6 +30,10 @@ def rows(argument: str, given: Any, has_environment: bool) -> Any:
     if not isinstance(given, datasets.Dataset | list) or not len(given):
         found = f"has the splits {', '.join(given)}" if isinstance(given, dict) else f"is {given!r:.60}"
         raise InputError(f"{argument} must be one datasets.Dataset with rows, but {found}")
+    for column in ("image", "images"):
+        if given[0].get(column):
+            unseen = "which TRL would show to the model, but prompts here are text"
+            raise InputError(f"{argument} has a column `{column}`, {unseen}: rename it if it is meant for the rewards")
     if "prompt" in given[0]:
         return given
     if not has_environment:

@@ -23,7 +23,8 @@ class Rewards:
             raise InputError(f"reward_processing_classes needs an entry for each of {len(self._sources)} reward_funcs")
         if factory is not None and not callable(factory):
             raise InputError("environment_factory must be one callable: a dict of environments is not supported")
-        self._readers = [each for each in self._sources if not _is_model(each) and reads_environments(each)]
+        functions = [each for each in self._sources if not _is_model(each)]
+        self._readers = [each for each in functions if reads_environments(each, has_factory=bool(factory))]
         instance = factory() if factory else None
         self._own = [type(instance).__name__] * hasattr(instance, "get_reward")
         if len(self._readers) + len(self._own) > bool(factory):
@@ -41,7 +42,7 @@ class Rewards:
         """Those that worker processes call, each named as its entry in the settings."""
         named = zip(self._sources, self.names, strict=False)
         plain = [(each, name) for each, name in named if not (_is_model(each) or each in self._readers)]
-        return [reward_function(function, name, schedule, first) for function, name in plain]
+        return [reward_function(function, name, schedule, first, self.has_factory) for function, name in plain]
 
     def write_models(self, folder: Path) -> dict[str, str]:
         """Write the reward models that no name or folder describes. Returns every model's path, by its reward."""

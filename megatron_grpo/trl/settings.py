@@ -83,7 +83,7 @@ def translate(args: GRPOConfig, model: Any, multi_turn: bool = False, loaded_as:
         },
         "data": {"shuffle": args.shuffle_dataset, "drop_last": True, "max_rejected_rate": 0},
         # TRL stops when a reward raises, and sets it no time limit.
-        "scoring": {"max_failure_rate": 0, "timeout": args.ddp_timeout},
+        "scoring": {"max_failure_rate": 0, "timeout": args.ddp_timeout, "parse_messages": True},
         "rollout": {"prompts_per_step": prompts_per_step(args), "deterministic": args.full_determinism},
         "loss": {"router_aux_loss_coef": aux_loss or 0},
         "optimizer": _optimizer(args),
@@ -145,16 +145,26 @@ def _optimizer(args: GRPOConfig) -> Settings:
 
 
 def _engine(args: GRPOConfig) -> Settings:
-    """As in TRL, these arguments count only with `use_vllm`, although vLLM generates either way."""
-    if not args.use_vllm:
-        return {"loss": {"vllm_importance_sampling_correction": False}}
-    names = [f"vllm_importance_sampling_{name}" for name in ("correction", "mode", "clip_min", "clip_max")]
-    memory = {"vllm_gpu_memory_utilization": args.vllm_gpu_memory_utilization, "offload": args.vllm_enable_sleep_mode}
-    return {"loss": _given(args, " ".join(names)), "rollout": memory}
+    """vLLM samples whatever `use_vllm` says, so the correction for its log-probs applies either way."""
+    names = [f"vllm_importance_sampling_{name}" for name in ("correction", "clip_min", "clip_max")]
+    correction = _given(args, " ".join(names))
+    mode = args.vllm_importance_sampling_mode
+    # Without `use_vllm`, TRL trains on every completion. Its default mode would mask long ones in bfloat16.
+    is_left_open = isinstance(mode, Unset) and not args.use_vllm
+    correction["vllm_importance_sampling_mode"] = "token_truncate" if is_left_open else mode
+
+    # TRL's defaults for memory are meant for its own vLLM, so they count only where a script has asked for that.
+    memory: Settings = {}
+    if args.use_vllm or args.vllm_gpu_memory_utilization != GRPOConfig.vllm_gpu_memory_utilization:
+        memory["vllm_gpu_memory_utilization"] = args.vllm_gpu_memory_utilization
+    if args.use_vllm:
+        memory["offload"] = args.vllm_enable_sleep_mode
+    return {"loss": correction, "rollout": memory}
 
 
 def _prompt_length(args: GRPOConfig) -> Settings:
-    if not (args.use_vllm and (context := args.vllm_max_model_length)):
+    context = args.vllm_max_model_length
+    if not context:
         return {}
     if context <= args.max_completion_length:
         raise InputError(f"vllm_max_model_length is {context}, which leaves no prompt beside max_completion_length")

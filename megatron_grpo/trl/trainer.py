@@ -3,6 +3,7 @@
 import inspect
 import json
 import os
+import shutil
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -15,7 +16,7 @@ from transformers.trainer_utils import TrainOutput
 
 from megatron_grpo import api
 from megatron_grpo.config.load import anchored_path
-from megatron_grpo.config.locate import model_folder
+from megatron_grpo.config.locate import model_folder, read_json
 from megatron_grpo.config.python_inputs import load_with_objects
 from megatron_grpo.errors import InputError, StoppedError
 from megatron_grpo.launch.first_process import from_first_process
@@ -26,6 +27,7 @@ from megatron_grpo.trl.functions import Function
 from megatron_grpo.trl.progress import STATE_FILE, Log, Progress
 from megatron_grpo.trl.prompts import rows, training_rows
 from megatron_grpo.trl.rewards import Rewards
+from megatron_grpo.trl.saving import copy_trained
 from megatron_grpo.trl.settings import Schedule, Settings, merged, overrides, schedule, translate
 
 _INSIDE_AN_UPDATE = ("on_substep_end", "on_pre_optimizer_step", "on_optimizer_step")
@@ -77,6 +79,7 @@ class GRPOTrainer:
             raise InputError(
                 f"args is a {type(args).__module__}.{type(args).__name__}: import GRPOConfig from here too"
             )
+        transformers.set_seed(self.args.seed)  # As in TRL, for what the script draws from here on
         self.train_dataset, self.eval_dataset, self._peft_config = train_dataset, eval_dataset, peft_config
         self._rewards = Rewards(reward_funcs, reward_processing_classes, tools or (), environment_factory)
         self._run: Path | None = None
@@ -103,7 +106,8 @@ class GRPOTrainer:
         if isinstance(self._model, str):
             whole = self._run and not self._peft_config
             source = self._run / "hf" if self._run and whole else self._name
-            dtype = self.args.section("model_init_kwargs").get("dtype", "float32")
+            loading = self.args.section("model_init_kwargs")
+            dtype = loading.get("dtype", loading.get("torch_dtype", "float32"))
             options = {"dtype": dtype, "revision": None if whole else self._revision}
             self._model = transformers.AutoModelForCausalLM.from_pretrained(source, **options)
             if self._run and not whole:
@@ -130,8 +134,11 @@ class GRPOTrainer:
             warnings.warn(f"steps_per_generation is above gradient_accumulation_steps: {cut}", stacklevel=2)
 
         def start() -> tuple[str, int, Settings]:
-            output = self._output
-            run, step = folders.resumed_run(output, checkpoint) if checkpoint else (folders.new_run(output), 0)
+            if checkpoint:
+                run, step = folders.resumed_run(self._output, checkpoint)
+            else:
+                run = folders.new_folder(self._output, "run")
+                step = 0
             return str(run), step, self._write_inputs(run / "inputs", prompts, resumes=bool(step))
 
         folder, step, inputs = from_first_process(start, self._output, args.ddp_timeout)
@@ -142,7 +149,7 @@ class GRPOTrainer:
         try:
             run = api.train(settings, self._rewards.functions(length), prompts, held_out, [progress])
         except StoppedError:
-            raise StoppedError("the run saved and stopped early: train(resume_from_checkpoint=True) goes on") from None
+            raise StoppedError(folders.stop_message(Path(folder), length.per_generation)) from None
         self._run, self._inputs = run, inputs
         if not isinstance(self._model, str):  # TRL trains the object itself, and a script may go on to use it.
             self._model, self._peft_config = models.load_trained(self._model, run), None
@@ -157,26 +164,31 @@ class GRPOTrainer:
         if isinstance(given, Mapping):
             parts = [self.evaluate(part, None, f"{metric_key_prefix}_{name}") for name, part in given.items()]
             return {name: value for part in parts for name, value in part.items()}
-        prompts, folder = rows("eval_dataset", given, self._rewards.has_factory), self._output / "eval"
-        if self._run:
-            adapter = {"lora": {"adapter": str(self._run / "adapter")}}
-            trained = adapter if (self._run / "adapter").exists() else {"model": {"path": str(self._run / "hf")}}
-            inputs = merged(self._inputs, trained)
-        else:
-            write = lambda: self._write_inputs(folder / "inputs", prompts, resumes=False)  # noqa: E731
-            inputs = from_first_process(write, self._output, self.args.ddp_timeout)
+        prompts = rows("eval_dataset", given, self._rewards.has_factory)
+
+        def start() -> tuple[str, Settings]:
+            new = folders.new_folder(self._output, "eval")
+            if self._run is None:
+                return str(new), self._write_inputs(new / "inputs", prompts, resumes=False)
+            if (self._run / "adapter").exists():
+                return str(new), merged(self._inputs, {"lora": {"adapter": str(self._run / "adapter")}})
+            return str(new), merged(self._inputs, {"model": {"path": str(self._run / "hf")}})
+
+        folder, inputs = from_first_process(start, self._output, self.args.ddp_timeout)
         settings = self._settings(inputs) | {"output_dir": folder}
         step = self.state.global_step
         length = Schedule(1, round(step / self.state.epoch) if step else 1, self.state.max_steps)
-        functions = self._rewards.functions(length, step)
-        return self._log.add_evaluation(api.evaluate(settings, functions, prompts), metric_key_prefix)
+        scores = api.evaluate(settings, self._rewards.functions(length, step), prompts)
+        if self.is_world_process_zero():  # They may hold a copy of the model, which nothing reads again.
+            shutil.rmtree(Path(folder) / "inputs", ignore_errors=True)
+        return self._log.add_evaluation(scores, metric_key_prefix)
 
     def save_model(self, output_dir: str | os.PathLike[str] | None = None) -> None:
         """Write the trained model, or with LoRA its adapter, and the tokenizer. Default: into `args.output_dir`."""
         if not self._run:
             raise InputError("save_model() writes what train() has trained, and no call of it has finished")
         if self.is_world_process_zero():
-            models.copy_trained(self._run, Path(output_dir or self._output).expanduser(), self._name)
+            copy_trained(self._run, Path(output_dir or self._output).expanduser(), self._name)
 
     def save_state(self) -> None:
         if self.is_world_process_zero():
@@ -187,10 +199,16 @@ class GRPOTrainer:
         if self.is_world_process_zero():
             print(f"{split} metrics:", *(f"  {name}: {value}" for name, value in sorted(metrics.items())), sep="\n")
 
-    def save_metrics(self, split: str, metrics: Mapping[str, float]) -> None:
-        if self.is_world_process_zero():
-            self._output.mkdir(parents=True, exist_ok=True)
-            (self._output / f"{split}_results.json").write_text(json.dumps(metrics, indent=2, sort_keys=True))
+    def save_metrics(self, split: str, metrics: Mapping[str, float], combined: bool = True) -> None:
+        """Write them to `SPLIT_results.json`, and if `combined` add them to `all_results.json`."""
+        if not self.is_world_process_zero():
+            return
+        self._output.mkdir(parents=True, exist_ok=True)
+        (self._output / f"{split}_results.json").write_text(json.dumps(metrics, indent=2, sort_keys=True))
+        if combined:
+            file = self._output / "all_results.json"
+            earlier = read_json(file) if file.exists() else {}
+            file.write_text(json.dumps(earlier | dict(metrics), indent=2, sort_keys=True))
 
     def is_world_process_zero(self) -> bool:
         return self.args.process_index == 0

@@ -13,6 +13,7 @@ from megatron_grpo.data.rows import Row
 from megatron_grpo.data.tokenizer import Tokenizer
 from megatron_grpo.rewards.calling import Request
 from megatron_grpo.rewards.causes import Tally, by_kind
+from megatron_grpo.rewards.parsing import parsed_completions
 from megatron_grpo.rewards.pool import Classified, RewardPool, Scored
 from megatron_grpo.rollout.engine.request import Decoding, Generated, StopStrings
 from megatron_grpo.rollout.engine.vllm_engine import Engine
@@ -37,6 +38,7 @@ class RolloutResources:
     conversations: AnyConversations | None
     classify: Callable[[Sequence[Request]], list[Classified] | None] | None
     """The collective that runs the sharded reward models, if there are any."""
+    parse_messages: bool = False
 
     def opening(self, row: Row, completion: Completion) -> str:
         """The part of the model's last turn that it did not write."""
@@ -356,4 +358,7 @@ class Replica:
         if self.resources.multi_turn:
             request.conversations = [each.messages for each in completions]
             request.environment_rewards = [each.environment_reward for each in completions]
+        if self.resources.parse_messages:
+            starts = [[turn.start for turn in each.turns] for each in completions]
+            request.parsed = parsed_completions(self._tokenizer, request, starts)
         return request

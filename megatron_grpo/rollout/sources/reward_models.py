@@ -54,7 +54,7 @@ class _Classifier:
         (folder, self._shape), self._world = stored, world
         config = reward_model_settings(job.config, self._shape)
         self._parallel, files = config.parallel, TensorFiles(folder, self._shape.quantization)
-        self._tokenizer = RewardTokenizer(folder, config.model.trust_remote_code)
+        self._tokenizer = RewardTokenizer(folder, config.model.trust_remote_code, job.config.data.chat_template_kwargs)
         check_shape(folder, _HEAD, files.shapes.get(_HEAD), (1, self._shape.hidden))
         read = open_weights(folder, self._shape).read
         self.model = ShardedModel(read, config.model, config.parallel, self._shape, world.device)

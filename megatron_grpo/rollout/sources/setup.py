@@ -81,7 +81,8 @@ def set_up(
     elif environments:
         conversations = Conversations(environments, *turns)
     classify = sharded.classify if job.sharded_rewards else None
-    resources = RolloutResources(engine, tokenizer, max_length, multi_turn, rewards, conversations, classify)
+    parses = job.config.scoring.parse_messages
+    resources = RolloutResources(engine, tokenizer, max_length, multi_turn, rewards, conversations, classify, parses)
     return resources, prompts, held_out
 
 
@@ -90,7 +91,8 @@ def _reward_models(job: Job, world: World) -> dict[str, RewardModel]:
     dtype = "float32" if lacks_bfloat16() else settings.dtype
     for name, folder in job.reward_models.items():
         try:
-            models[name] = RewardModel(folder, world.device, dtype, settings.trust_remote_code)
+            variables = job.config.data.chat_template_kwargs
+            models[name] = RewardModel(folder, world.device, dtype, settings.trust_remote_code, variables)
         except (OSError, ValueError) as error:
             raise InputError(f"cannot load the reward model {name} from {folder}: {error}") from None
     return models
