@@ -133,6 +133,12 @@ def test_the_best_is_saved_and_kept_across_a_resume(tmp_path, tiny):
     assert saved(run) == ["iter_0000002", "iter_0000005"]
     assert [line["step"] for line in read_lines(run / "metrics.jsonl") if "eval/reward" in line] == list(range(6))
 
+    def peaks_at_step_two(completions):  # The same name, so no setting changes.
+        return [0.0] * len(completions)
+
+    with pytest.raises(InputError, match=r"rewards\.0\.function was edited"):
+        megatron_grpo.train(merged(settings, max_steps=5), [peaks_at_step_two])
+
 
 @pytest.mark.parametrize(
     ("name", "damage", "cause"),

@@ -26,8 +26,8 @@ def without_unread(settings: dict[str, Any]) -> dict[str, Any]:
     """Settings to record. Those of a replay name no reward function, environment or prompts, as it uses none."""
     if not settings["rollout"]["replay"]:
         return settings
-    no_files = {"path": None, "subset": None, "split": None, "kwargs": {}, "sources": []}
-    no_environment = {"agent": None, "factory": None, "tools": [], "mcp_servers": []}
+    no_files: dict[str, Any] = {"path": None, "subset": None, "split": None, "kwargs": {}, "sources": []}
+    no_environment: dict[str, Any] = {"agent": None, "factory": None, "tools": [], "mcp_servers": []}
     return settings | {
         "rewards": [entry | {"function": None, "model": None, "kwargs": {}} for entry in settings["rewards"]],
         "environment": settings.get("environment", {}) | no_environment,
