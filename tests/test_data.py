@@ -190,6 +190,15 @@ def test_a_large_source_is_tokenised_as_it_is_drawn(tmp_path, tiny):
     assert load(tmp_path, tiny, [source], 8, notices).digest() != digest
 
 
+def test_a_long_prompt_that_a_large_sources_sample_missed_is_told_when_it_is_left_out(tmp_path, tiny):
+    rows = [{"prompt": "20 " * (9 if i in (1, 2) else 2)} for i in range(21_000)]
+    notices = []
+    prompts = load(tmp_path, tiny, [DatasetConfig(path=str(write_lines(tmp_path / "a.jsonl", rows)))], 8, notices)
+    stream = prompts.stream(False, 0)
+    assert [prompts.next_usable(stream.draw) for _ in range(2)] == [0, 3]
+    assert len(notices) == 1 and "row 2: the prompt has 9 tokens" in notices[0]
+
+
 def test_a_large_sources_rejected_rows_are_skipped_and_counted_up_to_a_limit(tmp_path, tiny):
     model = shutil.copytree(tiny, tmp_path / "model")
     check = "{% if messages[0].role == 'system' %}{{ raise_exception('no system role') }}{% endif %}"

@@ -95,6 +95,12 @@ def test_a_prompt_for_rollouts_has_alpacas_input_too(tmp_path, capsys):
     assert row["prompt"] == [SYSTEM, Q, A, user("Sort.\nb a")] and row["input"] == "b a"
 
 
+def test_the_data_command_keeps_a_prompts_output_unless_the_loss_trains_on_it(tmp_path, capsys):
+    path = write_lines(tmp_path / "r.jsonl", [{"prompt": "Q", "output": "A"}])
+    assert printed(capsys, path) == [{"prompt": "Q", "output": "A"}]
+    assert printed(capsys, path, "--loss.loss_type", "sft") == [{"prompt": "Q", "completion": "A"}]
+
+
 def test_settings_name_the_columns_for_the_run_a_source_or_the_evaluation(tmp_path, tiny, capsys):
     gsm8k = write_lines(tmp_path / "gsm8k.jsonl", [{"question": "20", "answer": 21, "level": 1}])
     expected = {"prompt": [user("20")], "completion": [assistant("21")]}

@@ -72,9 +72,12 @@ def likely_loss(dataset: DatasetConfig, settings: DataConfig) -> str | None:
         return None
     if record.find(*SPELLINGS["chosen"]) and record.find(*SPELLINGS["rejected"]):
         return "dpo"
-    if record.find(settings.prompt_column or "prompt", *TEXT_COLUMNS) and record.find("answer", "reward_model"):
+    has_prompt = record.find(settings.prompt_column or "prompt", *TEXT_COLUMNS)
+    if has_prompt and record.find("answer", "reward_model"):
         return None
-    completion_names = (*SPELLINGS["completion"], *CONVERSATION_COLUMNS)
+    completion_names = ["completion", *CONVERSATION_COLUMNS]
+    if record.find("instruction") or not has_prompt:  # Beside a plain prompt, `output` may be for a reward.
+        completion_names += SPELLINGS["completion"]
     others = [name for name in completion_names if name != fold(settings.prompt_column or "")]
     return "sft" if record.find(*others) else None
 
