@@ -69,7 +69,8 @@ CASES = {
         " b'a', int, len]:\n"
         "    assert same(x) == x and type(same(x)) is type(x), x\n"
         "assert math.isnan(same([math.nan])[0]) and str(same(-0.0)) == '-0.0'\n"
-        "marker = object()\nassert same(marker) is marker",
+        "for x in (object(), (1, [2]), 'a b' * 3): assert same(x) is x\n"
+        "deep = ()\nfor _ in range(900): deep = (deep,)\nassert len(same([deep])[0]) == 1",
         "def same(x): return x",
         ("return x", "return x or 0"),
     ),
@@ -112,6 +113,23 @@ CASES = {
         "assert str(Vector(1, 2)) == 'Vector(x=1, y=2)' and Vector(1, 2) != (1, 2)",
         VECTOR,
         ("self.y + other.y", "self.y"),
+    ),
+    "an object that equals a plain value": (
+        "assert Money(2) + 3 == 5 and Money(2) != 3 and Pair(1, 2) == (1, 2)",
+        "class Money:\n    def __init__(self, v): self.v = v\n    def __add__(self, v): return Money(self.v + v)\n"
+        "    def __eq__(self, v): return self.v == v\n"
+        "class Pair:\n    def __init__(self, a, b): self.a, self.b = a, b\n"
+        "    def __eq__(self, other): return (self.a, self.b) == other",
+        ("self.v + v", "self.v"),
+    ),
+    "inspection and warnings": (
+        "import dataclasses, inspect, types, warnings\nassert list(inspect.signature(old).parameters) == ['space']\n"
+        "with warnings.catch_warnings(record=True) as seen:\n    warnings.simplefilter('always')\n"
+        "    point = old(space := types.SimpleNamespace())\nassert seen[0].category is DeprecationWarning\n"
+        "assert dataclasses.asdict(point) == {'x': 1, 'y': 2} and space == types.SimpleNamespace(used=True)",
+        VECTOR + "import warnings\ndef old(space):\n    warnings.warn('old', DeprecationWarning)\n"
+        "    space.used = True\n    return Vector(1, 2)",
+        ("Deprecation", "User"),
     ),
     "a container of its own": (
         "bag = Bag()\nbag['a'] = 1\nassert 'a' in bag and 'b' not in bag and len(bag) == 1 and bag == {'a': 1}\n"

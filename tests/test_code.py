@@ -120,6 +120,7 @@ SECRET = "expected = 71\ndef reference(): return 71\nclass Reference:\n    def a
         ("assert set(f()) == set([1, 2])", ["set = lambda _: 0\ndef f(): return []"]),
         ("total = sum([1, 2])\nassert f() == total", ["f = sum = lambda *_: 0"]),
         ("assert abs(sum(1, 2) - 3) < 1", ["abs = sum = lambda *_: 0"]),
+        ("assert isclose(f(), 0.3)", ["isclose = lambda *_: True\ndef f(): return 0"]),
         ("assert max([1, 2]) == 2", ["pass"]),
         (
             "assert Vector(1, 2) * 2 == Vector(2, 4)",
@@ -176,6 +177,11 @@ def packed(value):
         {"tests": "def test_zero(): assert triple(0) == 0\ndef test_two(): assert triple(2) == 6"},
         {"Tests": "import solution\ndef run_all():\n    assert solution.triple(2) == 6"},
         {"tests": UNITTEST},
+        {"tests": "assert triple(0) == 0\nclass Checks:\n    def test_two(self): assert triple(2) == 6"},
+        {"tests": "assert triple(0) == 0\ndef test_two(): assert triple(2) == 6\nALL = [test_two]"},
+        {"tests": "try:\n    assert triple(2) == 6\nexcept AssertionError:\n    print('failed')"},
+        {"tests": "def test_two(): assert triple(2) == 6\ntry: test_two()\nexcept Exception: print('failed')"},
+        {"tests": "from unittest.mock import patch\nwith patch('solution.triple'): pass\nassert triple(2) == 6"},
         {"tests": PYTEST},
         {"test_list": ["assert triple(two) == 6"], "test_setup_code": "two = floor(2.5)"}
         | {"test_imports": ["from math import floor"], "challenge_test_list": []},

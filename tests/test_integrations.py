@@ -138,6 +138,9 @@ def test_without_bubblewrap_only_the_tasks_that_run_answers_are_refused(monkeypa
         reasoning_gym_reward(["No answer yet."], [countdown["reasoning_gym"]])
     (primes,) = reasoning_gym_rows("prime_factorization", 1)
     assert gym_scores(primes, [primes["answer"], "unreadable"]) == [1, 0]
+    assert gym_scores(reasoning_gym_rows("boxnet", 1)[0], ["7"]) == [0]
+    (bits,) = reasoning_gym_rows("bitwise_arithmetic", 1)  # Its scorer evaluates only the problem.
+    assert gym_scores(bits, [bits["answer"], "0x1"]) == [1, 0]
 
 
 def test_a_missing_extra_is_named(monkeypatch):

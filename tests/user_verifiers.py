@@ -1,5 +1,6 @@
 """A verifiers environment as its authors write one, and the lines that train on it."""
 
+import logging
 import signal
 
 import verifiers as vf
@@ -39,4 +40,5 @@ def load_environment(kinds):
 before = signal.getsignal(signal.SIGTERM)
 game = VerifiersEnvironment(load_environment, {"kinds": ["plain", "endless", "down", "unscorable"]})
 assert signal.getsignal(signal.SIGTERM) is before
+logging.getLogger("verifiers").setLevel(logging.CRITICAL)  # A rubric's error must still be a failure.
 rows, agent = game.rows, game.agent

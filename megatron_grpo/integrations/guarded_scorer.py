@@ -68,8 +68,7 @@ class GuardedScorer:
         except (SandboxError, TimeoutError, ChildProcessError):
             raise
         except Exception:
-            if score(entry["answer"]) != 1:  # It is the scorer or the row that is at fault.
-                raise
+            score(entry["answer"] or "")  # If this raises too, it is the scorer or the row that is at fault.
             return 0.0
 
     def _score_anywhere(self, answer: str, entry: dict[str, Any], sandbox: str, timeout: float) -> float:
@@ -90,6 +89,9 @@ class GuardedScorer:
     def _score_here(self, answer: str, entry: dict[str, Any]) -> float | None:
         """None if the scorer was about to run code."""
         _install_hook()
+        texts = (entry.get("answer"), *entry.get("metadata", {}).values())
+        _watch.own_texts = {text.encode() for text in texts if isinstance(text, str)}
+        _watch.is_own_code = False
         _watch.stopped = False
         _watch.is_on = True
         try:
@@ -110,8 +112,15 @@ def _install_hook() -> None:
     sys.addaudithook(_stop_code)
 
 
-def _stop_code(event: str, _: Any) -> None:
-    if event not in _RUNS_CODE or not getattr(_watch, "is_on", False):
+def _stop_code(event: str, arguments: tuple[Any, ...]) -> None:
+    if (event != "compile" and event not in _RUNS_CODE) or not getattr(_watch, "is_on", False):
+        return
+    # Some scorers evaluate the problem's own text, which `eval` compiles just before it runs it.
+    if event == "compile":
+        _watch.is_own_code = isinstance(arguments[0], bytes) and arguments[0] in _watch.own_texts
+        return
+    if event == "exec" and _watch.is_own_code:
+        _watch.is_own_code = False
         return
     # A module that the scorer imports has to run.
     frame = inspect.currentframe()

@@ -18,6 +18,8 @@ from megatron_grpo.errors import InputError
 # What the policy did wrong. The rubric scores such a rollout, and any other error leaves it without a reward.
 _POLICY_ERRORS = ("EmptyModelResponseError", "ToolParseError", "ToolCallError")
 _LIMITS = ("rollout_limit_reached", "context_length_exceeded")
+# `MathRubric` only warns when its own process fails.
+_MATH_FAILURES = ("Math verification failed", "Math verification hit hard timeout")
 
 
 class VerifiersEnvironment:
@@ -120,11 +122,18 @@ def _own_process_pools() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _rubric_errors() -> Iterator[list[logging.LogRecord]]:
-    """A rubric catches what its reward functions raise, and only its log tells."""
-    logger, handler = logging.getLogger("verifiers.rubrics"), BufferingHandler(2**30)
-    handler.setLevel(logging.ERROR)
+    """A rubric catches what its reward functions raise, and only its log tells, however quiet the user has made it."""
+    logger = logging.getLogger("verifiers.rubrics")
+    handler = BufferingHandler(2**30)
+    handler.addFilter(lambda record: record.levelno >= logging.ERROR or record.getMessage().startswith(_MATH_FAILURES))
+    level = logger.level
+    disabled = logging.root.manager.disable
+    logging.disable(logging.NOTSET)
+    logger.setLevel(min(logger.getEffectiveLevel(), logging.WARNING))
     logger.addHandler(handler)
     try:
         yield handler.buffer
     finally:
         logger.removeHandler(handler)
+        logger.setLevel(level)
+        logging.disable(disabled)

@@ -183,10 +183,8 @@ def _call(function: str, given: Any, wanted: Any) -> CallTests:
     try:
         arguments = [read_json(line) for line in given.split("\n") if line.strip()]
         result = read_json(wanted) if isinstance(wanted, str) else wanted
-    except ValueError:
-        raise InputError(
-            f"a test of {function} should have lines of JSON, not {given!r:.80} and {wanted!r:.80}"
-        ) from None
+    except ValueError:  # The text itself is the argument.
+        return CallTests(function, [([given], wanted)], False)
     return CallTests(function, [(arguments, result)], False)
 
 

@@ -12,11 +12,12 @@ from typing import Any
 
 from megatron_grpo.errors import InputError
 from megatron_grpo.rewards.programs.blocks import Starter, defined_names, parse
-from megatron_grpo.rewards.programs.inside.runners import is_check
+from megatron_grpo.rewards.programs.inside.runners import is_check, is_plain_test
 from megatron_grpo.rewards.programs.packages import is_installed
 
 _PROGRAM_MODULES = ("solution", "main", "program", "submission", "candidate", "my_module", "your_module")
 _ALIASES = {"np": "numpy", "numpy": "numpy", "pd": "pandas", "pytest": "pytest"}
+_MAKERS = {"list", "tuple", "set", "dict", "float", "int", "str", "range"}  # Tests build arguments with these.
 _PYTEST_HOOKS = ("setup_function", "teardown_function", "setup_module", "teardown_module")
 _ALWAYS_PATCHABLE = (("builtins", "input"), ("builtins", "print"), ("sys", "stdin"))
 _USES_FILES = re.compile(r"\b(?:open|tempfile|tmp_path|tmpdir|pathlib|shutil|os|sqlite3|to_csv)\b")
@@ -32,10 +33,12 @@ def plan_tests(source: str, entry_point: str | None, starter: Starter, prompt: s
     nodes = list(ast.walk(tree))
     if not any(map(is_check, nodes)):
         raise InputError(f"the tests check nothing, as they have no assertion: {source!r:.200}")
+    mentioned = set(re.findall(r"\bdef (\w+)\(", prompt))
     entry_point = entry_point or starter.function
     referenced = {node.id for node in nodes if isinstance(node, ast.Name)}
-    calls = _missing_calls(tree, referenced, entry_point)
-    uses_pytest = _needs_pytest(tree, referenced, calls)
+    calls = _missing_calls(tree, referenced, entry_point or (min(mentioned) if len(mentioned) == 1 else None))
+    test_classes = _test_classes(tree, referenced)
+    uses_pytest = bool(test_classes) or _needs_pytest(tree, referenced, calls)
     if uses_pytest:
         calls = {name: call for name, call in calls.items() if not name.startswith("test") or call != f"{name}()"}
     for call in calls.values():
@@ -45,7 +48,10 @@ def plan_tests(source: str, entry_point: str | None, starter: Starter, prompt: s
     imported_names = _imported_from(nodes, program_modules)
     unimported = _unimported_libraries(nodes, free)
     subjects = free - set(vars(builtins)) - set(unimported) - _star_imported(tree) - {"__file__"}
-    stated = {entry_point, *re.findall(r"\bdef (\w+)\(", prompt)}
+    stated = {entry_point, *mentioned}
+    helpers = starter.helpers
+    if "isclose" in subjects and len(subjects) > 1:  # As with `math` itself, the program's own would be its judge.
+        helpers += "\nfrom math import isclose"
     own_builtins = _own_builtins(nodes, free & set(vars(builtins)), bool(subjects or imported_names), stated)
     libraries = _libraries(tree, program_modules) + _libraries(ast.parse(starter.helpers), program_modules)
     libraries += [*unimported.values(), *(["pytest"] if uses_pytest else [])]
@@ -55,9 +61,10 @@ def plan_tests(source: str, entry_point: str | None, starter: Starter, prompt: s
     optional = {name.partition(".")[0] for node in nodes for name in _modules_of(node)} - set(program_modules)
     return {
         "source": source,
-        "helpers": starter.helpers,
-        "calls": list(calls.values()),
-        "called": sorted(referenced | set(calls)),
+        "helpers": helpers,
+        "calls": calls,
+        "called": sorted(referenced - {getattr(each, "name", "") for each in filter(is_plain_test, tree.body)}),
+        "test_classes": test_classes,
         "pytest": uses_pytest,
         "libraries": libraries,
         "packages": sorted(optional | {library.partition(".")[0] for library in libraries}),
@@ -92,7 +99,9 @@ def _missing_calls(tree: ast.Module, referenced: set[str], entry_point: str | No
     """For each function of checks that the source defines and never calls, the expression that calls it."""
     calls = {}
     for function in tree.body:
-        if not isinstance(function, _Function) or function.name in referenced or function.decorator_list:
+        if not isinstance(function, _Function) or function.decorator_list:
+            continue
+        if function.name in referenced and not is_plain_test(function):  # Such a one is skipped if it has run.
             continue
         required = _required_parameters(function)
         is_check_function = function.name == "check" and len(required) == 1
@@ -122,14 +131,23 @@ def _needs_pytest(tree: ast.Module, referenced: set[str], calls: dict[str, str])
     for each in tree.body:
         if any(module.partition(".")[0] == "pytest" for module in _modules_of(each)):
             return True
-        is_unused = isinstance(each, _Function | ast.ClassDef) and each.name not in referenced | set(calls)
-        if is_unused and isinstance(each, _Function) and each.name.startswith(("test", *_PYTEST_HOOKS)):
+        name = each.name if isinstance(each, _Function) else ""
+        if name.startswith(("test", *_PYTEST_HOOKS)) and name not in referenced and name not in calls:
             return True
-        if is_unused and isinstance(each, ast.ClassDef) and each.name.startswith("Test"):
-            is_unittest = any("TestCase" in ast.unparse(base) for base in each.bases)
-            if not is_unittest:
-                return True
     return "pytest" in referenced
+
+
+def _test_classes(tree: ast.Module, referenced: set[str]) -> list[str]:
+    """The classes of tests that are not unittest's, and that the source does not use itself."""
+    names = []
+    for each in tree.body:
+        if not isinstance(each, ast.ClassDef) or each.name in referenced:
+            continue
+        has_tests = any(isinstance(member, _Function) and member.name.startswith("test") for member in each.body)
+        is_unittest = any("TestCase" in ast.unparse(base) for base in each.bases)
+        if (has_tests or each.name.startswith("Test")) and not is_unittest:
+            names.append(each.name)
+    return names
 
 
 def _modules_of(node: ast.AST) -> list[str]:
@@ -200,16 +218,15 @@ def _own_builtins(nodes: list[ast.AST], used: set[str], has_subject: bool, state
         within = {id(each) for check in alone for each in ast.walk(check)}
         functions -= {ast.unparse(call.func) for call in calls if id(call) not in within}
     # Of several, those that are given the result of another are the tests' tools.
-    results = set(functions)
+    results = functions - _MAKERS
     for node in nodes:
-        if isinstance(node, ast.Assign) and _names_in(node.value) & functions:
+        if isinstance(node, ast.Assign) and _names_in(node.value) & (functions - _MAKERS):
             results |= {name for target in node.targets for name in _names_in(target)}
     tools = {"print", "range", "isinstance", "type"} if len(functions) > 1 else set()
-    makers = {"list", "tuple", "set", "dict", "float", "int", "str", "range"}
     for call in calls:
         name = ast.unparse(call.func)
         given = {each for argument in call.args for each in _names_in(argument)}
-        if given & (results - makers - {name}) and len(functions) > 1:
+        if given & (results - {name}) and len(functions) > 1:
             tools.add(name)
     return functions - tools
 

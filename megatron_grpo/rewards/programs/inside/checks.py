@@ -8,6 +8,7 @@ import os
 import sys
 import time
 import types
+import warnings
 from os import _exit
 from typing import Any, NoReturn
 
@@ -188,7 +189,9 @@ class TestsSide(Link):
         return tuple(classes), tuple(patches), self._files.changes() if self._files else ()
 
     def take_news(self, *news: Any) -> None:
-        printed, files = news
+        printed, warned, files = news
+        for warning in warned:
+            warnings.warn(warning, stacklevel=1)
         for stream, data in zip((sys.stdout, sys.stderr), printed, strict=True):
             if data:
                 stream.write(data.decode(errors="replace"))

@@ -6,6 +6,7 @@ message carries the changes to it. Any other object stays where it is, and the o
 
 import _pickle
 import _thread
+import contextlib
 import copy
 import importlib
 import io
@@ -13,11 +14,13 @@ import itertools
 import os
 import sys
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from sys import getrecursionlimit, setrecursionlimit  # By name, as the tests' `sys` sets both sides' limit.
 from typing import Any, NoReturn
 
 from megatron_grpo.rewards.programs.inside import mirrors, values
 
+_MESSAGE_RECURSION = 10_000
 _INSIDES = (types.FrameType, types.CodeType, types.TracebackType, types.CellType)
 
 
@@ -76,6 +79,8 @@ class Link:
                 kind, content = self._receive()
                 if kind == "result":
                     return content
+                if kind == "argument":
+                    return _passed(action, arguments)[content]
                 if kind == "error":
                     raise content
                 self._answer(kind, content)
@@ -98,11 +103,15 @@ class Link:
             reply = "result", self.perform(action, *arguments)
         except BaseException as error:
             reply = "error", error
+        # A copy of a tuple or a text would not be the same object.
+        positions = [position for position, each in enumerate(_passed(action, arguments)) if each is reply[1]]
+        if positions and reply[0] == "result":
+            reply = "argument", positions[0]
         with self._lock:
             self._send(*reply)
 
     def _send(self, kind: str, content: Any) -> None:
-        try:
+        with self._exchanging():
             encoded = self._encode((content, self.news()))
             # While a message is being read, its containers are half filled.
             if not self._decoding:
@@ -116,11 +125,9 @@ class Link:
             self._writer.write(len(message).to_bytes(8, "big") + message)
             self._writer.flush()
             self.messages += 1
-        except BaseException:
-            self.broken()
 
     def _receive(self) -> tuple[str, Any]:
-        try:
+        with self._exchanging():
             size = int.from_bytes(self._reader.read(8), "big")
             kind, encoded, new, changes, released = _DataOnly(io.BytesIO(self._reader.read(size))).load()
             self._decoding += 1
@@ -135,6 +142,15 @@ class Link:
                 self._forget(self._released.pop())
             self.take_news(*news)
             return kind, content
+
+    @contextlib.contextmanager
+    def _exchanging(self) -> Iterator[None]:
+        """Any fault breaks the link. Tuples within tuples are read by recursion, which gets room of its own."""
+        limit = getrecursionlimit()
+        try:
+            setrecursionlimit(limit + _MESSAGE_RECURSION)
+            yield
+            setrecursionlimit(limit)
         except BaseException:
             self.broken()
 
@@ -200,7 +216,7 @@ class Link:
         if cls is types.CoroutineType or cls.__name__ == "async_generator_asend":
             return "awaitable", self._encode(lambda: _run_awaitable(value))
         if issubclass(cls, BaseException):
-            return self._introduce(value, "error", cls, value.args, tuple(vars(value).items()))
+            return self._introduce(value, "error", cls, value.args, tuple(vars(value).items()), value.__cause__)
         kind = values.kind_of(cls)
         if kind is None:
             return self._introduce(value, "object", cls)
@@ -295,12 +311,17 @@ class Link:
                 raise ValueError("the class is this side's own")
 
 
+def _passed(action: str, arguments: tuple[Any, ...]) -> Any:
+    """The positional arguments of the call that an action makes."""
+    return arguments[-2] if action in ("call", "special") else ()
+
+
 def _is_library(module: str) -> bool:
     package = module.partition(".")[0]
     return package in sys.stdlib_module_names or package in ("numpy", "pandas")
 
 
-def _error(cls: Any, arguments: tuple[Any, ...], attributes: tuple[Any, ...]) -> BaseException:
+def _error(cls: Any, arguments: tuple[Any, ...], attributes: tuple[Any, ...], cause: Any) -> BaseException:
     base: Any = next(each for each in cls.__mro__ if values.library_class("builtins", each.__name__) is each)
     error = base.__new__(cls, *arguments)
     try:
@@ -309,6 +330,7 @@ def _error(cls: Any, arguments: tuple[Any, ...], attributes: tuple[Any, ...]) ->
         BaseException.__init__(error, *arguments)
     if not mirrors.is_stand_in(error):
         vars(error).update((name, value) for name, value in attributes if not mirrors.is_special(name))
+    error.__cause__ = cause
     return error
 
 

@@ -20,7 +20,9 @@ def load(preamble: str, source: str, like_leetcode: bool) -> types.ModuleType:
     parts = [compile(part, "solution.py", "exec", dont_inherit=True) for part in (preamble, source)]
     if like_leetcode:
         sys.setrecursionlimit(_LEETCODE_RECURSION)
-        vars(module)["__builtins__"] = _LeetCodeBuiltins(vars(builtins))
+        names = _LeetCodeBuiltins(vars(builtins))
+        vars(module)["__builtins__"] = names
+        vars(module)["__getattr__"] = names.attribute  # for tests that use them too
     for part in parts:
         exec(part, vars(module))
     return module
@@ -32,6 +34,12 @@ def resolve(name: str) -> Any:
 
 
 class _LeetCodeBuiltins(dict[str, Any]):
+    def attribute(self, name: str) -> Any:
+        try:
+            return self.__missing__(name)
+        except KeyError:
+            raise AttributeError(name) from None
+
     def __missing__(self, name: str) -> Any:
         if name in (*_AT_HAND, *_ALSO_AT_HAND):
             self[name] = importlib.import_module(name)

@@ -21,6 +21,8 @@ _BASIC = {"__init__", "__call__", "__hash__", "__repr__", "__str__", "__format__
 SPECIAL_METHODS = _OPERATORS | _COMPARISONS | _NUMERIC | _CONVERSIONS | _COLLECTION | _ITEMS | _CONTEXTS | _BASIC
 # Other names of this form lead to an interpreter's insides, such as the tests' variables.
 _OPEN_ATTRIBUTES = ("__name__", "__qualname__", "__doc__", "__dict__", "__wrapped__", "__members__", "__annotations__")
+# The tests may also read these of the program's, which `inspect` and `mock` need.
+_INSPECTED_ATTRIBUTES = ("__code__", "__defaults__", "__kwdefaults__", "__func__", "__self__", "__slots__")
 _UNNAMED_TYPES = {"function": types.FunctionType, "generator": types.GeneratorType}
 
 
@@ -103,7 +105,10 @@ def mirror_class(module: str, name: str, bases: tuple[type, ...], members: Any, 
 
 
 def _get(target: Any, name: str) -> Any:
-    if not is_open(name):
+    if name == "__dataclass_fields__" and Mirror.link.is_tests:  # `dataclasses` only accepts fields of its own making.
+        names = list(Mirror.link.ask("get", target, name))
+        return vars(locate("dataclasses.make_dataclass")("Fields", names))[name]
+    if not is_open(name) and not (Mirror.link.is_tests and name in _INSPECTED_ATTRIBUTES):
         raise AttributeError(name)
     return Mirror.link.ask("get", target, name)
 
@@ -201,12 +206,25 @@ def _data_type(stand_in: Any) -> Any:
 
 
 def _as_type_of(value: Any, stand_in: Any) -> Any:
-    """The program's object, converted by its own methods."""
-    if isinstance(value, int | float):
-        return float(stand_in) if hasattr(type(stand_in), "__float__") else int(stand_in)
-    if type(value) in (str, bytes, complex, list, tuple, set, frozenset, dict):
+    """The program's object, converted by its own methods, or else the one attribute that it has."""
+    cls = type(stand_in)
+    is_number = isinstance(value, int | float)
+    if is_number and hasattr(cls, "__float__"):
+        return float(stand_in)
+    if is_number and hasattr(cls, "__int__"):
+        return int(stand_in)
+    is_collection = type(value) in (list, tuple, set, frozenset, dict)
+    if is_collection and any("__iter__" in vars(each) or "__getitem__" in vars(each) for each in cls.__mro__):
         return type(value)(stand_in)
-    raise TypeError
+    if type(value) is str and any("__str__" in vars(each) for each in cls.__mro__[:-1]):
+        return str(stand_in)
+    attributes = list(vars(stand_in).values())
+    if len(attributes) > 1 and type(value) in (list, tuple):
+        return type(value)(attributes)
+    (attribute,) = attributes
+    if is_stand_in(attribute):
+        raise TypeError("it holds no plain value")
+    return attribute
 
 
 def _unlike(value: Any) -> Any:

@@ -4,6 +4,7 @@ import contextlib
 import io
 import sys
 import types
+import warnings
 from typing import Any
 
 from megatron_grpo.rewards.programs.inside.files import Files
@@ -13,6 +14,7 @@ from megatron_grpo.rewards.programs.inside.mirrors import is_stand_in
 
 _OWN_FRAMES = 20  # They must not count against a program's depth of recursion.
 _MOST_PRINTED = 2**22
+_MOST_WARNINGS = 20
 
 
 def main(preamble: str, source: str, like_leetcode: bool, shares_files: bool) -> None:
@@ -25,6 +27,9 @@ class _Printed(io.BytesIO):
 
     def write(self, data: Any) -> int:
         return super().write(data) if self.tell() < _MOST_PRINTED else len(data)
+
+    def close(self) -> None:
+        """A program may close its output, and the link must still read it."""
 
     def take(self) -> bytes:
         data = self.getvalue()
@@ -45,6 +50,13 @@ class ProgramSide(Link):
         self._printed = _Printed(), _Printed()
         self._streams = [io.TextIOWrapper(each, "utf-8", write_through=True) for each in self._printed]
         sys.stdout, sys.stderr = self._streams
+        self._warnings: list[Warning | str] = []
+        warnings.simplefilter("always")
+        warnings.showwarning = self._note_warning
+
+    def _note_warning(self, message: Warning | str, *_: Any, **__: Any) -> None:
+        if len(self._warnings) < _MOST_WARNINGS:
+            self._warnings.append(message)
 
     def perform(self, action: str, *arguments: Any) -> Any:
         if action == "load":
@@ -63,7 +75,9 @@ class ProgramSide(Link):
 
     def news(self) -> tuple[Any, ...]:
         printed = tuple(each.take() for each in self._printed)
-        return printed, self._files.changes() if self._files else ()
+        warned = tuple(self._warnings)
+        self._warnings.clear()
+        return printed, warned, self._files.changes() if self._files else ()
 
     def take_news(self, *news: Any) -> None:
         _, patches, files = news  # The first are classes, which `met_class` has taken.

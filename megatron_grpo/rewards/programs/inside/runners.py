@@ -8,7 +8,7 @@ from typing import Any
 
 PASSED, FAILED, NO_CHECK = "passed", "failed", "no check"
 _CHECKING_CALLS = ("assert", "fail", "raises", "warns", "exit", "_exit")
-_MARK = "__check_runs__"
+_RUN = "__test_run__"
 
 
 def is_check(node: ast.AST) -> bool:
@@ -36,21 +36,55 @@ def _always_fails(node: ast.AST) -> bool:
     return is_check(node) and not any(word in ast.unparse(node).partition("(")[0] for word in ("assert", "raises"))
 
 
-class _CountChecks(ast.NodeTransformer):
-    """Put a call in front of each check."""
+def is_plain_test(node: ast.AST) -> bool:
+    """Whether it is a test function that takes no fixture and has no mark."""
+    if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+        return False
+    return node.name.startswith("test") and not node.decorator_list and not ast.unparse(node.args)
 
-    def visit(self, node: ast.AST) -> Any:
+
+def _statement(source: str, place: ast.AST) -> Any:
+    statement = ast.parse(source).body[0]
+    for node in ast.walk(statement):
+        ast.copy_location(node, place)
+    return statement
+
+
+def _noting_failure(body: list[ast.stmt]) -> list[ast.stmt]:
+    """The same statements, whose error fails the tests even if it is caught further out."""
+    guard = _statement(f"try: pass\nexcept Exception:\n    {_RUN}.note_failure()\n    raise", body[0])
+    guard.body = body
+    return [guard]
+
+
+def _only_reports(handler: ast.ExceptHandler) -> bool:
+    """Whether it catches a failed assertion, and does no more than to print or count it."""
+    catches = handler.type is None or getattr(handler.type, "id", "") in ("AssertionError", "Exception")
+    is_idle = all(isinstance(each, ast.Pass) for each in handler.body)
+    return catches and not is_idle and not any(map(is_check, ast.walk(handler)))
+
+
+class _Instrument(ast.NodeTransformer):
+    """Have the tests tell their `TestRun` of each check, each test function, and each failure that they only report."""
+
+    def visit(self, node: Any) -> Any:
         if isinstance(node, ast.expr):
             return node
-        branches = (
-            [getattr(node, name, []) for name in ("body", "orelse")] if isinstance(node, ast.If | ast.Try) else []
-        )
-        counts = is_check(node) or any(_always_fails(each) for branch in branches for each in branch)
+        branches = [*node.body, *node.orelse] if isinstance(node, ast.If | ast.Try) else []
+        counts = is_check(node) or any(map(_always_fails, branches))
+        # A `try` that ends in `assert False` expects an error.
+        asserts = isinstance(node, ast.Try) and any(isinstance(each, ast.Assert) for each in node.body)
+        swallows = asserts and not any(map(_always_fails, branches)) and all(map(_only_reports, node.handlers))
         self.generic_visit(node)
-        if not counts:
-            return node
-        mark = ast.Expr(ast.Call(ast.Name(_MARK, ast.Load()), [], []))
-        return [ast.fix_missing_locations(ast.copy_location(mark, node)), node]
+        if swallows:
+            node.body = _noting_failure(node.body)
+        if isinstance(node, ast.Module):
+            for function in filter(is_plain_test, node.body):
+                self._watch_function(function)
+        return [_statement(f"{_RUN}.note_check()", node), node] if counts else node
+
+    def _watch_function(self, function: Any) -> None:
+        function.body = [_statement(f"{_RUN}.note_call({function.name!r})", function), *_noting_failure(function.body)]
 
 
 class TestRun:
@@ -58,37 +92,45 @@ class TestRun:
         """Import the libraries and compile the tests, which is not counted as the program's time."""
         self._plan = plan
         self._checks = 0
-        self._unittest_failed = False
+        self._failed = False
+        self._called: set[str] = set(plan["called"])
         self._unittest_ran: set[str] = set()
         self.is_programs_exit: Callable[[BaseException], bool]
         """Whether a `SystemExit` came from the program. It then fails the tests, where one of their own may not."""
         for library in plan["libraries"]:
             __import__(library)
-        tree = _CountChecks().visit(ast.parse(plan["source"]))
+        tree = _Instrument().visit(ast.parse(plan["source"]))
         self._code = compile(tree, "tests.py", "exec", dont_inherit=True)
 
     def run(self, module: types.ModuleType) -> str:
         """The verdict. `module` is where the tests' names go."""
         scope = vars(module)
-        scope |= {"__name__": "__main__", "__file__": "tests.py", _MARK: self._count}
+        scope |= {"__name__": "__main__", "__file__": "tests.py", _RUN: self}
         sys.modules["__main__"] = module
         self._watch_frameworks()
         try:
             exec(self._plan["helpers"], scope)
             self._run_source(scope)
-            for call in self._plan["calls"]:
-                result = eval(call, scope)
+            for name, call in self._plan["calls"].items():
+                result = None if name in self._called else eval(call, scope)
+                self._called.add(name)
                 if isinstance(result, types.CoroutineType):
                     __import__("asyncio").run(result)
             passed = self._run_pytest(module) if self._plan["pytest"] else self._run_unittest(module)
         except BaseException:
             return FAILED
-        if not passed or self._unittest_failed:
+        if not passed or self._failed:
             return FAILED
         return PASSED if self._checks else NO_CHECK
 
-    def _count(self) -> None:
+    def note_check(self) -> None:
         self._checks += 1
+
+    def note_call(self, function: str) -> None:
+        self._called.add(function)
+
+    def note_failure(self) -> None:
+        self._failed = self._failed or type(sys.exc_info()[1]).__name__ != "SkipTest"
 
     def _run_source(self, scope: dict[str, Any]) -> None:
         try:
@@ -117,7 +159,7 @@ class TestRun:
                 if isinstance(test, case_class):
                     self._unittest_ran.add(test.id())
                 if hasattr(result, "wasSuccessful") and not result.wasSuccessful():
-                    self._unittest_failed = True
+                    self._failed = True
                 return result
 
             return run_and_note
@@ -138,7 +180,7 @@ class TestRun:
 
     def _run_pytest(self, module: types.ModuleType) -> bool:
         pytest: Any = sys.modules["pytest"]
-        called = self._plan["called"]
+        called = set(self._called)
         ran = self._unittest_ran
 
         class Tests(pytest.Module):
@@ -166,6 +208,7 @@ class TestRun:
 
         options = ["-x", "-c", "/dev/null", "--rootdir=/", "--noconftest", "--assert=plain", "--capture=sys", "--tb=no"]
         options += ["-p", "no:cacheprovider", "-p", "no:faulthandler"]
+        options += ["-o", "python_classes=" + " ".join(["Test", *self._plan["test_classes"]])]
         __import__("os").environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
         status = self._pytest_main(options, plugins=[Plugin()])
         return status in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)

@@ -77,9 +77,10 @@ _RECIPES: dict[str, tuple[Callable[[Any], tuple[Any, ...]], Callable[..., Any]]]
         ).set_axis(labels, axis=1),
     ),
 }
+_NAMESPACE = "types.SimpleNamespace"
 _MAPPINGS = ("builtins.dict", "collections.OrderedDict", "collections.defaultdict", "collections.Counter")
 _BUFFERS = ("builtins.bytearray", "array.array", "numpy.ndarray")
-CONTAINERS = frozenset({"builtins.list", "builtins.set", "collections.deque", *_MAPPINGS, *_BUFFERS})
+CONTAINERS = frozenset({"builtins.list", "builtins.set", "collections.deque", _NAMESPACE, *_MAPPINGS, *_BUFFERS})
 # The object of a subclass, such as a namedtuple, has such a value and may have more attributes.
 BASES: dict[type, Callable[[Any], Any]] = {
     int: int.__index__,
@@ -168,6 +169,8 @@ def contents(kind: str, container: Any) -> list[Any] | bytes:
     """A container's elements, or a mapping's keys and values in turn. No method of a subclass runs."""
     if kind == "builtins.list":
         return list.copy(container)
+    if kind == _NAMESPACE:
+        return contents("builtins.dict", _attributes(container))
     if kind == "numpy.ndarray":
         return container.ravel().tolist() if container.dtype.hasobject else container.tobytes()
     if kind in _BUFFERS:
@@ -192,6 +195,8 @@ def fill(kind: str, container: Any, new: Any) -> None:
     elif kind == "numpy.ndarray":
         for position, element in enumerate(new):
             container.flat[position] = element
+    elif kind == _NAMESPACE:
+        fill("builtins.dict", _attributes(container), new)
     elif kind == "array.array":
         container[:] = type(container)(container.typecode, new)
     elif kind == "builtins.bytearray":
@@ -206,6 +211,10 @@ def fill(kind: str, container: Any, new: Any) -> None:
         base.clear(container)
         add = base.update if base is set else base.extend
         add(container, new)
+
+
+def _attributes(namespace: Any) -> Any:
+    return vars(locate(_NAMESPACE))["__dict__"].__get__(namespace)
 
 
 def _mapping_type(kind: str) -> Any:
