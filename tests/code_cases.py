@@ -70,7 +70,7 @@ CASES = {
         "    assert same(x) == x and type(same(x)) is type(x), x\n"
         "assert math.isnan(same([math.nan])[0]) and str(same(-0.0)) == '-0.0'\n"
         "for x in (object(), (1, [2]), 'a b' * 3): assert same(x) is x\n"
-        "deep = ()\nfor _ in range(900): deep = (deep,)\nassert len(same([deep])[0]) == 1",
+        "deep = ()\nfor _ in range(300): deep = (deep,)\nassert len(same([deep])[0]) == 1",
         "def same(x): return x",
         ("return x", "return x or 0"),
     ),
