@@ -31,6 +31,7 @@ CASES = [
                 "Answer: (C) 25 °C",
                 "Answer: (C) energy (J)",
                 "I think it's C",
+                "It is the mantle.\nA: C",
                 '{"answer": "C"}',
                 r"«\text{Answer: C}»",
             ),
@@ -211,7 +212,10 @@ def test_a_length_equals_itself_in_any_unit_and_not_its_number_in_another(number
     "classes",
     [
         [CASES[0][1], ["«D»", "Answer: D. 12"], ["«C, D»", "The answer is C or D."]],
-        [["«1,000»", "3 + 997 = 1000.", "#### $1000.0", "«10e2»", "«x = 1000»"], ["It is 999 or 1000."]],
+        [
+            ["«1,000»", "3 + 997 = 1000.", "#### $1000.0", "3 + 997\nA: 1000", "«10e2»", "«x = 1000»"],
+            ["It is 999 or 1000."],
+        ],
         [[r"«\frac{1}{2}»", r"«\dfrac12»", "«0.5»", "So it is 1/2.", r"«50\%»"], ["«2»"], ["it is -2"], ["it is 5-2"]],
         [["«12 cm»", r"«0.12\text{ m}»", "«12»", "It is 12 centimetres."], ["«12 km»"]],
         [["«121, 144»", "«144» and «121»"], ["«144»"], ["«(121, 144)»"], ["«(144, 121)»"]],

@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 from megatron_grpo.rewards.answers import DOUBT, LONGEST_ANSWER, REASON, announced_answers, marked_answer, sentence_at
-from megatron_grpo.rewards.notation import plain
+from megatron_grpo.rewards.notation import exact_number, plain
 
 _NOUN = r"(?i:(?:the\s)?(?:option|choice|letter|answer)s?\s|选项)"
 _LETTER = r"(?:[A-Z]|[a-j])"
@@ -52,8 +52,11 @@ def chosen(text: str) -> Choice | None:
     marked = marked_answer(text)
     stated = [(each.start, each.text) for each in announced_answers(text)]
     stated += [(match.start(), sentence_at(text, match.end())) for match in list(_CHOSEN.finditer(text))[-8:]]
-    if marked is not None and text.startswith("A:", marked.start):  # That is a label here, and not GSM8K's mark.
-        marked = None
+    if marked is not None and text.startswith("A:", marked.start):
+        # It may stand for "Answer:", as in GSM8K's solutions. Before words, it is an option's label.
+        is_number = exact_number(plain(marked.text).lstrip("$")) is not None
+        if not (labelled(plain(marked.text)) or (is_number and marked.start > 0)):
+            marked = None
     if marked is not None:
         after = sentence_at(text, marked.end)
         hedge = re.match(rf"(?:[$ ,(]|\\\))*(or (?:{DOUBT} )?\W{{0,2}}[A-J]\b)", after)

@@ -146,7 +146,7 @@ def _defined(size: str, bases: str) -> Unit:
 
 def _tables() -> tuple[dict[str, Unit], dict[str, Unit]]:
     """Units by their symbols, in which case counts, and by their words, in lower case."""
-    by_symbol = {}
+    by_symbol: dict[str, Unit] = {}
     by_word = {"radian": _defined(repr(180 / math.pi), "degree")}
     by_word["rad"] = by_word["radian"]
     for table, prefixes in ((_METRIC, _PREFIXES), (_OTHERS, {})):
