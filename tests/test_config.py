@@ -287,10 +287,12 @@ def test_yaml_beyond_the_limits_is_refused(text, message, tmp_path):
 @pytest.mark.parametrize("text", ["[/INST]", "[END]", "[|endofturn|]", "[INST] Q", "{", "}", "---", "Q: #", ","])
 def test_text_on_the_command_line_stays_as_it_was_typed(text):
     keys = ["rollout.stop", "wandb.name", "mlflow.tags.a", "rewards.0.kwargs.pattern", "rewards.0.name"]
+    keys += ["rewards.0.kwargs.template", "data.chat_template_kwargs.chat_template"]
     words = [word for key in keys for word in (f"--{key}", text)]
     config = load_config({"model": {"path": "m"}, "rewards": [{"function": "regex"}]}, words)
     (reward,) = config.rewards
     assert config.rollout.stop == [text]
+    assert reward.kwargs["template"] == config.data.chat_template_kwargs["chat_template"] == text
     assert {config.wandb.name, config.mlflow.tags["a"], reward.kwargs["pattern"], reward.name} == {text}
 
 

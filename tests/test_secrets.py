@@ -1,5 +1,6 @@
 """No key is recorded, wherever it stands in the settings, and what is known to be safe stays readable."""
 
+import contextlib
 import json
 import string
 import sys
@@ -7,10 +8,13 @@ import sys
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import make_config
+from support import FUNCTIONS, make_config, wait_until
 
+from megatron_grpo import InputError
 from megatron_grpo.config.redaction import redacted, scrubbed
 from megatron_grpo.config.secrets import may_be_same, public_settings
+from megatron_grpo.data.tool_calls import ToolCall
+from megatron_grpo.rollout.environments.pool import EnvironmentPool
 
 URLS = [
     "https://search.example/mcp?searchApiKey=KEY",
@@ -48,6 +52,9 @@ ARGUMENTS = [
     {"database": "host=db password=KEY"},
     {"run": "curl -H 'Authorization: Bearer KEY' judge"},
     {"run": "GITHUB_TOKEN=KEY ./grade --api-key KEY"},
+    {"options": '{"Authorization": "Token KEY"}'},
+    {"url": "judge.example/v1?own=KEY"},
+    {"proxy": "http://it's me:KEY@proxy.example"},
     {"grader_cmd": "./grade -k KEY"},
     {"command": ["sh", "-c", "grade -k KEY"]},
 ]
@@ -84,6 +91,11 @@ def test_what_is_known_to_be_safe_is_recorded():
         "server_command": ["npx", "-y", "@scope/server-name"],
         "headers": {"Content-Type": "application/json"},
         "model": "Qwen3-Next-80B-A3B-Instruct-FP8",
+        "path": "Qwen/Qwen2.5-7B-Instruct",
+        "name": "sweep-123e4567-e89b-42d3-a456-426614174000",
+        "env": "FrozenLake-v1",
+        "system_prompt": "Explain Bearer tokens, as https://search.example/?keyword=oauth does.",
+        "chat_template_kwargs": {"tools": [{"properties": {"password": {"type": "string"}}}]},
         "revision": "0123456789abcdef0123456789abcdef01a2b3c4",
         "rubric": "Follow https://peps.python.org/pep-0008/?view=plain#naming, with sort_key=len.",
         "pattern": r"https://\S+",
@@ -107,6 +119,32 @@ def test_a_message_keeps_its_links_and_paths_but_no_variables_key(monkeypatch):
     kept = 'File "/runs/mine/a.py": see https://pytorch.org/docs/stable/notes.html#cuda'
     assert scrubbed(kept) == kept
     assert scrubbed("GET /open%20sesame from https://a/b?own=mine") == "GET /<redacted> from https://a/b?own=<redacted>"
+
+
+def test_a_key_is_known_by_its_variable_and_as_a_server_gets_it(monkeypatch):
+    monkeypatch.setenv("MINE", "opensesame\n")
+    kwargs = {"base_url": "http://Aladdin:open%20sesame@judge/v1", "key_variable": "MINE"}
+    secrets = make_config(rewards=[{"function": "judge", "kwargs": kwargs}]).secrets
+    assert scrubbed("opensesame QWxhZGRpbjpvcGVuIHNlc2FtZQ==", secrets) == "<redacted> <redacted>"  # RFC 7617's example
+
+
+@pytest.mark.parametrize("server", ["server -k opensesame", {"command": ["server"], "variables": {"A": "opensesame"}}])
+def test_a_server_of_the_wrong_shape_is_not_quoted(server):
+    with pytest.raises(InputError, match=r"environment\.mcp_servers\.0") as refusal:
+        make_config(environment={"mcp_servers": [server]})
+    assert "opensesame" not in str(refusal.value)
+
+
+def test_a_tool_shows_no_key_to_the_model_or_the_log(monkeypatch, capfd):
+    monkeypatch.setenv("SEARCH_KEY", key := "made-up-key-2718")
+    monkeypatch.setenv("DB_PASSWORD", "postgres")
+    config = make_config(environment={"tools": [f"{FUNCTIONS.with_name('user_tools.py')}:quote"], "workers": 1})
+    calls = [ToolCall("quote", {"text": f"postgres refuses {key}", "fails": fails}) for fails in (True, False)]
+    with contextlib.closing(EnvironmentPool(config.environment, config.workers)) as pool:
+        error, result = pool.use_tools("a", calls).result().results
+    assert error == ("{'error': '<redacted> refuses <redacted>'}", True)
+    assert result == ("postgres refuses <redacted>", False)
+    wait_until(lambda: "refuses <redacted>" in capfd.readouterr().err, 30)
 
 
 PIECES = st.sampled_from(["https://", "a", "v1", "/", "?", "&", "=", "#", "@", ":", " ", "--key", "-y", "npx", "8"])

@@ -42,3 +42,16 @@ class Forgetful:
 
     def get_reward(self):
         return len(self.heard)
+
+
+def quote(text: str, fails: bool) -> str:
+    """Prints a text, and gives it back.
+
+    Args:
+        text: The text.
+        fails: Whether it comes back as an error.
+    """
+    print(text, flush=True)
+    if fails:
+        raise RuntimeError(text)
+    return text

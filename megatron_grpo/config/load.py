@@ -117,7 +117,10 @@ def _explain(found: Any) -> str:
     if found["type"] == "missing":
         return f"{key} is required"
     if found["type"] != "extra_forbidden":
+        problem = found["msg"].removeprefix("Value error, ").removeprefix("Input ")
+        if key.startswith("environment.mcp_servers"):  # In a value of the wrong shape, a key could be anywhere.
+            return f"{key}: {problem}"
         value = redacted(found["input"], key.rpartition(".")[2])
-        return f"{key} is {value!r:.200}: {found['msg'].removeprefix('Value error, ').removeprefix('Input ')}"
+        return f"{key} is {value!r:.200}: {problem}"
     wanted = ".".join(part for part in found["loc"] if isinstance(part, str))
     return "\n".join(advice(wanted, found["input"], list(all_keys())))

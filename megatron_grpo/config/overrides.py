@@ -13,8 +13,8 @@ from megatron_grpo.config.yaml_text import parse_yaml
 from megatron_grpo.errors import InputError
 
 _OPTION = re.compile(r"--[a-z]")
-# The arguments of built-in rewards that are text, though a regular expression may look like a list.
-_TEXT_ARGUMENTS = ("pattern", "rubric")
+# Arguments whose names end so are text, though a regular expression may look like a list, and Jinja like a mapping.
+_TEXT_ARGUMENTS = ("pattern", "rubric", "template", "system_prompt", "separator")
 
 
 def override_pairs(words: Sequence[str]) -> Iterator[tuple[str, str]]:
@@ -60,7 +60,7 @@ def _stop_strings(text: str) -> Any:
 
 def _argument(key: str, text: str) -> Any:
     """A value for a function's argument, whose type the schema does not know."""
-    if key.startswith("rewards.") and key.rpartition(".")[2] in _TEXT_ARGUMENTS:
+    if key.endswith(_TEXT_ARGUMENTS):
         is_quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
         return parse_yaml(text, f"--{key}") if is_quoted else text
     if text.startswith(("[", "{", "'", '"')):

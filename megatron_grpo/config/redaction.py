@@ -4,6 +4,7 @@ A key can stand anywhere in a URL, a command or a header, under any name. So of 
 be safe are kept. Any other value is kept unless its name or its form is a secret's. Redacting twice changes nothing.
 """
 
+import base64
 import os
 import re
 import urllib.parse
@@ -21,30 +22,33 @@ def _pattern(text: str) -> re.Pattern[str]:
 
 _SECRET_WORDS = (
     r"(api|access|private|secret|license|subscription)[-_]?key|secret|passw(or)?d|passphrase|credential|authorization"
-    r"|cookie|(access|auth|api|bearer|github|hf|hub|refresh|session)[-_]?token|(^|[-_])(auth|bearer|jwt|pat|pwd)"
+    r"|cookie|(access|auth|api|bearer|github|hf|hub|refresh|session)[-_]?token"
+    r"|(^|[-_])(auth|bearer|jwt|pat|pwd)(?![a-z])"  # Whole words: `path` and `author` name no secret.
 )
 _SECRET_NAME = _pattern(rf"({_SECRET_WORDS})s?$")
 # `key` may name a column and `stop_token` a token, so under these names the value's form decides.
 _DOUBTFUL_NAME = _pattern(rf"{_SECRET_WORDS}|key$|token$")
-_SECRET_VARIABLE = _pattern(rf"({_SECRET_WORDS})s?$|_(key|token|pass)$")
+_SECRET_VARIABLE = _pattern(rf"({_SECRET_WORDS})s?$|(^|_)(keys?|token|pass)(_?\d+)?$")
+_NAMES_A_VARIABLE = _pattern(r"^variables$|(key|token|secret)_(variable|var|env|env_var)$")
 _SECRET_OPTION = _pattern(rf"{_SECRET_WORDS}|key|token|pass|pin")
 _MAY_BE_RANDOM = re.compile(r"(?=.*[A-Za-z])(?=(?:\D*\d){2})[\w.+=~-][\w.+/=~-]{11,}|[A-Za-z0-9]{24,}")
 _LONG_WORD = re.compile(r"[A-Za-z0-9]{20,}")
 _UUID = _pattern(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
-_CHECKSUM_NAME = _pattern(r"revision|commit|sha\d*$|hash|checksum")
+# A checksum looks random, and so may the name that a sweep gives to a run.
+_LABEL_NAME = _pattern(r"revision|commit|sha\d*$|hash|checksum|^((run_)?name|project|experiment|function)$|column$")
 
-# The keys of common services, and what follows `Bearer`.
-_KNOWN_KEY = re.compile(
+_KEY_OF_A_SERVICE = re.compile(
     r"\b(?:hf_[A-Za-z]{34}\b|sk-[\w-]{32,}|gh[opsur]_\w{30,}|github_pat_\w{30,}|AIza[\w-]{35}|AKIA[A-Z0-9]{16})"
-    r"|(?<=\bBearer )[\w.+/=~-]{6,}"
 )
+_KNOWN_KEY = re.compile(rf"{_KEY_OF_A_SERVICE.pattern}|(?<=\bBearer )[\w.+/=~-]{{6,}}")
 # `password=x`, `--api-key x` and `Authorization: x` within a longer text.
 _LABELLED_SECRET = _pattern(
     r"(?P<label>(?:api[-_]?key|secret|password|pwd|[-_]token|_key)=|--[\w-]{0,40}(?:key|token|secret|password) "
-    r"|authorization: ?(?:bearer |basic |token )?|(?:api-key|-token|cookie): ?)(?P<value>[^\s\"';&]+)"
+    r"|(?:authorization|api[-_]?key|-token|cookie)[\"']?: ?[\"']?(?:bearer |basic |token )?)(?P<value>[^\s\"';&]+)"
 )
 
 _URL = re.compile(r"(?<=\w://)(?:<redacted>|[^\s\"'<>])+")
+_URL_NAME = _pattern(r"(ur[li]|endpoint|proxy)s?$")
 _URL_PARTS = re.compile(r"(?P<host>[^/?#;]*)(?P<path>[^?#]*)(?:\?(?P<query>[^#]*))?(?:#(?P<fragment>.*))?", re.DOTALL)
 _HOST_AND_PORT = re.compile(r"(\[[\w:.%]+\]|[^:@]*)(:\d*)?")
 _SAFE_SEGMENT = re.compile(r"|v\d\w{0,6}|api|chat|completions|deployments|inference|mcp|mlflow|openai|run_code|sse")
@@ -60,12 +64,13 @@ _LAUNCHER_FLAGS = {"-m", "-u", "-y", "--yes", "-q", "--quiet"}
 _PROGRAM = re.compile(r"[\w@./+-]+(==[\w.]+)?")
 
 # Every value under such a name goes to a server or a process, whatever its own name is.
-_HEADERS_NAME = _pattern(r"headers?$|^(env|environ|env_vars|extra_query|default_query|query_params)$")
+_HEADERS_NAME = _pattern(r"headers?$|^(environ|env_vars|extra_query|default_query|query_params)$")
 _HEADER = re.compile(r"[Xx]-[\w-]+|[A-Z][A-Za-z]*(-[A-Z][A-Za-z]*)+")
 _SAFE_HEADERS = {"accept", "accept-encoding", "content-type", "user-agent"}
 
 # A model reads these, and its prompts are saved anyway. They must stay as they are, so that the run can be repeated.
-_PROSE_NAMES = {"system_prompt", "chat_template", "chat_template_kwargs", "stop", "step_separator", "rubric", "pattern"}
+_PROSE_NAMES = {"system_prompt", "chat_template", "chat_template_kwargs", "stop", "step_separator"}
+_PROSE_NAMES |= {"rubric", "pattern", "template"}
 
 
 def redacted(value: Any, name: str = "") -> Any:
@@ -74,7 +79,7 @@ def redacted(value: Any, name: str = "") -> Any:
 
 
 def hidden_values(value: Any, name: str = "") -> list[str]:
-    """The parts of a setting that `redacted` takes out."""
+    """The parts of a setting that `redacted` takes out, and the keys in the environment variables that it names."""
     redaction = _Redaction()
     redaction.setting(value, name)
     return redaction.hidden
@@ -82,15 +87,28 @@ def hidden_values(value: Any, name: str = "") -> list[str]:
 
 def scrubbed(text: str, secrets: Iterable[str] = ()) -> str:
     """A message without these `secrets`, those in environment variables, and whatever has the form of one."""
-    known = set(secrets)
-    known |= {value for name, value in os.environ.items() if name != "PWD" and _SECRET_VARIABLE.search(name)}
+    return _Redaction().message(_without({*secrets, *_keys_in_variables()}, text))
+
+
+def without_keys(text: str, secrets: Iterable[str]) -> str:
+    """A tool's result without those known secrets that can be nothing else. A password such as `postgres` stays."""
+    keys = {each for each in _keys_in_variables() if _MAY_BE_RANDOM.fullmatch(each)}
+    keys |= {each for each in secrets if _is_random(each) or _KEY_OF_A_SERVICE.fullmatch(each)}
+    return _without(keys, text)
+
+
+def _keys_in_variables() -> set[str]:
+    return {value.strip() for name, value in os.environ.items() if name != "PWD" and _SECRET_VARIABLE.search(name)}
+
+
+def _without(secrets: set[str], text: str) -> str:
     # A library may quote a URL's part in either spelling.
-    known |= {urllib.parse.unquote(each) for each in known}
+    known = secrets | {urllib.parse.unquote(each) for each in secrets}
     known |= {urllib.parse.quote(each, safe="", errors="replace") for each in known}
     for secret in sorted(known, key=len, reverse=True):
         if len(secret) >= _SHORTEST_SCRUBBED and secret not in REDACTED:
             text = text.replace(secret, REDACTED)
-    return _Redaction().message(text)
+    return text
 
 
 class _Redaction:
@@ -101,9 +119,12 @@ class _Redaction:
 
     def setting(self, value: Any, name: str, is_prose: bool = False) -> Any:
         is_prose = is_prose or name in _PROSE_NAMES
-        if _SECRET_NAME.search(name):
+        is_schema = is_prose and isinstance(value, Mapping)  # Such as that of a tool's argument `password`
+        if _SECRET_NAME.search(name) and not is_schema:
             return self._everything(value)
-        if not is_prose and (_HEADERS_NAME.search(name) or _HEADER.fullmatch(name)):
+        # `env` may also name a game.
+        holds_variables = name.lower() == "env" and (not isinstance(value, str) or "=" in value)
+        if not is_prose and (holds_variables or _HEADERS_NAME.search(name) or _HEADER.fullmatch(name)):
             return self._everything(value, name)
         if not is_prose and _COMMAND_NAME.search(name):
             if isinstance(value, str):
@@ -115,6 +136,10 @@ class _Redaction:
         if isinstance(value, list | tuple):
             return [self.setting(item, name, is_prose) for item in value]
         if not isinstance(value, str):
+            return value
+        if _NAMES_A_VARIABLE.search(name) and value in os.environ:
+            if not _is_file(os.environ[value]):
+                self.hidden.append(os.environ[value].strip())
             return value
         if _DOUBTFUL_NAME.search(name) and _MAY_BE_RANDOM.fullmatch(value):
             return self._hide(value)
@@ -144,17 +169,21 @@ class _Redaction:
         return self._hide(str(value))
 
     def _prose(self, text: str) -> str:
-        def without_keys(match: re.Match[str]) -> str:
+        def safe_url(match: re.Match[str]) -> str:
             return self._url(match[0], keep_path=True, keep_plain_parameters=True)
 
-        text = _URL.sub(without_keys, text)
-        return _KNOWN_KEY.sub(lambda match: self._hide(match[0]), text)
+        text = _URL.sub(safe_url, text)
+        return _KEY_OF_A_SERVICE.sub(lambda match: self._hide(match[0]), text)
 
     def _free_text(self, text: str, name: str) -> str:
+        if _URL_NAME.search(name) and re.search(r"[?@]", text) and not text.startswith(("file:", "sqlite:", "/")):
+            # It may lack its scheme, or have a space or a quote in its password.
+            address = re.sub(r"^[\w+]+://", "", text)
+            return text.removesuffix(address) + self._url(address)
         if os.path.isabs(text) and "://" not in text:
             return text
         is_one_word = " " not in text and "/" not in text
-        if is_one_word and not _CHECKSUM_NAME.search(name) and _is_random(text):
+        if is_one_word and not _LABEL_NAME.search(name) and _is_random(text):
             return self._hide(text)
         if text.startswith(("file://", "sqlite://")):
             return self.message(text)
@@ -170,6 +199,9 @@ class _Redaction:
         safe = ""
         if login:
             self.hidden += re.split("[:/]", login)
+            # This is how a server gets it, and may quote it.
+            basic = urllib.parse.unquote(login if ":" in login else f"{login}:")
+            self.hidden.append(base64.b64encode(basic.encode(errors="replace")).decode())
             safe = self._hide(login) + "@"
         safe += parts["host"]
         for segment in re.split("(/)", parts["path"]):
@@ -185,7 +217,7 @@ class _Redaction:
     def _parameter(self, parameter: str, keep_plain: bool) -> str:
         name, _, value = parameter.partition("=")
         may_be_key = bool(_SECRET_OPTION.search(name))
-        if not parameter or (keep_plain and not may_be_key):
+        if not parameter or (keep_plain and not _DOUBTFUL_NAME.search(name)):
             return parameter
         if not value.strip("=") or not _PARAMETER_NAME.fullmatch(name):
             return self._hide(parameter)

@@ -81,7 +81,7 @@ def _client(base_url: str, key_variable: str, timeout: float, retries: int) -> A
     """A client that sends the key in `key_variable`, and nothing that is meant for another server."""
     import openai
 
-    key = os.environ.get(key_variable) or "none"
+    key = os.environ.get(key_variable, "").strip() or "none"
     with _hiding_others_variables(base_url):
         return openai.AsyncOpenAI(base_url=base_url, api_key=key, timeout=timeout, max_retries=retries)
 

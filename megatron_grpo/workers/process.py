@@ -43,7 +43,7 @@ class Worker:
         self._connection, theirs = multiprocessing.Pipe()
         self._group = ChildProcesses()
         with theirs:
-            pipe, output = [theirs.fileno()], output_pipe()
+            pipe, output = [theirs.fileno()], output_pipe(tuple(self._settings.secrets))
             self._process = self._group.start(
                 "megatron_grpo.workers.serve", pipe, child_variables(), pass_fds=pipe, stdout=output, stderr=output
             )
@@ -113,18 +113,19 @@ class Worker:
 
 
 @functools.cache
-def output_pipe() -> int:
-    """The descriptor to which all of this process's workers write. It leads to the rank's log, up to a limit."""
+def output_pipe(secrets: tuple[str, ...]) -> int:
+    """The descriptor to which this process's workers write. It leads to the rank's log, less keys, up to a limit."""
     reader, writer = os.pipe()
-    threading.Thread(target=_copy, args=(reader,), daemon=True).start()
+    threading.Thread(target=_copy, args=(reader, secrets), daemon=True).start()
     return writer
 
 
-def _copy(reader: int) -> None:
+def _copy(reader: int, secrets: tuple[str, ...]) -> None:
     room = _OUTPUT_LIMIT
     while chunk := os.read(reader, 2**16):
         if room > 0:
             room -= len(chunk)
             notice = f"\n[Workers have printed {_OUTPUT_LIMIT >> 20} MiB. The rest is dropped.]\n" if room <= 0 else ""
+            text = scrubbed(chunk.decode(errors="surrogateescape"), secrets) + notice
             with contextlib.suppress(OSError):  # A full disk must not block the workers.
-                os.write(2, chunk + notice.encode())
+                os.write(2, text.encode(errors="surrogateescape"))

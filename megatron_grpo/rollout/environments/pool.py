@@ -7,6 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
+from megatron_grpo.config.redaction import scrubbed, without_keys
 from megatron_grpo.config.rollout import EnvironmentConfig, WorkerSettings
 from megatron_grpo.data.rows import Row
 from megatron_grpo.data.tool_calls import ToolCall
@@ -33,6 +34,7 @@ class Answer:
 class EnvironmentPool:
     def __init__(self, settings: EnvironmentConfig, workers: WorkerSettings) -> None:
         self._settings = settings
+        self._secrets = workers.secrets
         self.fits_results = settings.max_observation_characters is None
         """Whether tools' results are cut to the room that is left. If the user has set a limit, only that cuts."""
         arguments = workers, "the environment and its tools", EnvironmentService, settings
@@ -58,9 +60,11 @@ class EnvironmentPool:
                 seconds = max(server.start_timeout for server in self._settings.mcp_servers)
                 call("connect", tool.name, seconds=seconds, setting="an MCP server's start_timeout")
             try:
-                return call("use_tool", tool.name, tool.arguments)
+                text, failed = call("use_tool", tool.name, tool.arguments)
             except CallError as error:
                 return str({"error": str(error).strip().splitlines()[-1]}), True
+            # What the model reads is saved with the completion, and a failed request often quotes its key.
+            return scrubbed(text, self._secrets) if failed else without_keys(text, self._secrets), failed
 
         return self._submit(key, lambda call: Answer(results=[use(call, tool) for tool in calls]))
 
