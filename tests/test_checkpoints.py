@@ -25,11 +25,14 @@ from support import (
     weights_of,
     write_lines,
 )
+from test_resume import run_with_kills
 from test_same_run import change_one_value
 
 import megatron_grpo
 from megatron_grpo import InputError
+from megatron_grpo.config import load_config
 from megatron_grpo.launch import lock
+from megatron_grpo.launch.job import prepare_job
 from megatron_grpo.metrics.reporter import rewind
 
 
@@ -118,8 +121,18 @@ def test_a_new_run_refuses_a_folder_with_what_it_would_replace(name, tmp_path, t
 
 def test_saves_by_time(tmp_path, tiny):
     checkpoint = {"save_minutes": 1e-9, "keep": None}
-    run = megatron_grpo.train(replay_settings(tmp_path, tiny, random_groups(3, 2, 2), checkpoint=checkpoint))
+    settings = replay_settings(tmp_path, tiny, random_groups(3, 2, 2))
+    run = megatron_grpo.train(merged(settings, checkpoint=checkpoint))
     assert len(saved(run)) == 3
+    # A later job deletes them only if it is told to.
+    assert prepare_job(load_config(settings)).config.checkpoint.keep is None
+    assert prepare_job(load_config(merged(settings, checkpoint={"keep": 2}))).config.checkpoint.keep == 2
+
+
+def test_a_kill_just_after_the_export_of_a_run_without_checkpoints_does_not_block_its_folder(tmp_path, tiny):
+    settings = replay_settings(tmp_path, tiny, random_groups(1, 2, 2), checkpoint={"save": False}, lora={"r": 2})
+    run = run_with_kills(settings, [("checkpoint.distributed_export:write_adapter", 1)])
+    assert (run / "adapter").exists() and (run / "superseded" / "hf.1").exists()
 
 
 def test_the_best_is_saved_and_kept_across_a_resume(tmp_path, tiny):

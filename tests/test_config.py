@@ -178,6 +178,7 @@ def test_the_examples_load(path):
         ("--environment.max_turns 2", "--environment.factory a:b"),
         ("--advantage.overlong_penalty 2", "--advantage.overlong_buffer_length 4"),
         ("--loss.sapo_temperature_neg 2", "--loss.loss_type sapo"),
+        ("--loss.loss_type cispo --loss.epsilon 0.1", "--loss.loss_type dapo"),
         ("--reference.ref_model_sync_steps 2", "--reference.sync_ref_model true"),
         ("--checkpoint.save false --checkpoint.time_limit_minutes 9", "--checkpoint.save true"),
         ("--eval.steps 2", "--eval.path e.jsonl"),

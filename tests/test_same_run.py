@@ -17,15 +17,16 @@ from support import make_config, merged, random_groups, replay_settings, weights
 
 from megatron_grpo import InputError
 from megatron_grpo.checkpoint import same_model
+from megatron_grpo.checkpoint.adapter_checkpoint import ALONE
 from megatron_grpo.checkpoint.convert import to_megatron
-from megatron_grpo.checkpoint.fingerprint import weights_digest
+from megatron_grpo.checkpoint.fingerprint import files_digest, weights_digest
 from megatron_grpo.checkpoint.model_files import ModelFiles
-from megatron_grpo.checkpoint.origin import Origin, changed_settings
+from megatron_grpo.checkpoint.origin import Origin, changed_settings, edited_files
 from megatron_grpo.checkpoint.stored_weights import open_weights
 from megatron_grpo.config import load_config
 from megatron_grpo.config.secrets import public_settings
 from megatron_grpo.launch.job import prepare_job
-from megatron_grpo.launch.user_code import read_user_code
+from megatron_grpo.launch.user_code import file_digest, has_only_grown, read_user_code
 from megatron_grpo.model.families import read_architecture
 
 
@@ -149,9 +150,12 @@ def test_an_edit_to_any_file_that_a_function_uses_is_seen(edited, tmp_path):
 
 SCRIPT = """
 import dataclasses, functools, json, re
+from os import environ
+from random import choice
 import numpy as np
 import helper
 WORDS, PATTERN, TABLE = {"a", "b", "c", "d"}, re.compile("x+"), np.arange(3)
+POINTS, GENERATOR = dict.fromkeys(WORDS, 1), np.random.default_rng()
 @functools.cache
 def cached(text): return 10
 @dataclasses.dataclass
@@ -164,6 +168,7 @@ def make(threshold):
     scorer = Scorer(12)
     def reward(completions, bias=13, **_):
         import lazy
+        print(environ, choice, POINTS, GENERATOR)
         return [threshold + scorer(c) + cached(c) + helper.f() + (c in WORDS) + (c in {"p", "q", "r"}) + TABLE[0]
                 + bool(PATTERN.match(c)) + 14 for c in completions]
     return reward
@@ -194,6 +199,45 @@ def test_a_function_from_python_is_known_by_its_code_and_values_in_any_process(t
     # The second script is the first one again, but changes a module that it imports.
     same, other = digests([f"\n# moved down\n{SCRIPT}", f"open('lazy.py', 'w').write('x = 2')\n{SCRIPT}"], 2)
     assert same == first != other
+
+
+def test_a_project_that_has_moved_has_not_changed(tmp_path, monkeypatch):
+    def settings(folder, code=None, judge="judge"):
+        rewards = [{"function": f"{code or folder}/reward.py:score"}, {"name": "m", "model": f"{folder}/{judge}"}]
+        files = {"data": {"path": f"{folder}/train.jsonl"}, "eval": {"path": "/old/test.jsonl"}}
+        return make_config(output_dir=f"{folder}/runs/first", rewards=rewards, **files)
+
+    files = {"/old/rubric.txt": "1", "/old/a/key.txt": "2", "/old/b/key.txt": "3"}
+    earlier = Origin("", public_settings(settings("/old")), functions={"rewards.0.function": "1"}, files=files)
+    assert list(changed_settings(earlier, settings("/new/place"))) == ["output_dir"]
+    assert not changed_settings(earlier, settings("/old", code="/snapshot"))
+    assert "rewards" in changed_settings(earlier, settings("/new", judge="another"))
+    assert "rewards" in changed_settings(Origin("", earlier.settings), settings("/old", code="/snapshot"))
+    now = {"/new/rubric.txt": "9", "/new/a/key.txt": "2", "/new/b/key.txt": "3", "/new/log.txt": "4"}
+    assert edited_files(earlier, Origin("", {}, files=now)) == ["/new/rubric.txt"]
+
+    def digest_in(folder):
+        monkeypatch.setattr(sys.modules["__main__"], "__file__", str(folder / "train.py"), raising=False)
+        rubric = folder / "rubric.txt"
+        return read_user_code(make_config(), {"rewards.0.function": lambda: rubric.read_text()}).functions
+
+    assert digest_in(tmp_path / "old") == digest_in(tmp_path / "new")
+
+
+@pytest.mark.parametrize(("text", "is_log"), [("one\ntwo", True), ("one", False), ("once more", False)])
+def test_a_log_is_told_from_an_edited_file(text, is_log, tmp_path):
+    file = tmp_path / "file.txt"
+    file.write_text("one")
+    before = file_digest(file)
+    file.write_text(text)
+    assert has_only_grown(file, before) == is_log
+
+
+def test_another_form_of_a_frozen_model_in_its_folder_is_no_change(tmp_path, tiny):
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    for name in ("consolidated.safetensors", "pytorch_model.bin"):
+        (folder / name).write_text("downloaded by another program")
+    assert files_digest(folder, ALONE) == files_digest(tiny, ALONE)
 
 
 def test_a_replay_records_nothing_that_it_never_calls_or_reads(tmp_path, tiny):

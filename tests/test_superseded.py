@@ -1,6 +1,7 @@
 """What a job would overwrite, cut or delete is kept. None of these tests starts a rank."""
 
 import io
+from types import SimpleNamespace
 
 import pandas as pd
 import pytest
@@ -10,8 +11,10 @@ from test_completions import make_log
 from megatron_grpo import cli
 from megatron_grpo.checkpoint import folder
 from megatron_grpo.checkpoint.publish import publish_model
+from megatron_grpo.checkpoint.saver import Saver
 from megatron_grpo.config import load_config
 from megatron_grpo.metrics.reporter import Reporter
+from megatron_grpo.state import SavedState
 
 
 def write(root, files):
@@ -59,6 +62,26 @@ def test_pruning_deletes_only_what_a_run_wrote(tmp_path):
     folder.prune(root, keep=1, keep_best=False)
     assert folder.saved_steps(root) == [5, 2, 1] and (tmp_path / "archive" / "manifest.json").exists()
     assert texts(tmp_path / "superseded") == {"iter_0000003.1/hf/config.json": "mine"}
+
+
+def test_the_best_is_chosen_among_scores_that_were_measured_alike(tmp_path):
+    root = tmp_path / "checkpoints"
+    for step, (score, since) in enumerate([(0.9, 0), (0.8, 0), (0.5, 3), (0.4, 3), (0.7, 3), (None, 3)], 1):
+        partial = write(root / "partial", {"file": ""})
+        folder.commit(partial, root / f"iter_000000{step}", folder.Manifest(1, step, score, {}, since), str(step))
+    job = SimpleNamespace(config=make_config(checkpoint={"keep_best": True}), checkpoints=root)
+    world = SimpleNamespace(for_another_thread=lambda: None, all_gather_object=lambda value, kind: [value])
+
+    def is_best(score, step, changed=(), edited=()):
+        saved = SavedState(root / f"iter_000000{step}", step, dict.fromkeys(changed), list(edited))
+        return Saver(job, world, None, None, saved).due(step + 1, score)
+
+    assert is_best(0.75, 6) and not is_best(0.6, 6, changed=["eval.steps", "parallel.data"])
+    assert is_best(0.6, 4)  # The run has gone back to before its best step.
+    assert is_best(0.1, 2)  # An earlier release left failures out.
+    assert is_best(0.1, 6, changed=["eval.path"]) and is_best(0.1, 6, edited=["rewards.0.function"])
+    folder.prune(root, keep=1, keep_best=True)
+    assert folder.saved_steps(root) == [6, 5, 1]
 
 
 def test_a_job_that_goes_back_keeps_the_later_logs_and_the_earlier_settings(tmp_path):

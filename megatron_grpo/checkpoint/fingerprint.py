@@ -12,7 +12,8 @@ from megatron_grpo.checkpoint.stored_weights import Weights
 from megatron_grpo.config.locate import TOKENIZER_FILES
 from megatron_grpo.parallel.world import World
 
-_MODEL_FILES = ("config.json", "*.safetensors", "pytorch_model*.bin", "*.distcp", *TOKENIZER_FILES)
+# The first of these that a folder has. A hub cache may hold the same model in other forms too, or get them later.
+_WEIGHT_FILES = ("*.distcp", "model*.safetensors", "*.safetensors", "pytorch_model*.bin")
 _BLOCK_BYTES = 2**26
 _BLOCK_VALUES = 2**22
 _MODULUS = 2**256
@@ -28,7 +29,9 @@ def weights_digest(weights: Weights, world: World) -> str:
 
 def files_digest(folder: Path, world: World) -> str:
     """Changes with any byte of a model's weights, config or tokenizer. Runs store it, so its method must not change."""
-    files = sorted({path for pattern in _MODEL_FILES for path in folder.glob(pattern) if path.is_file()})
+    weights = [pattern for pattern in _WEIGHT_FILES if any(folder.glob(pattern))]
+    patterns = ["config.json", *weights[:1], *TOKENIZER_FILES]
+    files = sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()})
     blocks = [(path, start) for path in files for start in range(0, path.stat().st_size, _BLOCK_BYTES)]
     return _sum_over_ranks((_block_digest(*block) for block in blocks[world.rank :: world.size]), world)
 

@@ -29,6 +29,11 @@ class Manifest(msgspec.Struct):
     """That step's `eval/reward`, if it was evaluated."""
     files: dict[str, tuple[int, int]]
     """Each other file's size and CRC-32."""
+    scored_since: int = 0
+    """The step since which the rewards and the evaluation were the same. Only scores that share it are compared.
+
+    It is 0 for earlier releases, whose scores left failed completions out.
+    """
 
 
 class _Version(msgspec.Struct):
@@ -78,25 +83,28 @@ def saved_steps(root: Path) -> list[int]:
     return sorted((int(match[1]) for match in matches if match), reverse=True)
 
 
-def best_saved(root: Path) -> tuple[float, int] | None:
-    """The highest score among the checkpoints, and the earliest step that has it."""
-    scores = []
-    for step in saved_steps(root):
+def best_saved(root: Path, steps: Iterable[int]) -> dict[int, tuple[float, int]]:
+    """For each `scored_since` among these checkpoints, the highest score and the earliest step that has it."""
+    best: dict[int, tuple[float, int]] = {}
+    for step in sorted(steps):
         try:
-            if (score := read_manifest(root / iteration_name(step)).score) is not None:
-                scores.append((score, step))
+            manifest = read_manifest(root / iteration_name(step))
         except DamagedError:
             continue
-    return max(scores, key=lambda pair: (pair[0], -pair[1]), default=None)
+        since = manifest.scored_since
+        if manifest.score is not None and (since not in best or manifest.score > best[since][0]):
+            best[since] = manifest.score, step
+    return best
 
 
 def prune(root: Path, keep: int | None, keep_best: bool) -> None:
-    """Remove all checkpoints but the newest `keep`, and with `keep_best` the one with the highest score."""
+    """Remove all checkpoints but the newest `keep`, and with `keep_best` the best by each way of scoring."""
     if keep is None:
         return
-    best = best_saved(root) if keep_best else None
-    for step in saved_steps(root)[keep:]:
-        if best is None or step != best[1]:
+    steps = saved_steps(root)
+    best = [step for _, step in best_saved(root, steps).values()] if keep_best else []
+    for step in steps[keep:]:
+        if step not in best:
             _remove_checkpoint(root / iteration_name(step))
 
 

@@ -26,6 +26,8 @@ class Export(msgspec.Struct):
     step: int
     finished: bool
     """False if the run ended there because of a failure."""
+    whole: bool = True
+    """False while it is being written. After a kill, that shows that what `hf/` holds is this run's."""
 
 
 class History(msgspec.Struct):

@@ -1,6 +1,8 @@
 """What trains a run's steps: its settings, its models and the user's code. A resumed job is compared with it."""
 
-from collections.abc import Iterator, Mapping
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +30,7 @@ _LISTS_OF_SECTIONS: dict[str, type[Section]] = {
     "eval.sources": DatasetConfig,
     "environment.mcp_servers": McpServerConfig,
 }
+_FOLDER_OF_FUNCTION = re.compile(r"^/.*/(?=[^/]+\.py:\w+$)")
 
 
 class Origin(msgspec.Struct):
@@ -69,7 +72,10 @@ def read_origin(job: Job, world: World, initial: Weights) -> Origin:
 
 
 def changed_settings(earlier: Origin, config: Config) -> Changes:
-    """The settings that differ from those recorded. A part that was recorded as redacted stands for anything."""
+    """The settings that differ from those recorded.
+
+    A part that was recorded as redacted stands for anything. A path that has moved along with `output_dir` is the same.
+    """
     # A setting that the earlier release did not have was at its default.
     before = dict(_flatten(public_settings(Config(model=config.model))))
     before |= dict(_flatten(redacted(without_unread(earlier.settings))))
@@ -81,12 +87,47 @@ def changed_settings(earlier: Origin, config: Config) -> Changes:
     compared = [key for key in now if key in before]
     if not any(before[key] or now[key] for key in _ENVIRONMENTS):
         compared = [key for key in compared if not key.startswith("environment.")]
-    return {key: (before[key], now[key]) for key in compared if not may_be_same(before[key], now[key])}
+    old_folder, new_folder = _moved_folder(Path(before["output_dir"]), config.output_dir)
+
+    def follow_move(text: str) -> str:
+        return new_folder + text.removeprefix(old_folder) if text.startswith(old_folder) else text
+
+    def is_same(key: str) -> bool:
+        old, new = before[key], now[key]
+        if earlier.functions and not key.startswith(("data.", "eval.")):  # Their code is compared, wherever it is.
+            old, new = (_map_strings(each, lambda text: _FOLDER_OF_FUNCTION.sub("", text)) for each in (old, new))
+        return may_be_same(old, new) or (key != "output_dir" and may_be_same(_map_strings(old, follow_move), new))
+
+    return {key: (before[key], now[key]) for key in compared if not is_same(key)}
+
+
+def edited_files(earlier: Origin, now: Origin) -> list[str]:
+    """The named files that had another content. They are matched by name, as the project may have moved."""
+    known = {(Path(path).name, digest) for path, digest in earlier.files.items()}
+    names = {name for name, _ in known}
+    compared = {path: digest for path, digest in now.files.items() if Path(path).name in names}
+    return [path for path, digest in compared.items() if (Path(path).name, digest) not in known]
 
 
 def differing(earlier: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
     """The names that have a digest in both, and not the same one."""
     return [name for name, digest in now.items() if earlier.get(name, digest) != digest]
+
+
+def _moved_folder(old: Path, new: Path) -> tuple[str, str]:
+    """The outermost folder whose move takes `old` to `new`, before and after. Each ends with a slash."""
+    while old.name and old.name == new.name:
+        old = old.parent
+        new = new.parent
+    return os.path.join(old, ""), os.path.join(new, "")
+
+
+def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {key: _map_strings(item, change) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_map_strings(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value
 
 
 def _other_models(job: Job) -> dict[str, Path]:

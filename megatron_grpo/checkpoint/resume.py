@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from megatron_grpo.checkpoint import disk, folder, same_model
 from megatron_grpo.checkpoint.history import Export, History, Stage, read_history, rewound, write_history
-from megatron_grpo.checkpoint.origin import Changes, Origin, changed_settings, differing
+from megatron_grpo.checkpoint.origin import Changes, Origin, changed_settings, differing, edited_files
 from megatron_grpo.config.files import LOG_FILES
 from megatron_grpo.config.locate import RELEASE, TRACKER, iteration_name, read_json, tracked_checkpoint
 from megatron_grpo.config.superseded import set_aside
@@ -57,7 +57,7 @@ class RunFolder:
         self._earlier: Origin | None = None
         if self.step:
             self._earlier = self._accept_checkpoint()
-            edited = differing(self._earlier.functions, origin.functions) + differing(self._earlier.files, origin.files)
+            edited = differing(self._earlier.functions, origin.functions) + edited_files(self._earlier, origin)
             self.saved = saved_state(job, self.step, edited)
         self._unsaved_end = self._end_without_checkpoint()
         self._starts_again = not self.step and not self._unsaved_end and self._has_unfinished_run()
@@ -68,6 +68,15 @@ class RunFolder:
     def is_new(self) -> bool:
         """Whether the folder holds nothing of an earlier job's training."""
         return not (self.step or self._unsaved_end or self._starts_again)
+
+    def written_files(self) -> list[str]:
+        """The named files that are no inputs: the same code has made them since the checkpoint, or changed them."""
+        if self.saved is None or self._earlier is None or not self._earlier.weights:
+            return []
+        if any(name.startswith(("rewards", "environment")) for name in (*self.saved.changes, *self.saved.edited)):
+            return []
+        inputs = {Path(path).name for path in self._earlier.files}
+        return [path for path in self._origin.files if Path(path).name not in inputs]
 
     def has_finished(self, last: int) -> bool:
         """Whether the run has trained its `last` step and written its model. Refuses a job that it cannot serve."""
@@ -115,17 +124,19 @@ class RunFolder:
             if self._earlier and not history.stages:
                 history.stages.append(Stage(None, [], self._earlier))
             changed = self._changed()
-            if self.step < last and (changed or not history.stages):
+            # An earlier release recorded no digest of the weights, and no hub commit to stay at.
+            is_recorded = history.stages and history.stages[-1].origin.weights
+            if self.step < last and (changed or not is_recorded):
                 history.stages.append(Stage(self.step + 1, changed, self._origin))
             write_history(self._output, history)
             self._history = history
         self._world.barrier()
 
-    def note_export(self, step: int, finished: bool) -> None:
-        """Call once the model of that step is whole on disk."""
+    def note_export(self, export: Export) -> None:
+        """Call before the model is written, and again once it is whole on disk."""
         if self._world.rank == 0:
             assert self._history is not None
-            self._history.export = Export(step, finished)
+            self._history.export = export
             write_history(self._output, self._history)
 
     def _accept_checkpoint(self) -> Origin:
@@ -189,8 +200,11 @@ class RunFolder:
         if not all(path.exists() for path in configs):
             return False
         if self._history:
-            return self._history.export is not None and self._history.export.step == self.step
+            export = self._history.export
+            return export is not None and export.whole and export.step == self.step
         # An earlier release kept no history. It wrote the export after the last checkpoint.
+        if self.step != max(folder.saved_steps(self._job.checkpoints)):
+            return False
         saved_at = (self._job.checkpoints / iteration_name(self.step) / folder.MANIFEST).stat().st_mtime
         return all(path.stat().st_mtime >= saved_at for path in configs)
 
@@ -199,6 +213,8 @@ class RunFolder:
         now = self._origin
         # A default that a later release has changed is no wish of the user's.
         chosen = {*earlier.given, *now.given}
+        if earlier.data:  # The content is compared below, so the file may have moved.
+            chosen -= {"data.path", "rollout.replay"}
         changes: Changes = changed_settings(earlier, self._job.config)
         keys = [key for key in changes if key in chosen and not key.startswith(_NOT_OF_THE_TRAINING)]
         differences = [_describe(key, changes[key]) for key in keys]

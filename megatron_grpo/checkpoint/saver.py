@@ -18,7 +18,16 @@ from megatron_grpo.launch.job import Job
 from megatron_grpo.model.weights.mapping import CheckpointChunk
 from megatron_grpo.parallel.world import World
 from megatron_grpo.serialization import encode_state
-from megatron_grpo.state import record_file
+from megatron_grpo.state import SavedState, record_file
+
+# After a change to any of these, `eval/reward` is no longer comparable with its earlier values.
+_SCORING = (
+    *("rewards", "eval.", "environment.", "scoring.timeout", "model.tokenizer"),
+    *("data.system_prompt", "data.chat_template", "rollout.max_completion_length", "rollout.temperature"),
+    "rollout.stop",
+    "/",  # An edited file goes by its path.
+)
+_NOT_SCORING = ("eval.steps", "eval.on_start", "environment.workers", "environment.host")
 
 
 class Saver:
@@ -28,7 +37,9 @@ class Saver:
     another CUDA stream than the training's, so on the device it would not wait for work that is still queued.
     """
 
-    def __init__(self, job: Job, world: World, files: ModelFiles | None, initial: Weights) -> None:
+    def __init__(
+        self, job: Job, world: World, files: ModelFiles | None, initial: Weights, saved: SavedState | None
+    ) -> None:
         """The one rank that is given `files` writes them, and the tensors that `initial` only carries."""
         self._initial = initial
         self._files, self._settings, self._root = files, job.config.checkpoint, job.checkpoints
@@ -36,7 +47,10 @@ class Saver:
         self._thread = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
         self._last_start = time.monotonic()
-        self._best, _ = folder.best_saved(self._root) or (-math.inf, 0)
+        self._scored_since = _scored_since(saved)
+        # Checkpoints after the one from which the job goes on are about to be set aside.
+        earlier = [step for step in folder.saved_steps(self._root) if saved and step <= saved.step]
+        self._best, _ = folder.best_saved(self._root, earlier).get(self._scored_since, (-math.inf, 0))
         self.seconds = 0.0
         """The longest that a save has taken."""
 
@@ -92,7 +106,7 @@ class Saver:
             shares = self._writers.all_gather_object(entries, dict[str, tuple[int, int]])
             if first:
                 everything = {name: entry for share in shares for name, entry in share.items()}
-                manifest = folder.Manifest(self._initial.checkpoint_format, step, score, everything)
+                manifest = folder.Manifest(self._initial.checkpoint_format, step, score, everything, self._scored_since)
                 folder.commit(partial, target, manifest, str(step))
                 folder.prune(self._root, self._settings.keep, self._settings.keep_best)
 
@@ -103,3 +117,13 @@ class Saver:
                 self._writers.barrier()
                 raise GRPOError(f"cannot write the checkpoint {target}: {failure}. The earlier ones are untouched")
         self.seconds = max(self.seconds, time.monotonic() - self._last_start)
+
+
+def _scored_since(saved: SavedState | None) -> int:
+    """`Manifest.scored_since` for a job that goes on from `saved`."""
+    if saved is None:
+        return 1
+    changed = [name for name in (*saved.changes, *saved.edited) if name not in _NOT_SCORING]
+    if any(name.startswith(_SCORING) for name in changed):
+        return saved.step + 1
+    return folder.read_manifest(saved.folder).scored_since or saved.step + 1

@@ -44,9 +44,9 @@ class CheckpointConfig(Section):
     save_minutes: Positive | None = 30.0
     """Save after a step that ends this long after the last save."""
     keep: Count | None = 2
-    """The newest checkpoints to keep. `null` keeps all."""
+    """The newest checkpoints to keep. `null` keeps all. Unset, a resumed run keeps its own value."""
     keep_best: bool = False
-    """Also save and keep the step with the highest `eval/reward`."""
+    """Also save and keep the step with the highest `eval/reward`. Unset, a resumed run keeps its own value."""
     background: bool = True
     """Copy the state to host memory, and write it while training goes on."""
     time_limit_minutes: Positive | None = None

@@ -63,6 +63,7 @@ def _needs(config: Config) -> Iterator[tuple[str, str, object]]:
     for name in ("sapo", "vespo"):
         yield f"loss.{name}_*", f"loss.loss_type: {name}", loss.loss_type == name and not loss.function
     yield "loss.epsilon*", "a loss that clips", loss.loss_type not in ("sapo", "vespo") and not loss.function
+    yield "loss.epsilon", "a loss.loss_type that clips from below, which cispo does not", loss.loss_type != "cispo"
     yield "loss.vllm_*_clip_*", "loss.vllm_importance_sampling_correction", loss.vllm_importance_sampling_correction
     yield "loss.entropy_coef_* loss.entropy_target", "loss.use_adaptive_entropy: true", loss.use_adaptive_entropy
     decays = config.optimizer.lr_scheduler_type in ("linear", "cosine")

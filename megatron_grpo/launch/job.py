@@ -78,7 +78,8 @@ def prepare_job(
         config = with_engines_alone(config)
     config, functions = with_rewards(_with_data_ranks(config), rewards)
     given = config.model_dump(exclude_unset=True)
-    config = _with_saved_correction(config)
+    if training:
+        config = _with_saved_choices(config)
     if config.completion_columns and not config.rollout.replay:
         # Nothing is sampled, and a temperature would only change the likelihood that is trained.
         config = config.changed("rollout", temperature=1.0)
@@ -165,15 +166,29 @@ def _revision(config: Config) -> str | None:
     return None
 
 
-def _with_saved_correction(config: Config) -> Config:
-    """A resumed run keeps its importance-sampling mode, whatever the default is now. FP8 always had this default."""
-    key = "vllm_importance_sampling_mode"
-    if key not in config.loss.model_fields_set and not config.uses_fp8:
-        for checkpoint in sorted(config.output_dir.glob("checkpoints/iter_*[0-9]"), reverse=True):
-            with contextlib.suppress(OSError, KeyError, TypeError, msgspec.DecodeError):  # Resuming names the damage.
-                saved = SavedState(checkpoint).get("origin", dict)["settings"]["loss"]
-                return config.changed("loss", **{key: saved[key]})
+def _with_saved_choices(config: Config) -> Config:
+    """Where these are unset, a resumed run keeps its own values. The defaults might delete its checkpoints."""
+    keys = []
+    if not config.uses_fp8:  # FP8 always had today's default.
+        keys.append(("loss", "vllm_importance_sampling_mode"))
+    if config.checkpoint.save:
+        keys.append(("checkpoint", "keep"))
+    if config.checkpoint.save and config.generates and config.eval.datasets:
+        keys.append(("checkpoint", "keep_best"))
+
+    saved = _saved_settings(config.output_dir)
+    for section, key in keys:
+        if key in saved.get(section, {}) and key not in getattr(config, section).model_fields_set:
+            config = config.changed(section, **{key: saved[section][key]})
     return config
+
+
+def _saved_settings(run: Path) -> dict[str, Any]:
+    """Those of the newest checkpoint that can be read, if there is one."""
+    for checkpoint in sorted(run.glob("checkpoints/iter_*[0-9]"), reverse=True):
+        with contextlib.suppress(OSError, KeyError, TypeError, msgspec.DecodeError):  # Resuming names the damage.
+            return dict(SavedState(checkpoint).get("origin", dict)["settings"])
+    return {}
 
 
 def _with_data_ranks(config: Config) -> Config:

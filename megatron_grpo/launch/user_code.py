@@ -4,11 +4,12 @@ import copyreg
 import dis
 import hashlib
 import os
+import random
 import sys
 import types
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 from megatron_grpo.config import Config
@@ -77,9 +78,22 @@ def file_digest(path: Path) -> str:
         status = path.stat()
         if status.st_size > _MOST_BYTES_READ:
             return f"{status.st_size} bytes at {status.st_mtime_ns}"
-        return hashlib.sha256(path.read_bytes()).hexdigest()
+        content = path.read_bytes()
+        return f"{len(content)} bytes, {hashlib.sha256(content).hexdigest()}"
     except OSError:
         return "unreadable"
+
+
+def has_only_grown(path: Path, digest: str) -> bool:
+    """Whether a file has had something added to its end since it had that `file_digest`, as a log has."""
+    try:
+        size = int(digest.partition(" ")[0])
+        if path.stat().st_size <= size:
+            return False
+        with path.open("rb") as file:
+            return size > _MOST_BYTES_READ or digest.endswith(hashlib.sha256(file.read(size)).hexdigest())
+    except (OSError, ValueError):  # It is or was unreadable.
+        return False
 
 
 class _Function:
@@ -92,6 +106,8 @@ class _Function:
         self.sources = SourceFiles()
         self._strings: set[str] = set()
         self._values = hashlib.sha256()
+        script = getattr(sys.modules["__main__"], "__file__", None)
+        self._script_folder = Path(script).resolve().parent if script else None
         if _is_importable(given):
             self.sources.add_named(given.__module__)
         # Each object is kept beside its number, so that no other gets its id.
@@ -110,8 +126,7 @@ class _Function:
                 parts = self._parts(value)
                 self._add_plain(f"{type(value).__name__} of {len(parts)}")
                 pending += parts
-        script = getattr(sys.modules["__main__"], "__file__", None)
-        self.sources.note_strings(self._strings, Path(script).resolve().parent if script else Path.cwd())
+        self.sources.note_strings(self._strings, self._script_folder or Path.cwd())
 
     def digest(self) -> str:
         """It does not depend on where the files are, so a project can move."""
@@ -121,6 +136,8 @@ class _Function:
     def _add_plain(self, value: Any) -> None:
         if isinstance(value, str) and FILE_NAME.fullmatch(value):
             self._strings.add(value)
+        if isinstance(value, str) and self._script_folder:  # A path that was made from `__file__` moves with it.
+            value = value.removeprefix(str(self._script_folder))
         text = hex(value) if type(value) is int else ascii(value)  # Python refuses to write a huge int in decimal.
         self._values.update(f"{text},".encode())
 
@@ -131,7 +148,11 @@ class _Function:
         if type(value) in (set, frozenset):
             return sorted(value, key=repr)
         if type(value) in (dict, types.MappingProxyType):
-            return [item for item in value.items() if not (isinstance(item[0], str) and item[0] == _SALTED_HASH)]
+            return _dict_parts(value)
+        if isinstance(value, PurePath):
+            return [str(value)]
+        if _differs_in_each_process(value):
+            return []
         if isinstance(value, types.ModuleType):
             self.sources.add_module(value.__name__)
             return [value.__name__]
@@ -170,6 +191,18 @@ def _is_importable(value: Any) -> bool:
     for part in name.split("."):
         found = getattr(found, part, None)
     return found is value
+
+
+def _dict_parts(mapping: Mapping[Any, Any]) -> list[Any]:
+    """Strings are sorted, as those of a dict that was filled from a set have another order in each process."""
+    if all(isinstance(key, str) for key in mapping):
+        return [(key, mapping[key]) for key in sorted(mapping) if key != _SALTED_HASH]
+    return list(mapping.items())
+
+
+def _differs_in_each_process(value: Any) -> bool:
+    """The environment, and random generators, of which `from random import choice` gives a method."""
+    return value is os.environ or isinstance(value, random.Random) or type(value).__module__.startswith("numpy.random.")
 
 
 def _function_parts(function: types.FunctionType) -> list[Any]:

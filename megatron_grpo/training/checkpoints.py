@@ -6,6 +6,7 @@ from pathlib import Path
 
 from megatron_grpo.checkpoint.disk import flush
 from megatron_grpo.checkpoint.distributed_export import DistributedExport
+from megatron_grpo.checkpoint.history import Export
 from megatron_grpo.checkpoint.model_files import ModelFiles
 from megatron_grpo.checkpoint.origin import read_origin
 from megatron_grpo.checkpoint.resume import RunFolder
@@ -13,7 +14,7 @@ from megatron_grpo.checkpoint.saver import Saver
 from megatron_grpo.checkpoint.stored_weights import MegatronWeights, Weights
 from megatron_grpo.launch.job import Job
 from megatron_grpo.launch.signals import stop_cause
-from megatron_grpo.launch.user_code import file_digest
+from megatron_grpo.launch.user_code import file_digest, has_only_grown
 from megatron_grpo.metrics.reporter import Reporter
 from megatron_grpo.model.weights.local import LocalShards
 from megatron_grpo.model.weights.mapping import CheckpointChunk
@@ -32,6 +33,8 @@ class Checkpoints:
         self._initial = initial
         self._origin = read_origin(job, world, initial)
         self.folder = RunFolder(job, world, self._origin, report.notice)
+        for path in self.folder.written_files():
+            del self._origin.files[path]
         self._saved = self.folder.saved
         self.step = self.folder.step
         """The latest step that has begun, in this job or an earlier one."""
@@ -50,7 +53,7 @@ class Checkpoints:
         self._parts = parts
         merged_adapters = self._initial.provenance.merged_adapters
         self._files = ModelFiles.of(self._job, merged_adapters) if self._world.rank == 0 else None
-        self.saver = Saver(self._job, self._world, self._files, self._initial)
+        self.saver = Saver(self._job, self._world, self._files, self._initial, self._saved)
         if self._saved:
             for part in parts:
                 part.load_state_dict(self._saved)
@@ -84,6 +87,9 @@ class Checkpoints:
         for path in self._logs:  # They must not fall behind the checkpoint if the machine fails.
             if self._world.rank == 0 and path.exists():
                 flush(path)
+        if self._world.rank == 0:  # A log may get its first line after the job's first step.
+            files = self._origin.files.items()
+            self._origin.files = {path: digest for path, digest in files if not has_only_grown(Path(path), digest)}
         self.saver.save(self.step, scores.get("eval/reward"), chunks, records | {"origin": self._origin})
 
     def export(self, shards: LocalShards, finished: bool) -> Path:
@@ -95,6 +101,7 @@ class Checkpoints:
         try:
             self.saver.wait()
         finally:
+            self.folder.note_export(Export(self.step, finished=False, whole=False))
             DistributedExport(self._job, self._world, self._initial).write(shards, self._files, target)
-        self.folder.note_export(self.step, finished)
+        self.folder.note_export(Export(self.step, finished))
         return target

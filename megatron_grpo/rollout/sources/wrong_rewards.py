@@ -22,7 +22,7 @@ class WrongRewards:
         return {"worst_rewards": self._worst}
 
     def load_state_dict(self, saved: SavedState) -> None:
-        if not any(key.startswith("rewards") for key in saved.changes):
+        if not any(key.startswith("rewards") for key in (*saved.changes, *saved.edited)):
             self._worst = saved.get("worst_rewards", dict[str, float]) or {}
 
     def observe(self, values: Mapping[str, float]) -> None:
