@@ -8,11 +8,13 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 from support import VOCAB, write_lines
+from test_data import load
 from test_targets import TOOL, assistant, call, user
 
 from megatron_grpo import InputError
 from megatron_grpo.cli import main
 from megatron_grpo.config import load_config
+from megatron_grpo.config.data import DatasetConfig
 from megatron_grpo.data.tokenizer import load_tokenizer
 from megatron_grpo.parallel.world import World
 from megatron_grpo.rollout.sources.setup import load_prompts
@@ -49,6 +51,15 @@ CASES = [
         {"prompt": "H: hi A:", "chosen": " yes", "rejected": " yo"},
     ),
     ({"prompt": "Q", "completion": " A"}, {"prompt": "Q", "completion": " A"}),
+    # Columns that have a usual name and another meaning, or that the row's text or messages repeat.
+    ({"prompt": [Q], "chosen": "A", "rejected": "B", "history": "A post.", "tools": ["search"]}, PAIR),
+    ({"messages": [Q, A], "functions": "def f(): pass"}, ONE_TURN),
+    (
+        {"prompt": "<s>Be brief.<u>Q", "completion": "A", "system": "Be brief."},
+        {"prompt": "<s>Be brief.<u>Q", "completion": "A"},
+    ),
+    ({"prompt": "Q", "completion": "A", "system": "Be brief."}, ONE_TURN | {"prompt": [SYSTEM, Q]}),
+    ({"messages": [Q, A, Q, B], "history": [["Q", "A"]]}, {"prompt": [Q], "completion": [A, Q, B]}),
 ]
 
 
@@ -93,6 +104,21 @@ def test_text_and_the_calls_that_follow_it_are_one_turn_and_results_find_their_c
 def test_a_prompt_for_rollouts_has_alpacas_input_too(tmp_path, capsys):
     (row,) = printed(capsys, write_lines(tmp_path / "r.jsonl", [ALPACA | {"answer": "a b"}]))
     assert row["prompt"] == [SYSTEM, Q, A, user("Sort.\nb a")] and row["input"] == "b a"
+    tests = {"input": ["b a"], "answer": ["a b"]}
+    path = write_lines(tmp_path / "r.jsonl", [{"instruction": "Q", **tests}])
+    assert printed(capsys, path, "--data.prompt_column", "instruction") == [{"prompt": [Q], **tests}]
+
+
+def test_a_prompts_tools_go_to_the_rewards_and_the_run_says_so(tmp_path, tiny):
+    path = write_lines(tmp_path / "r.jsonl", [{"prompt": "20", "tools": [TOOL]}])
+    notices = []
+    assert load(tmp_path, tiny, [DatasetConfig(path=str(path))], 9, notices)[0]["tools"] == [TOOL]
+    assert len(notices) == 1 and "is not put into the prompts" in notices[0]
+
+
+def test_the_data_command_takes_a_problem_with_a_solution_for_a_prompt(tmp_path, capsys):
+    (row,) = printed(capsys, write_lines(tmp_path / "r.jsonl", [{"problem": "Q", "solution": "A", "messages": [Q, A]}]))
+    assert row["prompt"] == [Q] and row["answer"] == "A"
 
 
 def test_the_data_command_keeps_a_prompts_output_unless_the_loss_trains_on_it(tmp_path, capsys):

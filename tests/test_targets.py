@@ -1,5 +1,6 @@
 """SFT and DPO train on what the rows say, as the model would generate it, under the published chat templates."""
 
+import copy
 import json
 import re
 from types import SimpleNamespace
@@ -180,6 +181,44 @@ def test_a_prompt_for_rollouts_with_a_call_that_the_template_drops_is_refused(fa
     path = write_lines(tmp_path / "p.jsonl", [{"prompt": with_call({})[:3]}])
     with pytest.raises(InputError, match=r"row 1: .*cannot show the tool call of tide"):
         load(tmp_path, family("smollm2").folder, [DatasetConfig(path=str(path))], 500, [])
+
+
+def test_a_faulty_call_may_stand_in_the_context(family):
+    model = family("qwen2_5")
+    messages = with_call('{"port": "Br', "", weight=0)
+    assert model.turns({"messages": messages}) == [(prompt_of(model, messages[:3]), "At six.<|im_end|>\n")]
+
+
+def conversation(turns):
+    messages = [user("Why is that so?"), assistant("As it is.")] * turns
+    return with_completions(read_record({"messages": messages}, False), DEMONSTRATION, DataConfig())
+
+
+@pytest.mark.parametrize(("turns", "context", "cut", "most"), [(40, 4000, False, 8000), (400, 200, True, 4000)])
+def test_checking_a_conversation_tokenises_little_more_than_can_be_trained(turns, context, cut, most, family):
+    real = family("qwen2_5").ours
+    tokenizer = copy.copy(real)
+    counts = []
+
+    def counting(text):
+        ids = real.encode_rendered(text)
+        counts.append(len(ids))
+        return ids
+
+    tokenizer.encode_rendered = counting
+    assert TargetEncoder(tokenizer, (), DEMONSTRATION.names, context, context).check(conversation(turns))[1] == cut
+    assert sum(counts) < most
+
+
+@pytest.mark.parametrize("name", ["qwen3", "glm4moe"])
+def test_the_check_finds_a_cut_to_the_token(name, family):
+    tokenizer = family(name).ours
+    row = conversation(3)
+    turns = TargetEncoder(tokenizer, (), DEMONSTRATION.names, 999, 999).encode(row)[0].turns
+    trained = sum(len(turn.ids) for turn in turns)
+    whole = len(turns[-1].context) + len(turns[-1].ids)
+    for limit, context, cut in ((trained, whole, False), (trained - 1, 999, True), (999, whole - 1, True)):
+        assert TargetEncoder(tokenizer, (), DEMONSTRATION.names, limit, context).check(row)[1] == cut
 
 
 EACH = "{% for m in messages %}[{{ m.role }}]{{ m.content }}"

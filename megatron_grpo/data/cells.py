@@ -29,6 +29,11 @@ def read_cell(value: Any, name: str) -> Any:
     return parsed
 
 
+def is_prose(value: Any) -> bool:
+    """Whether it is text that does not even begin as a list or an object."""
+    return isinstance(value, str) and not value.lstrip().startswith(("[", "{"))
+
+
 def without_nulls(value: Any) -> Any:
     """Undo Arrow's padding, which gives each object of a column the keys of all the others, with nulls."""
     if isinstance(value, dict):

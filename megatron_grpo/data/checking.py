@@ -73,7 +73,7 @@ def likely_loss(dataset: DatasetConfig, settings: DataConfig) -> str | None:
     if record.find(*SPELLINGS["chosen"]) and record.find(*SPELLINGS["rejected"]):
         return "dpo"
     has_prompt = record.find(settings.prompt_column or "prompt", *TEXT_COLUMNS)
-    if has_prompt and record.find("answer", "reward_model"):
+    if has_prompt and record.find("answer", "reward_model", "solution"):
         return None
     completion_names = ["completion", *CONVERSATION_COLUMNS]
     if record.find("instruction") or not has_prompt:  # Beside a plain prompt, `output` may be for a reward.

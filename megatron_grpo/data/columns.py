@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Any
 
-from megatron_grpo.data.cells import read_cell
+from megatron_grpo.data.cells import is_prose, read_cell
 from megatron_grpo.data.messages import SYSTEM_ROLES, Message, read_messages
 from megatron_grpo.data.readers import fold
 from megatron_grpo.errors import InputError
@@ -34,6 +34,11 @@ class Record:
         """The first of these columns that is filled, as the record spells it."""
         return find_column(self.cells, tuple(map(fold, names)))
 
+    def peek(self, *names: str) -> Any:
+        """As `take`, but the column stays unread."""
+        column = self.find(*names)
+        return None if column is None else self.cells[column]
+
     def take(self, *names: str) -> Any:
         """The value in the first of these columns that is filled, or None."""
         column = self.find(*names)
@@ -54,7 +59,9 @@ class Record:
         return "\n".join(filter(None, parts)) or None
 
     def take_history(self) -> list[Message]:
-        """Alpaca's earlier turns, which are pairs of a question and its answer."""
+        """Alpaca's earlier turns, which are pairs of a question and its answer. Prose of that name is not read."""
+        if is_prose(self.peek("history")):
+            return []
         history = read_cell(self.take("history"), "history") or []
         messages = read_messages(history, self.padded)
         if messages is not None:

@@ -9,7 +9,7 @@ import re
 from typing import Any
 
 from megatron_grpo.config.data import CompletionColumns, DataConfig
-from megatron_grpo.data.cells import parse_cell, read_cell, without_nulls
+from megatron_grpo.data.cells import is_prose, parse_cell, read_cell, without_nulls
 from megatron_grpo.data.columns import Record, as_text, with_system
 from megatron_grpo.data.messages import SYSTEM_ROLES, Message, is_trained, read_messages, text_of
 from megatron_grpo.data.readers import fold
@@ -44,9 +44,9 @@ def with_completions(record: Record, columns: CompletionColumns, settings: DataC
         prompt, completions = _pair(record, columns.names, settings)
 
     extras: Row = {}
-    tools = _take_object(record, "tools", "functions")
+    tools = _take_tools(record)
     if tools:
-        extras["tools"] = read_tools(tools)
+        extras["tools"] = tools
     variables = _take_object(record, "chat_template_kwargs")
     if variables:
         if not isinstance(variables, dict):
@@ -56,21 +56,31 @@ def with_completions(record: Record, columns: CompletionColumns, settings: DataC
     history = record.take_history()
 
     if isinstance(prompt, str) and all(isinstance(each, str) for each in completions):
-        if not (extras or own_system or history):
-            if not _is_chat(record, settings):
-                return {"prompt": prompt, **dict(zip(columns.names, completions, strict=True))}
-        elif settings.chat is False:
+        # A prompt that is already formatted has these in its text, and must not go through a template again.
+        earlier = [own_system or "", *map(text_of, history)]
+        needs_template = extras or any(text.strip() not in prompt for text in earlier)
+        if not (needs_template or _is_chat(record, settings)):
+            return {"prompt": prompt, **dict(zip(columns.names, completions, strict=True))}
+        if settings.chat is False:
             raise InputError("a system message, a history and tools need the chat template: remove data.chat: false")
 
     prompt = _as_messages(prompt, "user")
     leading = 1 if prompt[0]["role"] in SYSTEM_ROLES else 0
     answers = [_as_messages(each, "assistant") for each in completions]
+    if _begins_with([*prompt[leading:], *answers[0]], history):
+        history = []
     if columns.conversations and history:  # As in LLaMA-Factory, the history's answers are trained too.
         prompt, answers[0] = _split([*prompt[:leading], *history, *prompt[leading:], *answers[0]])
     else:
         prompt = [*prompt[:leading], *history, *prompt[leading:]]
     prompt = with_system(prompt, own_system or settings.system_prompt)
     return {"prompt": prompt, **dict(zip(columns.names, answers, strict=True)), **extras}
+
+
+def _begins_with(messages: list[Message], history: list[Message]) -> bool:
+    """Whether the messages have this history in them already, and go on from there."""
+    beginning = messages[: len(history)]
+    return len(messages) > len(history) and list(map(text_of, beginning)) == list(map(text_of, history))
 
 
 def _demonstration(record: Record, settings: DataConfig) -> tuple[Text, list[Text]]:
@@ -249,6 +259,18 @@ def _object_in(value: Any) -> Any:
     if isinstance(value, str) and _OBJECT_AS_TEXT.match(value):
         return parse_cell(value)
     return value
+
+
+def _take_tools(record: Record) -> list[dict[str, Any]]:
+    """The tools' schemas. A column that has mere names, or source code, is not read."""
+    for name in ("tools", "functions"):
+        value = record.peek(name)
+        if isinstance(value, str) and not is_prose(value):
+            value = read_cell(value, name)
+        entries = value if isinstance(value, list) else [value]
+        if value is not None and not (entries and all(map(is_prose, entries))):
+            return read_tools(_take_object(record, name) or [])
+    return []
 
 
 def _take_object(record: Record, *names: str) -> Any:

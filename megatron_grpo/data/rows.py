@@ -74,7 +74,7 @@ def _sort_columns(columns: tuple[str, ...], settings: DataConfig) -> _Columns:
 def _row(record: Row, columns: _Columns, system_prompt: str | None, padded: bool) -> Row:
     prompt = record[columns.prompt]
     if fold(columns.prompt) == "instruction" and read_messages(prompt, padded) is None:
-        shown = {name: value for name, value in record.items() if name != columns.answer}
+        shown = {name: value for name, value in record.items() if name != columns.answer and _may_show(name, value)}
         prompt = _alpaca_prompt(Record(shown, padded), columns.chat)
     row = {"prompt": _prompt(prompt, columns.chat, system_prompt, padded)}
     for name in columns.others:
@@ -86,6 +86,11 @@ def _row(record: Row, columns: _Columns, system_prompt: str | None, padded: bool
     elif solution := find_column(record, ("solution",)):
         row["answer"] = record[solution]
     return row
+
+
+def _may_show(name: str, value: Any) -> bool:
+    """A list or an object in `input` or `context`, such as the inputs of tests, is only for the rewards."""
+    return fold(name) not in ("input", "context") or not isinstance(value, list | dict)
 
 
 def _alpaca_prompt(record: Record, chat: bool) -> str | list[Message] | None:

@@ -1,15 +1,20 @@
 """The tokens that SFT and DPO train on: each of the assistant's turns in a row, after what the model reads there."""
 
 import functools
-from collections.abc import Collection, Sequence
+import itertools
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from megatron_grpo.data.messages import Message, is_prefilled, is_trained, text_of
 from megatron_grpo.data.rows import Row
 from megatron_grpo.data.template import MARK, tool_probe
 from megatron_grpo.data.tokenizer import Tokenizer
+from megatron_grpo.data.tools import arguments_of
 from megatron_grpo.data.turn_text import TurnText, TurnWriter
 from megatron_grpo.errors import InputError
+
+_SEAM_TOKENS = 4  # Room for a start token, a stop, and tokens that merge where a turn meets its prompt.
+_TURNS_BETWEEN_COUNTS = 16
 
 
 class Target(NamedTuple):
@@ -122,22 +127,32 @@ class TargetEncoder:
         first_turns = self._targets(row, [turns[0] for turns in texts])
         completions = []
         for first, turns in zip(first_turns, texts, strict=True):
-            later = [self._targets(row, [turn])[0] for turn in turns[1:]]
-            completions.append(self._within_limits([first, *later]))
+            later = (self._targets(row, [turn])[0] for turn in turns[1:])
+            completions.append(self._within_limits(itertools.chain([first], later)))
         return completions
 
     def check(self, row: Row) -> tuple[list[int], bool]:
-        """The prompt's ids, and whether a completion is cut. Completions that surely fit are not tokenised."""
+        """The prompt's ids, and whether a completion is cut.
+
+        Tokenising each turn with its history takes quadratic time, so that is kept for rows which may reach a limit.
+        """
         texts = [self._texts(row, column) for column in self._columns]
         prompt_ids = self._encode(row, texts[0][0].prompt)
-        # A text has no more tokens than bytes, beside a start and an end token.
-        most_tokens = max(sum(len(turn.whole.encode()) + 3 for turn in turns) for turns in texts)
-        if most_tokens <= min(self.limit, self.context):
-            return prompt_ids, False
-        return prompt_ids, any(completion.cut for completion in self.encode(row))
+        for turns in texts:
+            longest = max((turn.whole for turn in turns), key=len)
+            trained = [turn.whole.removeprefix(turn.prompt) for turn in turns]
+            if not (self._surely_fit([longest], self.context) and self._surely_fit(trained, self.limit)):
+                return prompt_ids, any(completion.cut for completion in self.encode(row))
+        return prompt_ids, False
+
+    def _surely_fit(self, texts: list[str], tokens: int) -> bool:
+        room = tokens - _SEAM_TOKENS * len(texts)
+        if sum(len(text.encode()) for text in texts) <= room:  # A text has no more tokens than bytes.
+            return True
+        return sum(len(self._tokenizer.encode_rendered(text)) for text in texts) <= room
 
     def _texts(self, row: Row, column: str) -> list[TurnText]:
-        """The turns to train on."""
+        """The turns to train on. They end soon after one that lies beyond the context."""
         if isinstance(row["prompt"], str):
             return [TurnText(row["prompt"], row["prompt"] + row[column], {})]
 
@@ -154,13 +169,19 @@ class TargetEncoder:
         turns = []
         for message in messages:
             if is_trained(message):
+                _check_arguments(message)
                 turns.append(TurnWriter(template, list(history), variables).write(message))
                 message = turns[-1].message
+                if len(turns) % _TURNS_BETWEEN_COUNTS == 0 and not self._has_room_after(turns[-1].prompt):
+                    break
             history.append(message)
         if prefilled:
             turns[0] = turns[0]._replace(prompt=template.render(row["prompt"], variables))
         _check_tools(row, turns[0].prompt)
         return turns
+
+    def _has_room_after(self, prompt: str) -> bool:
+        return len(self._tokenizer.encode_rendered(prompt)) < self.context
 
     def _encode(self, row: Row, text: str) -> list[int]:
         """Only text that has not been through the template gets the tokenizer's start token."""
@@ -187,7 +208,7 @@ class TargetEncoder:
             raise InputError(f"a prompt shares no token with its completions: {row['prompt']!r:.80}")
         return [Target(context, ids[len(context) :]) for ids in wholes]
 
-    def _within_limits(self, turns: list[Target]) -> Targets:
+    def _within_limits(self, turns: Iterable[Target]) -> Targets:
         kept = []
         left = self.limit
         for context, ids in turns:
@@ -205,6 +226,15 @@ def _template_variables(row: Row) -> dict[str, Any]:
     if row.get("tools"):
         variables["tools"] = row["tools"]
     return variables
+
+
+def _check_arguments(message: Message) -> None:
+    """A faulty call may stand in the context, but no template writes it as the model would."""
+    for call in message.get("tool_calls") or ():
+        if arguments_of(call) is None:
+            function = call["function"]
+            given = f"{function['arguments']!r:.80}"
+            raise InputError(f"the arguments of the call of {function['name']} are not a JSON object: {given}")
 
 
 def _check_tools(row: Row, prompt: str) -> None:

@@ -63,9 +63,6 @@ class ChatTemplate:
             calls = []
             for call in message.get("tool_calls") or ():
                 function = call["function"]
-                if arguments_of(call) is None:
-                    given = f"{function['arguments']!r:.80}"
-                    raise InputError(f"the arguments of the call of {function['name']} are not a JSON object: {given}")
                 mark = f"{MARK}{len(names)}x"
                 names[mark] = f"{function['name']} in message {number}"
                 calls.append(call | {"function": function | {"arguments": {"x": mark}}})
@@ -174,7 +171,7 @@ def tool_probe() -> list[Message]:
 def _with_calls_as(form: _CallForm, message: Message) -> Message:
     def in_form(call: Call) -> Call:
         arguments = arguments_of(call)
-        if arguments is None:  # A model may write anything in a conversation. Rows with such a call are refused.
+        if arguments is None:  # A model may write anything in a conversation. Such a call is never a target.
             return call
         written = json.dumps(arguments, ensure_ascii=False) if form.arguments_as_text else arguments
         return call | {"function": call["function"] | {"arguments": written}}

@@ -137,6 +137,9 @@ def load_prompts(
         store = RowStore(path, world.from_first_rank(write, Contents))
         if unread:
             notify(f"These columns of {dataset.path} are not read: {', '.join(sorted(unread))}")
+        if "tools" in store.contents.columns and encoder is None and not config.environment.active:
+            advice = "to show the model tools, set environment.tools or data.chat_template_kwargs.tools"
+            notify(f"The column tools of {dataset.path} is not put into the prompts: {advice}")
         prompts.add(dataset, store, limit, held_out or len(store) <= _TOKENISED_ROWS, world)
     return prompts
 
