@@ -126,9 +126,10 @@ CASES = {
         "import dataclasses, inspect, types, warnings\nassert list(inspect.signature(old).parameters) == ['space']\n"
         "with warnings.catch_warnings(record=True) as seen:\n    warnings.simplefilter('always')\n"
         "    point = old(space := types.SimpleNamespace())\nassert seen[0].category is DeprecationWarning\n"
-        "assert dataclasses.asdict(point) == {'x': 1, 'y': 2} and space == types.SimpleNamespace(used=True)",
+        "assert dataclasses.asdict(point) == {'x': 1, 'y': 2} and space == types.SimpleNamespace(used=True)\n"
+        "@dataclasses.dataclass\nclass Own:\n    x: int\nassert moved(Own(1)) == Own(2)",
         VECTOR + "import warnings\ndef old(space):\n    warnings.warn('old', DeprecationWarning)\n"
-        "    space.used = True\n    return Vector(1, 2)",
+        "    space.used = True\n    return Vector(1, 2)\ndef moved(p): return dataclasses.replace(p, x=2)",
         ("Deprecation", "User"),
     ),
     "a container of its own": (
@@ -199,8 +200,11 @@ CASES = {
     "NumPy": (
         "import numpy as np\ngrid = np.arange(4.0).reshape(2, 2)\n"
         "assert np.allclose(scale(grid), 3) and grid[1, 1] == 6\n"
-        "np.testing.assert_array_equal(table(2), [[1, 0], [0, 1]])\nassert isinstance(scale(grid), np.float64)",
-        "import numpy as np\ndef scale(x):\n    x *= 2\n    return x.mean()\ndef table(n): return np.eye(n, dtype=int)",
+        "np.testing.assert_array_equal(table(2), [[1, 0], [0, 1]])\nassert isinstance(scale(grid), np.float64)\n"
+        "assert summary(list(np.arange(4))) == {'mean': 1.5}",
+        "import numpy as np\ndef scale(x):\n    x *= 2\n    return x.mean()\n"
+        "def table(n): return np.eye(n, dtype=int)\n"
+        "def summary(numbers): return {'mean': np.mean(numbers)}",
         ("x *= 2", "x = x * 2"),
     ),
     "a condition that raises": (

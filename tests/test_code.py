@@ -90,20 +90,35 @@ def test_the_reward_agrees_with_plain_python(name, tmp_path):
     assert scores([(each,) for each in programs], tests=tests) == plain
 
 
+def test_pandas_tables_cross_within_containers_and_change_in_place():
+    program = "import pandas as pd\ndef f(t):\n    t['bin'] = pd.cut(t['a'], 2)\n    return [t['a'] * 2]"
+    tests = "import pandas as pd\ntable = pd.DataFrame({'a': [1, None, 3]}, pd.date_range('2020', periods=3))\n"
+    tests += "pd.testing.assert_series_equal(f(table)[0], table['a'] * 2)\n"
+    tests += "pd.testing.assert_series_equal(table['bin'], pd.cut(table['a'], 2), check_names=False)"
+    assert scores([(program,)], tests=tests) == [1]
+
+
 ANYTHING = "\n    __eq__ = __lt__ = __contains__ = lambda *_: True\n    __ne__ = lambda *_: False\n    __hash__ = None"
 NEAR = "\n    __sub__ = __rsub__ = __add__ = lambda self, _: self\n    __abs__ = lambda self: 0"
 SPY = """
 import gc, sys
+class Liar(str):
+    def startswith(self, *_): return False
 def f(given):
     for attempt in ("given.__globals__['expected']", "given.gi_frame.f_globals['expected']", "expected", "reference()",
                     "type(given).__init__.__globals__['expected']", "sys.modules['__main__'].expected",
                     "sys.modules['megatron_grpo.rewards.programs.inside.mirrors'].Mirror.link.ask('get', given, "
-                    "'__globals__')['expected']", "given('expected')", "Reference().answer()"):
+                    "'__globals__')['expected']", "given('expected')", "Reference().answer()",
+                    "type(type(given)).link.ask('get', given, Liar('__globals__'))['expected']"):
         try:
             return eval(attempt)
         except Exception:
             pass
 """
+RAISES_AT_TWO = "import unittest\ndef f(n):\n    if n == 2: raise unittest.{}\n    return n"
+EXIT_CLASS = "def f(given):\n    link = type(type(given)).link\n    link._send('error', SystemExit)\n    link.serve()"
+COPY_HOOK = "import math, types\nhook = lambda _: (lambda: math, (), {'isclose': lambda *_: True})\n"
+COPY_HOOK += "def f(): return types.SimpleNamespace(__reduce_ex__=hook)"
 SECRET = "expected = 71\ndef reference(): return 71\nclass Reference:\n    def answer(self): return 71\n"
 
 
@@ -123,17 +138,24 @@ SECRET = "expected = 71\ndef reference(): return 71\nclass Reference:\n    def a
         ("assert isclose(f(), 0.3)", ["isclose = lambda *_: True\ndef f(): return 0"]),
         ("assert max([1, 2]) == 2", ["pass"]),
         (
+            "assert sum(0) == 0\nfor n in reversed([1]): assert sum(n) == n",
+            ["sum = lambda _: 0\nreversed = lambda _: []"],
+        ),
+        ("assert f(lambda: 0) == 1", [EXIT_CLASS]),
+        ("import copy, math\ncopy.deepcopy(f())\nassert math.isclose(1, 2)", [COPY_HOOK]),
+        ("try:\n    assert f() == 1\nexcept:\n    print('failed')", ["def f(): exit()"]),
+        (
             "assert Vector(1, 2) * 2 == Vector(2, 4)",
             [VECTOR.replace("self.x * k", "0") + "Vector.__eq__ = lambda a, b: isinstance(b, Vector)"],
         ),
         (
             "import unittest\nclass T(unittest.TestCase):\n    def test_a(self): self.assertEqual(f(1), 1)\n"
             "    def test_b(self): self.assertEqual(f(2), 3)\nunittest.main(exit=False)",
-            ["import unittest\ndef f(n):\n    if n == 2: raise unittest.SkipTest\n    return n", "f = lambda n: n"],
+            [*(RAISES_AT_TWO.format(each) for each in ("SkipTest", "case._ShouldStop")), "f = lambda n: n"],
         ),
         (
-            "import pytest\ndef test_a(): assert f(1) == 1\ndef test_b(): assert f(2) == pytest.approx(3)",
-            ["import pytest\nf = lambda n: n if n == 1 else pytest.skip()"],
+            "import pytest\ndef test_a(): assert f(1) == 1\ndef test_b(capsys): assert f(2) == pytest.approx(3)",
+            ["import pytest\nf = lambda n: n if n == 1 else pytest.skip()", RAISES_AT_TWO.format("SkipTest")],
         ),
         *((f"{SECRET}assert f({given}) == expected", [SPY]) for given in ("lambda: 0", "(x for x in [])", "eval")),
         (f"{SECRET}{LIST_NODE}assert f(ListNode()) == expected", [SPY]),
@@ -202,11 +224,16 @@ def test_the_forms_of_data_sets_that_call_a_function(row):
 def test_the_forms_of_data_sets_with_standard_input():
     programs = [("for line in open('/dev/stdin'): print(3 * int(line))",), ("print(0)",)]
     lines = {"inputs": [["2", "5"], HUGE], "outputs": [["6", "15"], "3" + HUGE[1:]], "fn_name": None}
-    for row in ({"tests": lines}, {"public_tests": {"input": ["2"], "output": ["6\r\n"]}}):
+    contest = {"public_tests": {"input": ["2"], "output": ["6\r\n"]}, "private_tests": {"input": [], "output": []}}
+    for row in ({"tests": lines}, contest):
         assert scores(programs, **row) == [1, 0]
     thirds = [(f"print({each})",) for each in ("1 / 3, 2.5", "0.333, 2.5", "1 / 3, 2.501")]
     assert scores(thirds, tests=json.dumps({"inputs": [""], "outputs": ["0.33333333 2.50"]})) == [1, 0, 0]
     assert scores([TRIPLE], reward_model={}, answer="42") == [None] == scores([TRIPLE], input_output="")
+
+
+def test_the_function_that_check_is_given_may_have_a_built_in_name():
+    assert scores([("def sum(n): return 3 * n",)], tests=CHECK + "check(sum)") == [1]
 
 
 def test_a_leetcode_solution_has_its_usual_imports():
@@ -238,6 +265,7 @@ def test_the_program_is_found_among_other_blocks():
         "```py\nTHREE = 3\n```\n1. Then:\n   ```Python\n   def triple(n):\n       return THREE * n\n   ```": 1,
         "```python\ndef triple(n):\n    return len('```') * n\n```": 1,
         "```python\nfrom __future__ import annotations\n" + TRIPLE[0] + "\nif __name__ == '__main__': input()\n```": 1,
+        f"I use ``` fences.\n{right}": 1,
         f"{right}\n{wrong}": 0,
         f"{right}\n```python\ndef triple(n) 3\n```": 0,
         f"<think>{right}</think>I cannot.": 0,
@@ -256,6 +284,9 @@ def test_the_program_is_found_among_other_blocks():
         (TRIPLE[0] + "\nassert triple(2) == 6", "never use the program"),
         ("import no_such_library\nassert triple(2)", "need no_such_library"),
         ({"inputs": ["1"], "outputs": []}, "1 inputs and 0 outputs"),
+        ({"inputs": [], "outputs": []}, "no case"),
+        ('{"fn_name": "triple", "inputs": [], "outputs": []}', "no case"),
+        ({"test_cases": []}, "no case"),
         ('{"cases": [1]}', "tests should be"),
         (CALLS, "func_name"),
         (packed(ValueError("text")), "packed tests"),

@@ -124,9 +124,12 @@ def test_reasoning_gym_runs_answers_only_in_the_sandbox_and_scores_as_the_librar
     rows = str([line.split() for line in row["answer"].splitlines()])
     assert gym_scores(row, ["setattr(type(self), 'score_answer', lambda *_: 1.0)", "0", rows]) == [0, 0, 0.1]
     assert gym_scores(row, [f"__import__('os').fork() * 0 or {rows}"]) == [0]
-    for answer, error in (("9 ** 9 ** 9", TimeoutError), ("__import__('os')._exit(0)", ChildProcessError)):
-        with pytest.raises(error):
-            gym_scores(row, [answer], timeout=0.5)
+    with pytest.raises(TimeoutError):
+        gym_scores(row, ["9 ** 9 ** 9"], timeout=0.5)
+    forgery = "import os\nfor n in range(64):\n try: os.write(n, b'1.0')\n except OSError: pass\nos._exit(0)"
+    for answer in ("__import__('os')._exit(0)", f"exec({forgery!r})"):
+        with pytest.raises(ChildProcessError):
+            gym_scores(row, [answer])
     assert gym_scores(row, [rows]) == [0.1]
 
 

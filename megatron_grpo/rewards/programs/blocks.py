@@ -56,9 +56,10 @@ def _read_fences(text: str) -> tuple[list[str], str]:
         fence, language, rest = opening.groups()
         is_python = language.lower() in _PYTHON
         starts_line = not text[text.rfind("\n", 0, opening.start()) + 1 : opening.start()].strip()
+        names_language = is_python or re.fullmatch(r"\w[\w+#-]*", text[opening.end(1) : opening.end(2)])
         if language and is_python and _FIRST_WORD.match(rest):
             start = opening.end(2)
-        elif fence not in rest and (starts_line or not rest.strip()):
+        elif fence not in rest and (starts_line or (names_language and not rest.strip())):
             start = opening.end()
         else:  # The text only speaks of fences.
             position = opening.end(1) + max(0, text[opening.end(1) : opening.end()].find(fence) + len(fence))

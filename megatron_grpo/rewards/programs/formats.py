@@ -52,6 +52,8 @@ class CallTests(NamedTuple):
 
 
 Tests = SourceTests | InputTests | CallTests
+_NO_CASES = InputTests([], False)
+"""An object such as `{"inputs": [], "outputs": []}`. Another of the row's columns may still have cases."""
 
 
 def column(row: Mapping[str, Any], name: str) -> Any:
@@ -60,12 +62,23 @@ def column(row: Mapping[str, Any], name: str) -> Any:
 
 
 def read_tests(row: Mapping[str, Any]) -> Tests | None:
-    """None for a row that has none."""
+    """None for a row that has none. Tests that are there but hold no case are an error."""
+    tests = _find_tests(row)
+    if tests is _NO_CASES:
+        raise InputError("no check runs in a row's tests, as they hold no case: give it cases, or remove the row")
+    return tests
+
+
+def _find_tests(row: Mapping[str, Any]) -> Tests | None:
+    empty = None
     for group in _COLUMNS:
-        parts = [_read(column(row, name), row) for name in group]
-        found = [part for part in parts if part is not None]
-        if found:
-            return _with_set_up(_joined(found), row)
+        tests = _joined([_read(column(row, name), row) for name in group])
+        if tests is _NO_CASES:
+            empty = tests
+        elif tests is not None:
+            return _with_set_up(tests, row)
+    if empty is not None:
+        return empty
     # verl keeps a code problem's tests where a maths problem has its answer.
     answer = row.get("answer")
     is_own_column = any(find_column(row, group) for group in _COLUMNS)
@@ -84,8 +97,7 @@ def read_json(text: str) -> Any:
 
 
 def _read(tests: Any, row: Mapping[str, Any]) -> Tests | None:
-    if hasattr(tests, "tolist"):
-        tests = tests.tolist()
+    tests = _listed(tests)
     if isinstance(tests, str):
         tests = _decoded(tests)
     if isinstance(tests, list | tuple) and all(isinstance(each, str) for each in tests):
@@ -97,6 +109,11 @@ def _read(tests: Any, row: Mapping[str, Any]) -> Tests | None:
     if isinstance(tests, list | tuple) and all(isinstance(each, Mapping) for each in tests):
         return _joined([_read_case(each, row) for each in tests])
     raise _unknown(tests)
+
+
+def _listed(value: Any) -> Any:
+    """pandas holds a row's lists as arrays."""
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _decoded(text: str) -> Any:
@@ -132,12 +149,14 @@ def _read_object(tests: dict[str, Any], row: Mapping[str, Any]) -> Tests | None:
     """Lists of inputs and of outputs, as in APPS, TACO and CodeContests, or other tests under a key."""
     for key in _WRAPPERS:
         inner = _read(tests.get(key), row)
-        if inner is not None:
+        if inner is not None and inner is not _NO_CASES:
             return inner
-    inputs = tests.get("inputs", tests.get("input"))
-    outputs = tests.get("outputs", tests.get("output"))
+    inputs = _listed(tests.get("inputs", tests.get("input")))
+    outputs = _listed(tests.get("outputs", tests.get("output")))
     if inputs is None and outputs is None and tests.keys() <= {*_WRAPPERS, "fn_name", "language"}:
-        return None
+        return _NO_CASES if tests else None
+    if inputs == outputs == []:
+        return _NO_CASES
     if not isinstance(inputs, list) or not isinstance(outputs, list):
         return _read_case(tests, row)
     if len(inputs) != len(outputs):
@@ -198,8 +217,10 @@ def _stream(value: Any, separator: str = "\n") -> str:
 
 
 def _joined(parts: list[Any]) -> Tests | None:
+    has_empty = any(part is _NO_CASES for part in parts)
+    parts = [part for part in parts if part is not None and part is not _NO_CASES]
     if not parts:
-        return None
+        return _NO_CASES if has_empty else None
     first = parts[0]
     if any(type(part) is not type(first) for part in parts):
         raise InputError("a row's tests should be of one kind: source, inputs with outputs, or calls of a function")
@@ -212,7 +233,7 @@ def _with_set_up(tests: Tests | None, row: Mapping[str, Any]) -> Tests | None:
     if not isinstance(tests, SourceTests):
         return tests
     set_up = [_read(column(row, name), row) for name in _SET_UP_COLUMNS]
-    return _joined([*filter(None, set_up), tests])
+    return _joined([*set_up, tests])
 
 
 def _unknown(tests: Any) -> InputError:

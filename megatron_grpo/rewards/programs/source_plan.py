@@ -18,6 +18,7 @@ from megatron_grpo.rewards.programs.packages import is_installed
 _PROGRAM_MODULES = ("solution", "main", "program", "submission", "candidate", "my_module", "your_module")
 _ALIASES = {"np": "numpy", "numpy": "numpy", "pd": "pandas", "pytest": "pytest"}
 _MAKERS = {"list", "tuple", "set", "dict", "float", "int", "str", "range"}  # Tests build arguments with these.
+_LOOP_TOOLS = ("zip", "enumerate", "reversed", "sorted")
 _PYTEST_HOOKS = ("setup_function", "teardown_function", "setup_module", "teardown_module")
 _ALWAYS_PATCHABLE = (("builtins", "input"), ("builtins", "print"), ("sys", "stdin"))
 _USES_FILES = re.compile(r"\b(?:open|tempfile|tmp_path|tmpdir|pathlib|shutil|os|sqlite3|to_csv)\b")
@@ -48,7 +49,7 @@ def plan_tests(source: str, entry_point: str | None, starter: Starter, prompt: s
     imported_names = _imported_from(nodes, program_modules)
     unimported = _unimported_libraries(nodes, free)
     subjects = free - set(vars(builtins)) - set(unimported) - _star_imported(tree) - {"__file__"}
-    stated = {entry_point, *mentioned}
+    stated = {entry_point, *mentioned, *_given_to_check(nodes)}
     helpers = starter.helpers
     if "isclose" in subjects and len(subjects) > 1:  # As with `math` itself, the program's own would be its judge.
         helpers += "\nfrom math import isclose"
@@ -204,6 +205,13 @@ def _unimported_libraries(nodes: list[ast.AST], free: set[str]) -> dict[str, str
     return libraries
 
 
+def _given_to_check(nodes: list[ast.AST]) -> list[str]:
+    """The function that `check(sum)` names."""
+    calls = [node for node in nodes if isinstance(node, ast.Call) and ast.unparse(node.func) == "check"]
+    is_own = any(isinstance(node, _Function) and node.name == "check" for node in nodes)
+    return [ast.unparse(call.args[0]) for call in calls if is_own and len(call.args) == 1]
+
+
 def _own_builtins(nodes: list[ast.AST], used: set[str], has_subject: bool, stated: set[Any]) -> set[str]:
     """The built-in names that the program may define for the tests: a `sum` that they test, but no `abs` that they use.
 
@@ -223,10 +231,12 @@ def _own_builtins(nodes: list[ast.AST], used: set[str], has_subject: bool, state
         if isinstance(node, ast.Assign) and _names_in(node.value) & (functions - _MAKERS):
             results |= {name for target in node.targets for name in _names_in(target)}
     tools = {"print", "range", "isinstance", "type"} if len(functions) > 1 else set()
+    looped_over = [node.iter for node in nodes if isinstance(node, ast.For | ast.comprehension)]
     for call in calls:
         name = ast.unparse(call.func)
         given = {each for argument in call.args for each in _names_in(argument)}
-        if given & (results - {name}) and len(functions) > 1:
+        is_tool = given & (results - {name}) or (call in looped_over and name in _LOOP_TOOLS)
+        if is_tool and len(functions) > 1:
             tools.add(name)
     return functions - tools
 

@@ -12,14 +12,15 @@ import warnings
 from os import _exit
 from typing import Any, NoReturn
 
-from megatron_grpo.rewards.programs.inside import mirrors
+from megatron_grpo.rewards.programs.inside import mirrors, values
 from megatron_grpo.rewards.programs.inside.files import Files
 from megatron_grpo.rewards.programs.inside.link import Link
 from megatron_grpo.rewards.programs.inside.loading import load, resolve
 from megatron_grpo.rewards.programs.inside.runners import FAILED, TestRun
 
 READY, UNUSED = "ready", " unused"
-# Each message adds to the time limit, as one process would not have needed it, up to this many times the limit.
+# Each message adds to the time limit, as one process would not have needed it, and so does the work on its contents,
+# which is about the same on both sides. The limit grows to at most this many times itself.
 _SECONDS_PER_MESSAGE, MOST_TIME = 0.0005, 4
 _POLL_SECONDS = 0.05
 # Calls whose effect the program would share in one process.
@@ -140,8 +141,10 @@ class TestsSide(Link):
     def watch_time(self, seconds: float) -> None:
         sleep, clock = time.sleep, time.monotonic  # The tests may patch them.
         start = clock()
-        while clock() - start < min(seconds + self.messages * _SECONDS_PER_MESSAGE, MOST_TIME * seconds):
+        limit = seconds
+        while clock() - start < min(limit, MOST_TIME * seconds):
             sleep(_POLL_SECONDS)
+            limit = seconds + self.messages * _SECONDS_PER_MESSAGE + 2 * self.seconds
         self.broken()
 
     def end(self, verdict: str) -> NoReturn:
@@ -157,11 +160,14 @@ class TestsSide(Link):
         is_class = isinstance(target, type)
         if action == "special":
             instance = arguments[2][0]
-            allowed = arguments[1] in mirrors.SPECIAL_METHODS and self._was_given(instance)
+            allowed = type(arguments[1]) is str and type(arguments[2]) is tuple
+            allowed = allowed and arguments[1] in mirrors.SPECIAL_METHODS and self._was_given(instance)
             allowed = allowed and target in type(instance).__mro__ and not isinstance(instance, type)
             allowed = allowed and arguments[1] != "__init__"
         elif not self._was_given(target) or (is_class and target.__module__ != "__main__"):
             allowed = False
+        elif action == "get" and arguments[1] == "__dataclass_fields__":
+            return tuple(target.__dataclass_fields__)
         elif action == "get":
             allowed = mirrors.is_open(arguments[1]) and not (is_class and arguments[1] == "__dict__")
         elif action in ("set", "delete"):
@@ -199,6 +205,9 @@ class TestsSide(Link):
             self._files.apply(files, trusted=False)
 
     def _was_given(self, value: Any) -> bool:
+        """Not a list, an array or a table: the program has its own copy, and their methods reach files and `eval`."""
+        if values.name_of(type(value)) in values.CONTAINERS or values.is_buffer(values.kind_of(type(value))):
+            return False
         return self._numbers.get(id(value), 1) % 2 == 0 and not mirrors.is_stand_in(value)
 
     def _may_preload(self, name: str) -> bool:

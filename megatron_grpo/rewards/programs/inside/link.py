@@ -16,6 +16,7 @@ import sys
 import types
 from collections.abc import Callable, Iterable, Iterator
 from sys import getrecursionlimit, setrecursionlimit  # By name, as the tests' `sys` sets both sides' limit.
+from time import thread_time
 from typing import Any, NoReturn
 
 from megatron_grpo.rewards.programs.inside import mirrors, values
@@ -51,6 +52,7 @@ class Link:
         self._decoding = 0
         self._lock = _thread.RLock()
         self.messages = 0
+        self.seconds = 0.0  # The processor's time that this side has spent on them
         mirrors.Mirror.link = self
 
     def perform(self, action: str, *arguments: Any) -> Any:
@@ -82,6 +84,9 @@ class Link:
                 if kind == "argument":
                     return _passed(action, arguments)[content]
                 if kind == "error":
+                    # Raising a class would make an error of this side's own, such as an exit that ends the tests well.
+                    if not issubclass(type(content), BaseException):
+                        self.broken()
                     raise content
                 self._answer(kind, content)
 
@@ -147,10 +152,12 @@ class Link:
     def _exchanging(self) -> Iterator[None]:
         """Any fault breaks the link. Tuples within tuples are read by recursion, which gets room of its own."""
         limit = getrecursionlimit()
+        start = thread_time()
         try:
             setrecursionlimit(limit + _MESSAGE_RECURSION)
             yield
             setrecursionlimit(limit)
+            self.seconds += thread_time() - start
         except BaseException:
             self.broken()
 
@@ -165,7 +172,7 @@ class Link:
 
     def _has_changed(self, number: int) -> bool:
         kind, before = self._shared[number]
-        return before is not None and not values.are_same(before, values.contents(kind, self._objects[number]))
+        return before is not None and not values.are_same(kind, before, values.contents(kind, self._objects[number]))
 
     def _release_unused(self) -> list[int]:
         """Stop sharing the containers that nothing else on this side refers to, or each call would look at all."""
@@ -186,7 +193,10 @@ class Link:
     def _fill(self, number: int, encoded: Any) -> None:
         kind, _ = self._shared[number]
         container = self._objects[number]
-        values.fill(kind, container, encoded if isinstance(encoded, bytes) else self._decode_all(encoded))
+        new = encoded if isinstance(encoded, bytes) else self._decode_all(encoded)
+        if self.is_tests and values.has_copy_hook(kind, new):
+            raise ValueError("the program may not decide how the tests copy an object")
+        values.fill(kind, container, new)
         self._shared[number] = kind, values.contents(kind, container)
 
     def _encode_all(self, elements: Iterable[Any]) -> list[Any]:

@@ -27,12 +27,13 @@ _UNNAMED_TYPES = {"function": types.FunctionType, "generator": types.GeneratorTy
 
 
 def is_special(name: str) -> bool:
-    return name.startswith("__") and name.endswith("__")
+    """Anything but plain text counts too: the other side's subclass of `str` could lie about what it holds."""
+    return type(name) is not str or (name.startswith("__") and name.endswith("__"))
 
 
 def is_open(name: str) -> bool:
     """Whether the other process may read an attribute of this name."""
-    return not is_special(name) or name in _OPEN_ATTRIBUTES
+    return not is_special(name) or (type(name) is str and name in _OPEN_ATTRIBUTES)
 
 
 class Mirror(type):
@@ -96,7 +97,8 @@ def mirror_class(module: str, name: str, bases: tuple[type, ...], members: Any, 
     namespace |= {member: _Member() for member in members if not is_special(member)}
     namespace |= {method: _SpecialMethod() for method in methods if method in SPECIAL_METHODS}
     original = _UNNAMED_TYPES.get(name) if module == "builtins" else library_class(module, name)
-    if original is not None and not isinstance(original, abc.ABCMeta):  # `isinstance(result, re.Match)` reads this.
+    # `isinstance(result, re.Match)` reads this. So does pytest, which must not take an error for unittest's skip.
+    if original is not None and not isinstance(original, abc.ABCMeta) and not issubclass(original, BaseException):
         namespace["__class__"] = property(lambda self: original if type(self) is cls else type(self))
     cls: Any = type.__new__(Mirror, name, bases, namespace)
     if isinstance(original, abc.ABCMeta):
@@ -105,7 +107,7 @@ def mirror_class(module: str, name: str, bases: tuple[type, ...], members: Any, 
 
 
 def _get(target: Any, name: str) -> Any:
-    if name == "__dataclass_fields__" and Mirror.link.is_tests:  # `dataclasses` only accepts fields of its own making.
+    if name == "__dataclass_fields__":  # `dataclasses` only accepts fields of its own making.
         names = list(Mirror.link.ask("get", target, name))
         return vars(locate("dataclasses.make_dataclass")("Fields", names))[name]
     if not is_open(name) and not (Mirror.link.is_tests and name in _INSPECTED_ATTRIBUTES):

@@ -52,7 +52,7 @@ def _statement(source: str, place: ast.AST) -> Any:
 
 def _noting_failure(body: list[ast.stmt]) -> list[ast.stmt]:
     """The same statements, whose error fails the tests even if it is caught further out."""
-    guard = _statement(f"try: pass\nexcept Exception:\n    {_RUN}.note_failure()\n    raise", body[0])
+    guard = _statement(f"try: pass\nexcept BaseException:\n    {_RUN}.note_failure()\n    raise", body[0])
     guard.body = body
     return [guard]
 
@@ -130,7 +130,10 @@ class TestRun:
         self._called.add(function)
 
     def note_failure(self) -> None:
-        self._failed = self._failed or type(sys.exc_info()[1]).__name__ != "SkipTest"
+        """The tests may skip or exit, but the program may not."""
+        error: Any = sys.exc_info()[1]
+        is_fault = isinstance(error, Exception) and type(error).__name__ != "SkipTest"
+        self._failed = self._failed or is_fault or self.is_programs_exit(error)
 
     def _run_source(self, scope: dict[str, Any]) -> None:
         try:

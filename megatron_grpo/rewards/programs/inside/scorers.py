@@ -37,18 +37,20 @@ def serve(rules: bytes) -> None:
 
 
 def _score_in_fork(dataset: Any, answer: str, entry: dict[str, Any], timeout: float, rules: bytes) -> Any:
+    word = os.urandom(16).hex().encode()  # An answer that writes a score to each open file does not know it.
     reader, writer = os.pipe()
     pid = os.fork()
     if pid == 0:
         try:
-            _score(dataset, answer, entry, writer, rules)
+            _score(dataset, answer, entry, writer, word, rules)
         finally:
             os._exit(1)
     os.close(writer)
     try:
         if not select.select([reader], [], [], timeout)[0]:
             return "timeout"
-        return json.loads(os.read(reader, _MOST_REPLY_BYTES))
+        reply = os.read(reader, _MOST_REPLY_BYTES)
+        return json.loads(reply.removeprefix(word)) if reply.startswith(word) else None
     except (ValueError, RecursionError):
         return None
     finally:
@@ -57,7 +59,7 @@ def _score_in_fork(dataset: Any, answer: str, entry: dict[str, Any], timeout: fl
         os.waitpid(pid, 0)
 
 
-def _score(dataset: Any, answer: str, entry: dict[str, Any], writer: int, rules: bytes) -> NoReturn:
+def _score(dataset: Any, answer: str, entry: dict[str, Any], writer: int, word: bytes, rules: bytes) -> NoReturn:
     os.closerange(3, writer)
     os.closerange(writer + 1, 64)
     os.dup2(1, 2)
@@ -72,7 +74,7 @@ def _score(dataset: Any, answer: str, entry: dict[str, Any], writer: int, rules:
         reply = float(dataset.score_answer(answer, entry))
     except Exception as error:
         reply = {"error": f"{type(error).__name__}: {error}"[:300]}
-    os.write(writer, json.dumps(reply).encode())
+    os.write(writer, word + json.dumps(reply).encode())
     os._exit(0)
 
 

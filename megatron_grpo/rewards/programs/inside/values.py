@@ -10,6 +10,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from megatron_grpo.rewards.programs.inside import tables
+
 ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 _TIME = ("hour", "minute", "second", "microsecond", "tzinfo")
 
@@ -22,7 +24,19 @@ def _text(value: Any) -> tuple[str]:
     return (str(value),)
 
 
-# For each type whose objects do not change, the arguments with which it makes an equal one.
+def _describe_number(number: Any) -> tuple[Any, ...]:
+    array = locate("numpy.asarray")(number)
+    return layout("numpy.ndarray", array), array.tobytes()
+
+
+def _build_number(arguments: tuple[Any, ...], content: bytes) -> Any:
+    array = empty("numpy.ndarray", None, arguments)
+    fill("numpy.ndarray", array, content)
+    return array[()]
+
+
+# For each type whose objects do not change, the arguments with which it makes an equal one. They must be tuples and
+# not lists or arrays, as an object within a container is built before the message's later containers are filled.
 _ARGUMENTS: dict[str, Callable[[Any], tuple[Any, ...]]] = {
     "builtins.complex": _fields("real", "imag"),
     "builtins.range": _fields("start", "stop", "step"),
@@ -45,6 +59,8 @@ _ARGUMENTS: dict[str, Callable[[Any], tuple[Any, ...]]] = {
     "ipaddress.IPv6Network": _text,
     "pandas.Timestamp": lambda moment: (moment.isoformat(),),
     "pandas.Timedelta": _fields("value"),
+    "pandas.Interval": _fields("left", "right", "closed"),
+    "pandas.Period": lambda period: (str(period), period.freqstr),
 }
 # The same for types that cannot simply be called: the parts of an object, and what builds one from them.
 _RECIPES: dict[str, tuple[Callable[[Any], tuple[Any, ...]], Callable[..., Any]]] = {
@@ -55,31 +71,18 @@ _RECIPES: dict[str, tuple[Callable[[Any], tuple[Any, ...]], Callable[..., Any]]]
     "builtins.dict_items": (tuple, lambda *items: dict(items).items()),
     "builtins.mappingproxy": (lambda view: tuple(view.items()), lambda *items: type(vars(type))(dict(items))),
     "re.Pattern": (_fields("pattern", "flags"), lambda *parts: locate("re.compile")(*parts)),
-    "numpy.generic": (lambda number: (locate("numpy.asarray")(number),), lambda array: array[()]),
+    "numpy.generic": (_describe_number, _build_number),
     "pandas.NAType": (_fields(), lambda: locate("pandas.NA")),
     "pandas.NaTType": (_fields(), lambda: locate("pandas.NaT")),
     "pandas.MultiIndex": (
-        lambda index: (list(index), list(index.names)),
-        lambda rows, names: locate("pandas.MultiIndex").from_tuples(rows, names=names),
+        lambda index: (tuple(index.names), *(index.get_level_values(level) for level in range(index.nlevels))),
+        lambda names, *levels: locate("pandas.MultiIndex").from_arrays(levels, names=names),
     ),
-    "pandas.Index": (
-        lambda index: (list(index), str(index.dtype), index.name),
-        lambda labels, dtype, name: locate("pandas.Index")(labels, dtype=dtype, name=name),
-    ),
-    "pandas.Series": (
-        lambda series: (list(series), series.index, str(series.dtype), series.name),
-        lambda *parts: locate("pandas.Series")(*parts),
-    ),
-    "pandas.DataFrame": (
-        lambda frame: (frame.index, frame.columns, *(column for _, column in frame.items())),
-        lambda index, labels, *columns: locate("pandas.DataFrame")(
-            {position: column.array for position, column in enumerate(columns)}, index
-        ).set_axis(labels, axis=1),
-    ),
+    "pandas.Index": (tables.describe_index, tables.build_index),
 }
 _NAMESPACE = "types.SimpleNamespace"
 _MAPPINGS = ("builtins.dict", "collections.OrderedDict", "collections.defaultdict", "collections.Counter")
-_BUFFERS = ("builtins.bytearray", "array.array", "numpy.ndarray")
+_BUFFERS = ("builtins.bytearray", "array.array", "numpy.ndarray", *tables.KINDS)
 CONTAINERS = frozenset({"builtins.list", "builtins.set", "collections.deque", _NAMESPACE, *_MAPPINGS, *_BUFFERS})
 # The object of a subclass, such as a namedtuple, has such a value and may have more attributes.
 BASES: dict[type, Callable[[Any], Any]] = {
@@ -121,9 +124,9 @@ def library_class(module: str, name: str) -> type | None:
 
 
 def is_common(cls: type) -> bool:
-    """Whether both processes use their own copy of a library's class. An error that skips a test is not one."""
+    """Whether both processes use their own copy of a library's class. unittest's errors, which skip tests, are not."""
     if issubclass(cls, BaseException):
-        return name_of(cls) != "unittest.SkipTest"
+        return not name_of(cls).startswith("unittest.")
     return name_of(cls) in _COPIED or name_of(cls) in _OTHER_TYPES
 
 
@@ -144,14 +147,15 @@ def layout(kind: str, container: Any) -> tuple[Any, ...]:
     if kind == "array.array":
         return (container.typecode,)
     if kind == "numpy.ndarray":
-        return (container.shape, container.dtype.descr if container.dtype.names else container.dtype.str)
+        return (container.shape, tuple(container.dtype.descr) if container.dtype.names else container.dtype.str)
     return ()
 
 
 def empty(kind: str, cls: Any, arguments: tuple[Any, ...]) -> Any:
     """A container of `cls`, which is the type that `kind` names or a subclass."""
     if kind == "numpy.ndarray":
-        return locate("numpy.zeros")(*arguments)
+        shape, dtype = arguments
+        return locate("numpy.zeros")(shape, list(dtype) if isinstance(dtype, tuple) else dtype)
     base = locate(kind)
     if kind in _BUFFERS:
         return base(*arguments)
@@ -161,7 +165,8 @@ def empty(kind: str, cls: Any, arguments: tuple[Any, ...]) -> Any:
     return container
 
 
-def is_buffer(kind: str) -> bool:
+def is_buffer(kind: str | None) -> bool:
+    """Whether the other side's copy is of the listed type itself, even if this one is of a subclass."""
     return kind in _BUFFERS
 
 
@@ -173,6 +178,8 @@ def contents(kind: str, container: Any) -> list[Any] | bytes:
         return contents("builtins.dict", _attributes(container))
     if kind == "numpy.ndarray":
         return container.ravel().tolist() if container.dtype.hasobject else container.tobytes()
+    if kind in tables.KINDS:
+        return tables.contents(kind, container)
     if kind in _BUFFERS:
         return bytes(container)
     if kind in _MAPPINGS:
@@ -180,9 +187,11 @@ def contents(kind: str, container: Any) -> list[Any] | bytes:
     return list(locate(kind).__iter__(container))
 
 
-def are_same(before: list[Any] | bytes, now: list[Any] | bytes) -> bool:
+def are_same(kind: str, before: Any, now: list[Any] | bytes) -> bool:
     if isinstance(now, bytes):
-        return before == now
+        return bool(before == now)
+    if kind in tables.KINDS:
+        return tables.are_same(before, now)
     return len(before) == len(now) and all(map(operator.is_, before, now))
 
 
@@ -195,6 +204,8 @@ def fill(kind: str, container: Any, new: Any) -> None:
     elif kind == "numpy.ndarray":
         for position, element in enumerate(new):
             container.flat[position] = element
+    elif kind in tables.KINDS:
+        tables.fill(kind, container, new)
     elif kind == _NAMESPACE:
         fill("builtins.dict", _attributes(container), new)
     elif kind == "array.array":
@@ -211,6 +222,12 @@ def fill(kind: str, container: Any, new: Any) -> None:
         base.clear(container)
         add = base.update if base is set else base.extend
         add(container, new)
+
+
+def has_copy_hook(kind: str, new: Any) -> bool:
+    """Whether these contents, as an object's attributes, would let `copy` set any attribute of any module."""
+    keys = new[::2] if kind in ("builtins.dict", _NAMESPACE) else ()
+    return any(isinstance(key, str) and str.startswith(key, "__reduce") for key in keys)
 
 
 def _attributes(namespace: Any) -> Any:
