@@ -80,7 +80,8 @@ def test_a_call_as_the_template_writes_it_runs_and_the_model_reads_on_as_in_tran
 @pytest.mark.parametrize(("limit", "max_length"), [(None, 20_000), (None, 4096), (1000, 4096)])
 def test_a_long_result_is_whole_if_it_fits_and_else_keeps_both_ends_and_a_mark(limit, max_length, tmp_path):
     published.save_tokenizer(tmp_path, "qwen2_5")
-    environment = EnvironmentConfig(tools=[f"{OWN}:report"], max_observation_characters=limit, max_length=max_length)
+    limits = {"max_observation_characters": limit} if limit else {}
+    environment = EnvironmentConfig(tools=[f"{OWN}:report"], max_length=max_length, **limits)
     with contextlib.closing(EnvironmentPool(environment, make_config().workers)) as pool:
         ours = load_tokenizer(tmp_path, {"tools": pool.schemas})
         call = '<tool_call>{"name": "report", "arguments": {}}</tool_call>'
@@ -182,6 +183,8 @@ ARGUMENTS = [
     (str | None, "12", "12"),
     (str | None, "'a'", "'a'"),
     (str | None, "null", None),
+    (str | None, "None", None),
+    (str | None, "none", "none"),
     (str, "null", "null"),
     (str, "['a']", "['a']"),
     (Literal["1", 2], "1", "1"),

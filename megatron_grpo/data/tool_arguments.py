@@ -112,6 +112,8 @@ def _typed(text: str, schemas: list[Schema]) -> Any:
     if "string" in names:
         if isinstance(value, str):  # Its quotes are part of it, unless they enclose one of the choices.
             return value if value in choices else text
+        if value is None and text.strip() not in ("null", "None"):  # "none" is a word like any other.
+            return text
         return value if _TYPE_NAMES[type(value)] in names else text
 
     if isinstance(value, str) and value != text:  # A number or a list in quotes
