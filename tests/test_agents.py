@@ -137,7 +137,7 @@ def test_an_agent_that_fails_costs_only_its_own_rollout(tmp_path, tiny):
     kinds = ["never calls", "raises", "crashes", "hangs", "never ends", "works"]
     settings = agent_settings(tmp_path, tiny, f"{AGENTS}:troubled", kinds, timeout=15, max_turns=2)
     result = run_command(merged(settings, scoring={"max_failure_rate": 1}))
-    assert result.returncode == 0 and result.stdout.count("the agent failed") == 2, result  # a fault and an overrun
+    assert result.returncode == 0 and result.stdout.count("the agent failed") == 5, result  # once for each kind
     groups = read_lines(tmp_path / "run" / "rollouts.jsonl")
     endings = [
         {

@@ -283,24 +283,23 @@ def test_each_kind_of_failure_is_shown_once_and_the_commonest_is_quoted():
     assert by_kind((cause, 1) for cause in causes) == [(causes[2], 2), (causes[0], 1)]
     notices = []
     watch = FailureWatch(make_config(), notices.append)
-    for cause in causes:
-        watch.show_new_kind([cause])
+    watch.show_new_kinds(causes)  # A job may have only one step or evaluation.
+    watch.show_new_kinds(causes[:1])
     assert len(notices) == 2 and "KeyError" in notices[0] and "OSError" in notices[1]
 
 
 def test_the_pool_ends_a_run_with_the_cause_of_the_step_under_way():
     config = make_config(rewards=[f"{FUNCTIONS}:fails_by_kind", "math"], scoring={"workers": 1})
 
-    def score(kind, count, step):
-        return pool.submit(
-            Request({"prompt": "p", "kind": kind, "answer": None}, ["a"] * count, [[1]] * count, step, 9)
-        )
+    def score(kind, count):
+        return pool.submit(Request({"prompt": "p", "kind": kind, "answer": None}, ["a"] * count, [[1]] * count, 0, 9))
 
     with contextlib.closing(RewardPool(config.workers, {})) as pool:
-        score("fine", 16, 0).result()
-        assert [each.not_applicable for each in score("old", 15, 0).result()] == [["math"]] * 15
+        score("fine", 16).result()
+        assert [each.not_applicable for each in score("old", 15).result()] == [["math"]] * 15
+        pool.forget_causes()
         with pytest.raises(GRPOError, match=r"(?s)17 of the last 33 .*a new cause") as error:
-            score("new", 2, 1).result()
+            score("new", 2).result()
     assert "an old cause" not in str(error.value)
 
 

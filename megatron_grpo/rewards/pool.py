@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from megatron_grpo.config.rollout import ScoringConfig, WorkerSettings
 from megatron_grpo.errors import GRPOError
@@ -36,13 +36,6 @@ class Scored:
         return self.cause is not None
 
 
-class _Recent(NamedTuple):
-    """One of the latest completions."""
-
-    steps_done: int
-    cause: str | None
-
-
 class RewardPool:
     def __init__(
         self, settings: WorkerSettings, supplied: Mapping[str, bytes], models: Mapping[str, Scorer] = {}
@@ -56,7 +49,10 @@ class RewardPool:
         self._functions = [(each.name, each.function or supplied[each.name], each.kwargs) for each in functions]
         self._threads = ThreadPoolExecutor(settings.scoring.workers)
         self._workers: dict[int, Worker] = {}
-        self._recent: deque[_Recent] = deque(maxlen=_RECENT)
+        self._recent: deque[bool] = deque(maxlen=_RECENT)
+        """Whether each of the latest completions failed."""
+        self._causes: deque[str] = deque(maxlen=_RECENT)
+        """Of the latest failures in the step or the evaluation under way."""
         self._lock = threading.Lock()
         self.names = [each.name for each in settings.rewards]
         self.first_failure: str | None = None
@@ -69,6 +65,11 @@ class RewardPool:
 
     def submit(self, request: Request, classified: Classified | None = None) -> Future[list[Scored]]:
         return self._threads.submit(self._score, request, classified or {})
+
+    def forget_causes(self) -> None:
+        """Call this when a step or an evaluation ends. A later error must not quote failures that the run survived."""
+        with self._lock:
+            self._causes.clear()
 
     def close(self) -> None:
         """End the workers. No result may be awaited."""
@@ -99,21 +100,17 @@ class RewardPool:
             if result.failed:  # The sum of the remaining rewards would pass for a score.
                 result.not_applicable = [name for name, value in result.rewards.items() if value is None]
                 result.rewards = dict.fromkeys(self.names)
-        self._check_recent(request.steps_done, results)
+        self._check_recent(results)
         return results
 
-    def _check_recent(self, steps_done: int, results: list[Scored]) -> None:
+    def _check_recent(self, results: list[Scored]) -> None:
         """End the run without waiting for the step's end, which may be far off if every call times out."""
         with self._lock:
-            self._recent.extend(_Recent(steps_done, result.cause) for result in results)
-            recent = list(self._recent)
-        if len(recent) < _ENOUGH or not any(result.failed for result in results):
-            return
-        # An earlier step's failures may have had another cause, which the run survived.
-        causes = by_kind((each.cause, 1) for each in recent if each.cause and each.steps_done == steps_done)
-        failed = sum(each.cause is not None for each in recent)
-        if causes:
-            check_failure_rate(failed, len(recent), self._settings.scoring, causes[0][0])
+            self._recent.extend(result.failed for result in results)
+            self._causes.extend(result.cause for result in results if result.cause)
+            if len(self._recent) >= _ENOUGH and any(result.failed for result in results):
+                commonest, _ = by_kind((cause, 1) for cause in self._causes)[0]
+                check_failure_rate(sum(self._recent), len(self._recent), self._settings.scoring, commonest)
 
     def _take(self, name: str, given: Sequence[float | str]) -> list[Score | str]:
         return [f"the reward model {name} failed: {each}" if isinstance(each, str) else Score(each) for each in given]

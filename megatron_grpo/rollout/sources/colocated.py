@@ -216,6 +216,8 @@ class ColocatedSource(BatchSource):
             first_failure=pool.first_failure if pool else None,
         )
         replica.release(outcome.released)
+        if pool:
+            pool.forget_causes()
 
         parts = self._world.all_gather_object(own, _RankResults)
         summaries = {position: summary for part in parts for position, summary in part.summaries.items()}
@@ -223,5 +225,5 @@ class ColocatedSource(BatchSource):
         self._failures.check_rate((summaries[position] for position in outcome.counted), causes)
         # A call can also fail on a continuation, or on a group whose completions all pass alone.
         other_failures = [part.first_failure for part in parts if part.first_failure]
-        self._failures.show_new_kind([*(cause for cause, _ in causes), *other_failures])
+        self._failures.show_new_kinds([*(cause for cause, _ in causes), *other_failures])
         return groups, summaries, causes

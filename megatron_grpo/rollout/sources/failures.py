@@ -47,15 +47,13 @@ class FailureWatch:
         cause = causes[0][0] if causes else "they failed before the run was resumed"
         check_failure_rate(faults, len(completions), self._config.scoring, cause)
 
-    def show_new_kind(self, causes: Iterable[str]) -> None:
-        """Show the first of these messages that is unlike all that were shown before."""
-        if len(self._kinds_shown) == _MOST_KINDS_SHOWN:
-            return
+    def show_new_kinds(self, causes: Iterable[str]) -> None:
+        """Show each of these messages that is unlike all that were shown before."""
         for cause in causes:
-            if kind_of(cause) not in self._kinds_shown:
-                self._kinds_shown.add(kind_of(cause))
+            kind = kind_of(cause)
+            if kind not in self._kinds_shown and len(self._kinds_shown) < _MOST_KINDS_SHOWN:
+                self._kinds_shown.add(kind)
                 self._notify(f"{cause}\nCompletions that fail alone too count as wrong, and in rewards/failures.")
-                return
 
     def check_step(self, outcome: Outcome, groups: Iterable[GroupSummary], causes: Tally, last: bool) -> str | None:
         """Take in the groups that a step counts. Returns the reason to save and stop, if rewards have ceased.
