@@ -259,7 +259,7 @@ def _with_unit(text: str, start: int, end: int) -> Statement:
 
 
 def _boxes(text: str) -> list[Statement]:
-    """The closed boxes that hold no other."""
+    """The closed boxes that hold no other. An empty one, which may only quote the task, counts if it is alone."""
     opened: list[re.Match[str]] = []
     boxes: list[Statement] = []
     for match in _BOX_OR_BRACE.finditer(text):
@@ -271,7 +271,7 @@ def _boxes(text: str) -> list[Statement]:
             if start["box"] and not holds_another:
                 content = text[start.end() : match.start()].strip()
                 boxes.append(Statement(content.replace("\n", " "), start.start(), match.end(), is_boxed=True))
-    return boxes
+    return [box for box in boxes if box.text] or boxes
 
 
 def _with_those_listed_before(marks: list[Statement], text: str) -> Statement:

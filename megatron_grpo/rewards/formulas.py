@@ -20,6 +20,7 @@ _KEEPING_LETTERS = math_verify.LatexNormalizationConfig(units=False, malformed_o
 _LATEX = math_verify.LatexExtractionConfig(boxed_match_priority=0, normalization_config=_KEEPING_LETTERS)
 # math-verify would read 2(3) as a mixed number, and add the two.
 _BEFORE_A_FACTOR = re.compile(r"((?<![\w^_.])(?<![_^] )[\d.]++|\))\s*(?=\(\s*-?(?:\d|\\frac))")
+_SPACE_AT_A_SIGN = re.compile(r"\s(?=[^\w.])|(?<=[^\w.,])\s")
 _BOUND = r"[^<>=]+?"
 _INEQUALITY = re.compile(
     rf"(?:(?P<left>{_BOUND})(?P<first>[<>]=?))?(?P<name>[a-z])(?:(?P<second>[<>]=?)(?P<right>{_BOUND}))?"
@@ -28,7 +29,7 @@ _INEQUALITY = re.compile(
 
 def equal_values(expected: str, given: str, factor: Fraction = Fraction(1)) -> bool:
     """Whether `given`, times `factor`, has the value of `expected`."""
-    if factor == 1 and expected.split() == given.split():
+    if factor == 1 and _SPACE_AT_A_SIGN.sub("", expected).split() == _SPACE_AT_A_SIGN.sub("", given).split():
         return True
     expected_number = exact_number(expected)
     given_number = exact_number(given)
@@ -77,9 +78,12 @@ def _equal_numbers(expected: Fraction, given: Fraction, is_rounded: bool) -> boo
 def _equal_formulas(expected: list[Any], given: list[Any]) -> bool:
     timeout = _timeout()
     zeros = _leading_zeros(time_limit(timeout)(min)(_exponents([*expected, *given]), default=0))
-    return math_verify.verify(
-        expected, given, _DECIMALS + zeros, 15 + zeros, timeout_seconds=timeout, raise_on_error=True
-    )
+    try:
+        return math_verify.verify(
+            expected, given, _DECIMALS + zeros, 15 + zeros, timeout_seconds=timeout, raise_on_error=True
+        )
+    except KeyError:  # Once it has found `x \neq 2` to differ from another relation, it looks for that sign's inverse.
+        return False
 
 
 def _leading_zeros(exponent: int) -> int:
@@ -103,6 +107,8 @@ def _parse(value: str) -> list[Any]:
     if number is not None and "." not in value:
         value = str(number) if number.denominator == 1 else rf"\frac{{{number.numerator}}}{{{number.denominator}}}"
     value = re.sub(r"(?<![\\a-zA-Z])E(?=_)", r"\\Upsilon", value)  # math-verify misreads an E with a subscript.
+    # It takes `i` as complex only where that stands apart, and would find 3i to differ from 3 i.
+    value = re.sub(r"(?<=\d)i(?![a-zA-Z])", " i", value)
     value = _BEFORE_A_FACTOR.sub(r"\1 \\cdot ", value)
     latex = " ".join(value.replace("°", r"^\circ").replace("%", r"\%").split())
     return math_verify.parse(rf"\boxed{{{latex}}}", [_LATEX], parsing_timeout=_timeout(), raise_on_error=True)

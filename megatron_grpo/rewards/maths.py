@@ -9,7 +9,7 @@ from math_verify.errors import TimeoutException
 
 from megatron_grpo.rewards.answers import LONGEST_ANSWER, accepted_answers, after_reasoning, final_answer, marked_answer
 from megatron_grpo.rewards.formulas import TIMEOUT_SECONDS, as_intervals, equal_values, rounds_to
-from megatron_grpo.rewards.notation import exact_number, list_items, plain
+from megatron_grpo.rewards.notation import UPRIGHT, exact_number, list_items, plain
 from megatron_grpo.rewards.options import Choice, chosen, labelled
 from megatron_grpo.rewards.text import Text, readings
 from megatron_grpo.rewards.units import DEGREE, PERCENT, RADIAN, TIMES_OF_DAY, Quantity, conversion, read_quantity
@@ -115,12 +115,15 @@ def _is_same_list(wanted: list[Quantity], offered: list[Quantity]) -> bool:
     if len(offered) > 2 * len(wanted):
         return False
     matched = []
+    unused = list(offered)
     for quantity in wanted:
-        candidates = sorted(offered, key=lambda each: each.text != quantity.text)  # The likeliest is tried first.
+        candidates = sorted(unused, key=lambda each: each.text != quantity.text)  # The likeliest is tried first.
         match = next((each for each in candidates if _is_same_quantity(quantity, each)), None)
         if match is None:
             return False
         matched.append(match)
+        if len(offered) == len(wanted):  # The sides 5, 5, 8 are not 5, 8, 8.
+            unused.remove(match)
     # What is left may say the same again, as in "2 hours, or 120 minutes".
     others = [each for each in offered if each not in matched]
     return all(any(_is_same_quantity(match, other) for match in matched) for other in others)
@@ -149,6 +152,8 @@ def _is_same_quantity(wanted: Quantity, offered: Quantity) -> bool:
     for degrees, radians in ((wanted, offered), (offered, wanted)):
         if degrees.unit == DEGREE and radians.unit in (None, RADIAN) and r"\pi" in radians.value:
             return equal_values(degrees.value, rf"({radians.value}) \cdot \frac{{180}}{{\pi}}")
+    if _is_same_product(wanted, offered):
+        return True
     if wanted.unit and offered.unit:
         factor = conversion(offered.unit, wanted.unit)
         return factor is not None and any(equal_values(wanted.value, each, factor) for each in _forms(offered.value))
@@ -166,6 +171,16 @@ def _is_same_quantity(wanted: Quantity, offered: Quantity) -> bool:
         if offered.unit and share is not None and 0 < share < 1:  # 0.25 is 25%, and not 0.25%.
             return False
     return _is_same_value(wanted.value, offered.value)
+
+
+def _is_same_product(wanted: Quantity, offered: Quantity) -> bool:
+    """Whether what was read as a unit is the variables of the other side's formula, as in `0.5mg` and `mg/2`."""
+    if not (wanted.unit or offered.unit) or UPRIGHT in wanted.text + offered.text:
+        return False
+    if wanted.unit and offered.unit:
+        return "".join(wanted.text.split()) == "".join(offered.text.split())
+    letters = [set(re.findall("[A-Za-z]", re.sub(r"\\[A-Za-z]+", "", each.text))) for each in (wanted, offered)]
+    return bool(letters[0]) and letters[0] == letters[1] and equal_values(wanted.text, offered.text)
 
 
 def _nouns_conflict(wanted: Quantity, offered: Quantity) -> bool:

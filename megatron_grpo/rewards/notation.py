@@ -17,6 +17,8 @@ _REPLACEMENTS = [
     for pattern, replacement in (
         (r"(?<=\d)(?:\{,\}|,\\! ?|\\,)(?=\d{3}(?!\d))", ""),  # Separators of thousands
         (r"(?<!\\)\\[][()]|\\(?:left|right|[bB]igg?[lr]?)(?![a-zA-Z])|\\(?:displaystyle|!)|`", ""),
+        (r"\\(?:[lL]arge|LARGE|[hH]uge|small)(?![a-zA-Z])|\\color\{\w+\}(?!\{)|\\(?:max|min)\s*=", ""),
+        (r"\\(?:text)?color\{\w+\}", r"\\mathbf"),
         (r"(?<!\\)\\[ ,;:]|\\q?quad|~", " "),
         (r"(?<=[\d)])\*\*(?=[\d(])|(?<=\b[a-z])\*\*(?=\d)", "^"),
         (r"\*\*+|__+", ""),
