@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import inspect
 import re
+from pathlib import Path
 
 import datasets
 import peft
@@ -12,8 +13,9 @@ import real_trl
 import transformers
 from support import ROOT
 
-from megatron_grpo import InputError
+from megatron_grpo import InputError, api
 from megatron_grpo.config import load_config
+from megatron_grpo.model.families import read_architecture
 from megatron_grpo.trl import GRPOConfig, GRPOTrainer
 from megatron_grpo.trl.fields import IGNORED, REFUSED
 from megatron_grpo.trl.folders import new_folder, stop_message
@@ -280,3 +282,58 @@ def test_changes_that_could_not_reach_the_ranks_are_refused(tmp_path, tiny):
     model.model.norm.weight.requires_grad_(False)
     with pytest.raises(InputError, match=r"model\.norm\.weight has requires_grad=False"):
         trainer.train()
+
+
+def settings_of_refused_job(trainer, monkeypatch, begins=False, **arguments):
+    """The settings with which the trainer starts a job, which then fails."""
+    jobs = []
+
+    def train(settings, *_):
+        jobs.append(settings)
+        if begins:
+            Path(settings["output_dir"], "run_history.json").write_text("{}")
+        raise InputError("refused")
+
+    monkeypatch.setattr(api, "train", train)
+    with pytest.raises(InputError, match="refused"):
+        trainer.train(**arguments)
+    return jobs[0]
+
+
+def run_with_two_checkpoints(output):
+    run = output / "run-1"
+    for folder in ("checkpoints/iter_0000001", "checkpoints/iter_0000002", "inputs/tokenizer"):
+        (run / folder).mkdir(parents=True)
+    (run / "inputs/tokenizer/tokenizer.json").write_text("earlier")
+    (run / "checkpoints/latest_checkpointed_iteration.txt").write_text("2")
+    return run
+
+
+@pytest.mark.parametrize("begins", [False, True])
+def test_a_resume_changes_the_folder_only_if_its_job_begins(begins, tmp_path, tiny, monkeypatch):
+    run = run_with_two_checkpoints(tmp_path)
+    trainer = GRPOTrainer(str(tiny), reward, GRPOConfig(str(tmp_path), max_steps=3), ROWS)
+    settings_of_refused_job(trainer, monkeypatch, begins, resume_from_checkpoint=run / "checkpoints/iter_0000001")
+    assert (run / "checkpoints/latest_checkpointed_iteration.txt").read_text() == ("1" if begins else "2")
+    assert ((run / "inputs/tokenizer/tokenizer.json").read_text() != "earlier") == begins
+    assert [path.name for path in run.glob("inputs*")] == ["inputs"]
+
+
+@pytest.mark.parametrize("steps", [2, 3])
+def test_a_run_that_an_earlier_release_finished_is_given_no_new_choices(steps, tmp_path, tiny, monkeypatch):
+    run_with_two_checkpoints(tmp_path)
+    trainer = GRPOTrainer(str(tiny), reward, GRPOConfig(str(tmp_path), max_steps=steps), ROWS, tools=[reward])
+    settings = settings_of_refused_job(trainer, monkeypatch, resume_from_checkpoint=True)
+    given = {*settings["scoring"], *settings["environment"], *settings["loss"]}
+    later = {"parse_messages", "reuse_instances", "vllm_importance_sampling_correction"}
+    assert given & later == (later if steps == 3 else set())
+
+
+@pytest.mark.parametrize("loaded_with", [None, 5])
+def test_a_pad_token_that_is_set_after_loading_freezes_no_embedding(loaded_with, tmp_path, tiny, monkeypatch):
+    model = transformers.AutoModelForCausalLM.from_pretrained(tiny, pad_token_id=loaded_with)
+    model.config.pad_token_id = 2
+    trainer = GRPOTrainer(model, reward, GRPOConfig(str(tmp_path)), ROWS)
+    folder = Path(settings_of_refused_job(trainer, monkeypatch)["model"]["path"])
+    assert read_architecture(folder).padding_idx == model.get_input_embeddings().padding_idx == loaded_with
+    assert model.config.pad_token_id == 2

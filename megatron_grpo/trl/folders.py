@@ -7,10 +7,13 @@ import contextlib
 import itertools
 import os
 import re
+import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
-from megatron_grpo.checkpoint.disk import write_whole
+from megatron_grpo.checkpoint.disk import partial_name, write_whole
 from megatron_grpo.checkpoint.folder import saved_steps
+from megatron_grpo.config.files import HISTORY
 from megatron_grpo.config.locate import TRACKER, iteration_name
 from megatron_grpo.errors import InputError
 from megatron_grpo.launch.lock import folder_lock
@@ -43,9 +46,50 @@ def resumed_run(output: Path, checkpoint: str | os.PathLike[str] | bool) -> tupl
     if not found:
         missing = f"resume_from_checkpoint is {str(checkpoint)!r}, but no run in {output} has such a checkpoint"
         raise InputError(f"{missing}. To start from one of TRL's, or of another output_dir, give it as the model")
-    with folder_lock(found[0], holds=True):
-        write_whole(found[0] / "checkpoints" / TRACKER, str(found[1]).encode())
     return found
+
+
+@contextlib.contextmanager
+def resuming(run: Path, step: int) -> Iterator[None]:
+    """Point the run at that step, and make room for new inputs. Both are undone if the job fails before it begins."""
+    tracker = run / "checkpoints" / TRACKER
+    earlier = partial_name(run / "inputs")
+    with folder_lock(run, holds=True):
+        tracked = tracker.read_bytes() if tracker.exists() else None
+        history = _history_version(run)
+        write_whole(tracker, str(step).encode())
+        shutil.rmtree(earlier, ignore_errors=True)
+        earlier.mkdir()
+        for path in _rewritten_inputs(run):
+            path.rename(earlier / path.name)
+    try:
+        yield
+    except BaseException:
+        if _history_version(run) == history:
+            for path in _rewritten_inputs(run):
+                shutil.rmtree(path)
+            for path in list(earlier.iterdir()):
+                path.rename(run / "inputs" / path.name)
+            if tracked is None:
+                tracker.unlink()
+            else:
+                write_whole(tracker, tracked)
+        raise
+    finally:
+        shutil.rmtree(earlier, ignore_errors=True)
+
+
+def _rewritten_inputs(run: Path) -> list[Path]:
+    patterns = ("tokenizer", "reward-*", "model-with-end-token")
+    return [path for pattern in patterns for path in (run / "inputs").glob(pattern) if path.is_dir()]
+
+
+def _history_version(run: Path) -> tuple[int, int] | None:
+    """It changes when a job begins, as that replaces the file."""
+    if not (run / HISTORY).exists():
+        return None
+    status = (run / HISTORY).stat()
+    return status.st_ino, status.st_mtime_ns
 
 
 def stop_message(run: Path, updates_per_step: int) -> str:

@@ -60,6 +60,21 @@ def check_object(model: Any, gets_adapter: bool) -> None:
             raise InputError(f"{name} has requires_grad={not trained}, but {fixed}")
 
 
+def write_policy(model: Any, tokenizer: Any, target: Path) -> None:
+    """The ranks train no embedding for the config's `pad_token_id`, so it must name the object's own `padding_idx`.
+
+    A script often sets that id after loading, which in transformers leaves the embedding as it is.
+    """
+    embedding = model.get_input_embeddings()
+    config = model.config.get_text_config()
+    pad_id = getattr(config, "pad_token_id", None)
+    config.pad_token_id = getattr(embedding, "base_layer", embedding).padding_idx
+    try:
+        write_model(model, tokenizer, target)
+    finally:
+        config.pad_token_id = pad_id
+
+
 def write_model(model: Any, tokenizer: Any, target: Path) -> None:
     """A PeftModel's adapter goes to `adapter/` inside, and the model beneath it to `target` itself."""
     with staging_folder(partial_name(target), target) as partial:

@@ -108,6 +108,18 @@ def overrides(args: GRPOConfig) -> Settings:
     return given
 
 
+def drop_later_choices(settings: Settings, args: GRPOConfig) -> None:
+    """Remove what `translate` did not choose in earlier releases, so that it does not count as the script's change."""
+    keys = ["scoring.parse_messages", "environment.reuse_instances"]
+    if not args.use_vllm:
+        keys += [f"loss.vllm_importance_sampling_{name}" for name in ("correction", "mode", "clip_min", "clip_max")]
+    given = overrides(args)
+    for key in keys:
+        section, _, name = key.partition(".")
+        if name not in given.get(section, {}):
+            settings.get(section, {}).pop(name, None)
+
+
 def merged(*parts: Mapping[str, Any]) -> Settings:
     """Later parts' keys take the place of earlier ones', within each section."""
     whole: Settings = {}

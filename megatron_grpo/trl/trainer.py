@@ -1,5 +1,6 @@
 """TRL's trainer class, which hands all its work to `train` and `evaluate`."""
 
+import contextlib
 import inspect
 import json
 import os
@@ -15,6 +16,7 @@ from transformers.trainer_callback import CallbackHandler, DefaultFlowCallback, 
 from transformers.trainer_utils import TrainOutput
 
 from megatron_grpo import api
+from megatron_grpo.config.files import HISTORY
 from megatron_grpo.config.load import anchored_path
 from megatron_grpo.config.locate import model_folder, read_json
 from megatron_grpo.config.python_inputs import load_with_objects
@@ -28,7 +30,7 @@ from megatron_grpo.trl.progress import STATE_FILE, Log, Progress
 from megatron_grpo.trl.prompts import rows, training_rows
 from megatron_grpo.trl.rewards import Rewards
 from megatron_grpo.trl.saving import copy_trained
-from megatron_grpo.trl.settings import Schedule, Settings, merged, overrides, schedule, translate
+from megatron_grpo.trl.settings import Schedule, Settings, drop_later_choices, merged, overrides, schedule, translate
 
 _INSIDE_AN_UPDATE = ("on_substep_end", "on_pre_optimizer_step", "on_optimizer_step")
 _NO_INPUTS: Settings = {"model": {"path": "."}, "reward_models": {}}  # For checks before anything is written
@@ -133,23 +135,30 @@ class GRPOTrainer:
             cut = "each update takes whole groups and divides by its own tokens, where TRL deals out single completions"
             warnings.warn(f"steps_per_generation is above gradient_accumulation_steps: {cut}", stacklevel=2)
 
+        undo = contextlib.ExitStack()
+
         def start() -> tuple[str, int, Settings]:
             if checkpoint:
                 run, step = folders.resumed_run(self._output, checkpoint)
+                undo.enter_context(folders.resuming(run, step))
             else:
                 run = folders.new_folder(self._output, "run")
                 step = 0
             return str(run), step, self._write_inputs(run / "inputs", prompts, resumes=bool(step))
 
-        folder, step, inputs = from_first_process(start, self._output, args.ddp_timeout)
-        settings = self._settings(inputs) | {"output_dir": folder, "max_steps": length.total // length.per_generation}
-        if held_out is None and "eval" not in overrides(args):  # Else the run warns that its keys have no effect.
-            del settings["eval"]
-        progress = Progress(self._log, length, Path(folder), step, can_evaluate=held_out is not None)
-        try:
-            run = api.train(settings, self._rewards.functions(length), prompts, held_out, [progress])
-        except StoppedError:
-            raise StoppedError(folders.stop_message(Path(folder), length.per_generation)) from None
+        with undo:
+            folder, step, inputs = from_first_process(start, self._output, args.ddp_timeout)
+            last = length.total // length.per_generation
+            settings = self._settings(inputs) | {"output_dir": folder, "max_steps": last}
+            if held_out is None and "eval" not in overrides(args):  # Else the run warns that its keys have no effect.
+                del settings["eval"]
+            if step == last and not Path(folder, HISTORY).exists():  # A release that kept no history finished it.
+                drop_later_choices(settings, args)
+            progress = Progress(self._log, length, Path(folder), step, can_evaluate=held_out is not None)
+            try:
+                run = api.train(settings, self._rewards.functions(length), prompts, held_out, [progress])
+            except StoppedError:
+                raise StoppedError(folders.stop_message(Path(folder), length.per_generation)) from None
         self._run, self._inputs = run, inputs
         if not isinstance(self._model, str):  # TRL trains the object itself, and a script may go on to use it.
             self._model, self._peft_config = models.load_trained(self._model, run), None
@@ -268,7 +277,7 @@ class GRPOTrainer:
         else:
             path = str(folder / "model")
             if not resumes:  # The run needs the weights that it started from, and the object may have later ones.
-                models.write_model(self._model, tokenizer, folder / "model")
+                models.write_policy(self._model, tokenizer, folder / "model")
             if (folder / "model" / "adapter").exists():
                 inputs["lora"] = {"adapter": str(folder / "model" / "adapter")}
         # As in TRL, a base model also stops where its chat template ends a turn.
