@@ -17,7 +17,8 @@ _REPLACEMENTS = [
     for pattern, replacement in (
         (r"(?<=\d)(?:\{,\}|,\\! ?|\\,)(?=\d{3}(?!\d))", ""),  # Separators of thousands
         (r"(?<!\\)\\[][()]|\\(?:left|right|[bB]igg?[lr]?)(?![a-zA-Z])|\\(?:displaystyle|!)|`", ""),
-        (r"\\(?:[lL]arge|LARGE|[hH]uge|small)(?![a-zA-Z])|\\color\{\w+\}(?!\{)|\\(?:max|min)\s*=", ""),
+        (r"\\(?:[lL]arge|LARGE|[hH]uge|small)(?![a-zA-Z])|\\color\{\w+\}(?!\{)", ""),
+        (r"(?<!_)\\(max|min)(?=\s*=)", r"f_{\1}"),  # A name for a value, which as an operator could not be parsed
         (r"\\(?:text)?color\{\w+\}", r"\\mathbf"),
         (r"(?<!\\)\\[ ,;:]|\\q?quad|~", " "),
         (r"(?<=[\d)])\*\*(?=[\d(])|(?<=\b[a-z])\*\*(?=\d)", "^"),
