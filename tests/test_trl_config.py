@@ -324,7 +324,7 @@ def test_a_run_that_an_earlier_release_finished_is_given_no_new_choices(steps, t
     run_with_two_checkpoints(tmp_path)
     trainer = GRPOTrainer(str(tiny), reward, GRPOConfig(str(tmp_path), max_steps=steps), ROWS, tools=[reward])
     settings = settings_of_refused_job(trainer, monkeypatch, resume_from_checkpoint=True)
-    given = {*settings["scoring"], *settings["environment"], *settings["loss"]}
+    given = {name for key in ("scoring", "environment", "loss") for name, on in settings[key].items() if on is True}
     later = {"parse_messages", "reuse_instances", "vllm_importance_sampling_correction"}
     assert given & later == (later if steps == 3 else set())
 

@@ -195,6 +195,9 @@ def _is_same_value(expected: str, given: str) -> bool:
     expected, given = (_in_digits(each) for each in (expected, given))
     if _WORDS.fullmatch(expected):  # As a product of letters, "east" would equal "seat".
         return _spelling(expected) == _spelling(given) or (expected.casefold() == "infinity" and given == r"\infty")
+    named = re.fullmatch(r"\\?[A-Za-z]+\s?\([^()]*\)\s?=([^=]+)", given)
+    if named and "=" not in expected:  # math-verify cannot parse every name, such as `P(X \ge 2)`.
+        given = named[1].strip()
     return any(equal_values(each, form) for each in _forms(expected) for form in _forms(given))
 
 

@@ -18,7 +18,9 @@ _REPLACEMENTS = [
         (r"(?<=\d)(?:\{,\}|,\\! ?|\\,)(?=\d{3}(?!\d))", ""),  # Separators of thousands
         (r"(?<!\\)\\[][()]|\\(?:left|right|[bB]igg?[lr]?)(?![a-zA-Z])|\\(?:displaystyle|!)|`", ""),
         (r"\\(?:[lL]arge|LARGE|[hH]uge|small)(?![a-zA-Z])|\\color\{\w+\}(?!\{)", ""),
-        (r"(?<!_)\\(max|min)(?=\s*=)", r"f_{\1}"),  # A name for a value, which as an operator could not be parsed
+        # In a value's name, these would be parsed as operators that lack their arguments.
+        (r"_(?:\{\s*\\(max|min)\s*\}|\\(max|min)\b)", r"_{\1\2}"),
+        (r"\\(max|min)(?=\s*=)", r"f_{\1}"),
         (r"\\(?:text)?color\{\w+\}", r"\\mathbf"),
         (r"(?<!\\)\\[ ,;:]|\\q?quad|~", " "),
         (r"(?<=[\d)])\*\*(?=[\d(])|(?<=\b[a-z])\*\*(?=\d)", "^"),
