@@ -49,6 +49,7 @@ ARGUMENTS = [
     {"credentials": {"user": "me", "word": "KEY"}},
     {"env": {"OWN": "KEY"}},
     {"auth": ["me", "KEY"]},
+    {"token": "KEY"},
     {"database": "host=db password=KEY"},
     {"run": "curl -H 'Authorization: Bearer KEY' judge"},
     {"run": "GITHUB_TOKEN=KEY ./grade --api-key KEY"},

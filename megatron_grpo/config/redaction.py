@@ -145,6 +145,9 @@ class _Redaction:
             return self._hide(value)
         if is_prose:
             return self._prose(value)
+        # Libraries call their key `token`. One of a model's tokens is short, or stands in brackets.
+        if name.lower() == "token" and re.fullmatch(r"[\w.+/=~-]{8,}", value):
+            return self._hide(value)
         return self._free_text(value, name)
 
     def message(self, text: str) -> str:
