@@ -100,6 +100,13 @@ def test_reasoning_gym_scores_with_the_tasks_own_scorer_and_holds_problems_out()
             reasoning_gym_rows(**{"task": "count_bits"} | fault)
 
 
+def test_game_of_life_halting_pays_only_the_right_answer():
+    pytest.importorskip("reasoning_gym")
+    for row in reasoning_gym_rows("game_of_life_halting", 4):
+        opposite = {"True": "False", "False": "True"}[row["answer"]]
+        assert gym_scores(row, [row["answer"], row["answer"].lower(), opposite, "perhaps"]) == [1, 1, 0, 0]
+
+
 RUN_AS_CODE = ["binary_matrix", "countdown", "n_queens", "puzzle24", "spiral_matrix", "string_insertion"]
 RUN_AS_CODE += ["polynomial_multiplication", "simple_integration", "intermediate_integration"]
 

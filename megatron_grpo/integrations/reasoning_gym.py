@@ -17,6 +17,8 @@ from megatron_grpo.rewards.text import Text, readings
 _FIRST_SEEDS = {"train": 0, "test": 2**31}
 _MOST_ROWS, _SEEDS = 2**24, 2**7
 _TUPLE = "__tuple__"
+# The library's scorer compares `bool(answer)`, which is true for the text "False" too, and so pays any answer.
+_TRUE_OR_FALSE = {"game_of_life_halting"}
 
 
 def reasoning_gym_rows(
@@ -80,7 +82,12 @@ def reasoning_gym_reward(
         scorer = _scorer(problem["task"], json.dumps(problem["options"]))
         scorer.try_out(problem["entry"], sandbox)
         answer = _library().utils.extract_answer(after_reasoning(turn))
-        scores.append(0.0 if answer is None else scorer.score(answer, problem["entry"], sandbox, timeout))
+        if answer is None:
+            scores.append(0.0)
+        elif problem["task"] in _TRUE_OR_FALSE:
+            scores.append(float(answer.strip(" .'\"`").lower() == problem["entry"]["answer"].lower()))
+        else:
+            scores.append(scorer.score(answer, problem["entry"], sandbox, timeout))
     return scores
 
 
