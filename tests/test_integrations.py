@@ -100,11 +100,13 @@ def test_reasoning_gym_scores_with_the_tasks_own_scorer_and_holds_problems_out()
             reasoning_gym_rows(**{"task": "count_bits"} | fault)
 
 
-def test_game_of_life_halting_pays_only_the_right_answer():
+def test_no_constant_answer_solves_a_task():
     pytest.importorskip("reasoning_gym")
     for row in reasoning_gym_rows("game_of_life_halting", 4):
         opposite = {"True": "False", "False": "True"}[row["answer"]]
         assert gym_scores(row, [row["answer"], row["answer"].lower(), opposite, "perhaps"]) == [1, 1, 0, 0]
+    (row,) = reasoning_gym_rows("puzzle24", 1)
+    assert gym_scores(row, [row["answer"], "6 * 4 * 1 * 1"]) == [1, 0.01]
 
 
 RUN_AS_CODE = ["binary_matrix", "countdown", "n_queens", "puzzle24", "spiral_matrix", "string_insertion"]

@@ -3,6 +3,7 @@
 import difflib
 import functools
 import json
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,8 +18,6 @@ from megatron_grpo.rewards.text import Text, readings
 _FIRST_SEEDS = {"train": 0, "test": 2**31}
 _MOST_ROWS, _SEEDS = 2**24, 2**7
 _TUPLE = "__tuple__"
-# The library's scorer compares `bool(answer)`, which is true for the text "False" too, and so pays any answer.
-_TRUE_OR_FALSE = {"game_of_life_halting"}
 
 
 def reasoning_gym_rows(
@@ -84,11 +83,21 @@ def reasoning_gym_reward(
         answer = _library().utils.extract_answer(after_reasoning(turn))
         if answer is None:
             scores.append(0.0)
-        elif problem["task"] in _TRUE_OR_FALSE:
-            scores.append(float(answer.strip(" .'\"`").lower() == problem["entry"]["answer"].lower()))
-        else:
-            scores.append(scorer.score(answer, problem["entry"], sandbox, timeout))
+            continue
+        score = scorer.score(answer, problem["entry"], sandbox, timeout)
+        scores.append(_corrected(score, problem["task"], answer, problem["entry"]))
     return scores
+
+
+def _corrected(score: float, task: str, answer: str, entry: dict[str, Any]) -> float:
+    """Two of the library's scorers pay one constant answer for all of their problems, which a policy would learn."""
+    if task == "game_of_life_halting":  # It compares `bool(answer)`, which is true for the text "False" too.
+        return float(answer.strip(" .'\"`").lower() == entry["answer"].lower())
+    if task == "puzzle24":  # It takes any four numbers.
+        used = sorted(re.findall(r"\d+", answer))
+        if used != sorted(map(str, entry["metadata"]["numbers"])):
+            return min(score, 0.01)
+    return score
 
 
 def _tuples_marked(value: Any) -> Any:
