@@ -35,7 +35,7 @@ class ModelFiles:
         variables = job.config.data.template_options
         if not job.config.rollout.replay:
             tokenizer = load_tokenizer(job.tokenizer, variables, (), job.config.model.trust_remote_code)
-            # SFT and DPO teach the model to end its turn as the template does.
+            # Completions from the data teach the model to end its turn as the template does.
             taught = TurnEnds(tokenizer, stop_ids).unlisted_stop if job.config.completion_columns else None
             stop_ids |= {i for i in (tokenizer.end_id, taught) if i is not None}
         provenance = Provenance(merged_adapters, stochastic_rounding=job.config.model.dtype == "float32")

@@ -13,18 +13,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from megatron_grpo.data.checking import likely_loss
+    from megatron_grpo.data.checking import likely_columns
     from megatron_grpo.data.row_store import read_rows
 
     if arguments.file.endswith((".yaml", ".yml")):
         config = load_config(arguments.file, arguments.settings)
         if not config.data.datasets:
             raise InputError(f"{arguments.file} names no data: set data.path")
+        columns = config.given_completions
     else:
         config = load_config({"model": {"path": "."}, "data": {"path": arguments.file}}, arguments.settings)
-        if "loss.loss_type" not in overridden_keys(arguments.settings):
-            loss = likely_loss(config.data.datasets[0], config.data)
-            config = config.changed("loss", loss_type=loss or config.loss.loss_type)
+        columns = config.given_completions
+        if not config.rewards and "loss.loss_type" not in overridden_keys(arguments.settings):
+            columns = likely_columns(config.data.datasets[0], config.data)
     for dataset in config.data.datasets:
-        for row in read_rows(dataset, config.data, "train", config.given_completions):
+        for row in read_rows(dataset, config.data, "train", columns):
             print(json.dumps(row))

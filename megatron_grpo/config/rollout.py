@@ -138,7 +138,7 @@ class RolloutConfig(Section):
     num_generations: Count = 8
     """Completions in a group."""
     max_completion_length: Count = 512
-    """Tokens after which a completion is cut off. For SFT's and DPO's rows, the default is the model's context."""
+    """Tokens after which a completion is cut off. Where the data holds it, the default is the model's context."""
     temperature: Number = Field(default=1.0, ge=0.01)
     """Divides the logits, in the engine and in the trainer."""
     top_p: Number = Field(default=1.0, gt=0, le=1)

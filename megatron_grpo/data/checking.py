@@ -18,6 +18,8 @@ from megatron_grpo.errors import InputError
 
 _IMAGE_COLUMNS = ("image", "images", "video", "videos")
 _FIRST_ROWS = 20_000  # A fraction of a second's worth.
+_ONE_COMPLETION = CompletionColumns(("completion",), conversations=True)
+_PAIR = CompletionColumns(("chosen", "rejected"))
 
 
 def checked_rows(
@@ -62,24 +64,24 @@ def _header_names(settings: DataConfig, completions: bool) -> tuple[str, ...]:
     return TEXT_COLUMNS
 
 
-def likely_loss(dataset: DatasetConfig, settings: DataConfig) -> str | None:
-    """`sft` or `dpo`, if the first row has their completions and is no prompt with an answer for rewards."""
+def likely_columns(dataset: DatasetConfig, settings: DataConfig) -> CompletionColumns:
+    """The completions that the first row brings: one, a preferred pair, or none if it is a prompt for rewards."""
     _, cells = next(stream_records(dataset, "train", _header_names(settings, completions=True)))
     record = read_record(cells, is_arrow(dataset))
     if settings.completion_column:
-        return "sft"
+        return _ONE_COMPLETION
     if settings.answer_column:
-        return None
+        return CompletionColumns()
     if record.find(*SPELLINGS["chosen"]) and record.find(*SPELLINGS["rejected"]):
-        return "dpo"
+        return _PAIR
     has_prompt = record.find(settings.prompt_column or "prompt", *TEXT_COLUMNS)
     if has_prompt and record.find("answer", "reward_model", "solution"):
-        return None
+        return CompletionColumns()
     completion_names = ["completion", *CONVERSATION_COLUMNS]
     if record.find("instruction") or not has_prompt:  # Beside a plain prompt, `output` may be for a reward.
         completion_names += SPELLINGS["completion"]
     others = [name for name in completion_names if name != fold(settings.prompt_column or "")]
-    return "sft" if record.find(*others) else None
+    return _ONE_COMPLETION if record.find(*others) else CompletionColumns()
 
 
 def check_first_rows(

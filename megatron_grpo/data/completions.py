@@ -146,7 +146,7 @@ def _split(messages: list[Message]) -> tuple[list[Message], list[Message]]:
 
 
 def _pair(record: Record, names: tuple[str, ...], settings: DataConfig) -> tuple[Text, list[Text]]:
-    """DPO's prompt, and its completions."""
+    """A preference row's prompt, and its completions."""
     sides = [_take_completion(record, SPELLINGS[name]) for name in names]
     prompt = _take_prompt(record, settings)
     both = " and ".join(names)

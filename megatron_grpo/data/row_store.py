@@ -70,7 +70,7 @@ class RowStore:
 def read_rows(
     dataset: DatasetConfig, settings: DataConfig, split: str, columns: CompletionColumns | None = None
 ) -> Iterator[Row]:
-    """The rows exactly as a run's rewards get them, or with `columns` as SFT or DPO does."""
+    """The rows exactly as a run's rewards get them, or with `columns` as the loss gets them."""
     rows = checked_rows(dataset, settings, split, columns or CompletionColumns())
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "rows.arrow")

@@ -1,4 +1,4 @@
-"""The tokens that SFT and DPO train on: each of the assistant's turns in a row, after what the model reads there."""
+"""The tokens that a row of data trains: each of the assistant's turns in it, after what the model reads there."""
 
 import functools
 import itertools

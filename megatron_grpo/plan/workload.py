@@ -11,7 +11,7 @@ from megatron_grpo.model.families import Architecture
 _MEDIAN_SHARE = 1 / 3
 _LOG_DEVIATION = 0.72
 _SEGMENTS = 16
-_USUAL_ROW_LIMIT = 512  # Stands for that limit where SFT's or DPO's rows have none.
+_USUAL_ROW_LIMIT = 512  # Stands for that limit where completions from the data have none.
 
 
 @dataclass(frozen=True)
