@@ -48,9 +48,10 @@ def check_files(job: Job, earlier: Origin, checkpoint: Path) -> None:
     if not (overridden or "chat_template" in job.config.data.template_options):
         # The checkpoint's template begins with defaults for `data.chat_template_kwargs`, if there were any.
         theirs = _chat_template(checkpoint)
+        ours = _chat_template(job.tokenizer)
         if data.get("chat_template_kwargs"):
-            theirs = theirs[-len(_chat_template(job.tokenizer)) :]
-        if theirs != _chat_template(job.tokenizer):
+            theirs = theirs[-len(ours) :]
+        if theirs != ours:
             raise InputError(f"the chat template {changed}. To go on with it on purpose, give it in data.chat_template")
 
 

@@ -1,6 +1,6 @@
 """What all config sections share."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeGuard, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
@@ -25,3 +25,8 @@ class Section(BaseModel):
     """Immutable settings that refuse unknown keys. A field's docstring is its entry in the manual."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+
+def is_section(annotation: Any) -> TypeGuard[type[BaseModel]]:
+    """Whether a field's annotation is a class of settings, and not a list of them or a plain type."""
+    return get_origin(annotation) is None and isinstance(annotation, type) and issubclass(annotation, BaseModel)

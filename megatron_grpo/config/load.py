@@ -11,6 +11,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from megatron_grpo.config.advice import advice
+from megatron_grpo.config.base import is_section
 from megatron_grpo.config.data import names_function
 from megatron_grpo.config.overrides import override_pairs, override_value
 from megatron_grpo.config.redaction import redacted
@@ -58,7 +59,7 @@ def all_keys(section: type[BaseModel] = Config, prefix: str = "") -> Iterator[st
     for name, field in section.model_fields.items():
         yield prefix + name
         for kind in (field.annotation, *typing.get_args(field.annotation)):
-            if typing.get_origin(kind) is None and isinstance(kind, type) and issubclass(kind, BaseModel):
+            if is_section(kind):
                 yield from all_keys(kind, f"{prefix}{name}.")
 
 

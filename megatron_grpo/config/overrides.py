@@ -6,8 +6,7 @@ import typing
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from pydantic import BaseModel
-
+from megatron_grpo.config.base import is_section
 from megatron_grpo.config.schema import Config
 from megatron_grpo.config.yaml_text import parse_yaml
 from megatron_grpo.errors import InputError
@@ -42,7 +41,7 @@ def override_value(key: str, text: str) -> Any:
     kind = _setting_type(key)
     if kind is Any:
         return _argument(key, text)
-    takes_structure = kind is None or typing.get_origin(kind) in (list, dict) or _is_section(kind)
+    takes_structure = kind is None or typing.get_origin(kind) in (list, dict) or is_section(kind)
     if _is_choice_with_list(kind):  # Its text may be a regular expression, such as `[qk]_proj`.
         takes_structure = text.endswith(("]", "}"))
     if takes_structure and text.startswith(("[", "{")):
@@ -79,7 +78,7 @@ def _setting_type(key: str) -> Any:
     for part in key.split("."):
         if kind is Any:
             break
-        if _is_section(kind) and part in kind.model_fields:
+        if is_section(kind) and part in kind.model_fields:
             kind = _without_none(kind.model_fields[part].annotation)
         elif typing.get_origin(kind) in (list, dict):
             kind = typing.get_args(kind)[-1]
@@ -97,10 +96,6 @@ def _without_none(kind: Any) -> Any:
 
 def _is_union(kind: Any) -> bool:
     return typing.get_origin(kind) in (typing.Union, types.UnionType)
-
-
-def _is_section(kind: Any) -> bool:
-    return typing.get_origin(kind) is None and isinstance(kind, type) and issubclass(kind, BaseModel)
 
 
 def _is_choice_with_list(kind: Any) -> bool:

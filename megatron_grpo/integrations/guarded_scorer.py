@@ -81,10 +81,9 @@ class GuardedScorer:
 
     def _require(self, sandbox: str) -> None:
         try:
-            require(sandbox)
+            require(sandbox, suggest_server=False)
         except SandboxError as error:
-            reason = str(error).replace("name a SandboxFusion server's URL, or ", "")
-            raise SandboxError(f"reasoning-gym's {self._task} runs the model's answer as code, but {reason}") from None
+            raise SandboxError(f"reasoning-gym's {self._task} runs the model's answer as code, but {error}") from None
 
     def _score_here(self, answer: str, entry: dict[str, Any]) -> float | None:
         """None if the scorer was about to run code."""

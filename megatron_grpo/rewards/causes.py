@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 _FRAME = re.compile(r'File "[^"\n]*", line \d+')
 _EXCEPTION = re.compile(r"^[\w.]+", re.MULTILINE)
@@ -30,3 +30,19 @@ def by_kind(causes: Iterable[tuple[str, int]]) -> Tally:
         counts[kind] += count
         messages.setdefault(kind, cause)
     return [(messages[kind], count) for kind, count in counts.most_common()]
+
+
+class FirstOfEachKind:
+    """Shows only the first notice of each kind, and none after `most` kinds, so that a fault cannot flood the log."""
+
+    def __init__(self, notify: Callable[[str], None], most: int) -> None:
+        self._notify = notify
+        self._most = most
+        self._shown: set[str] = set()
+
+    def show(self, notice: str, kind: str | None = None) -> None:
+        """Without a `kind`, the notice's own text is its kind."""
+        kind = kind or notice
+        if kind not in self._shown and len(self._shown) < self._most:
+            self._shown.add(kind)
+            self._notify(notice)

@@ -202,15 +202,16 @@ def bubblewrap_obstacle() -> str | None:
     return None if (status, output) == (0, "42\n") else f"bubblewrap cannot run here ({errors.strip()[-300:]})"
 
 
-def require(kind: str, setting: str = "the reward's `sandbox`") -> None:
+def require(kind: str, setting: str = "the reward's `sandbox`", suggest_server: bool = True) -> None:
     """Raise a `SandboxError` unless programs can run in this kind of sandbox, which `setting` has chosen."""
     if kind not in (BUBBLEWRAP, UNCONFINED) and not Sandbox(str(kind)).is_server:
         raise SandboxError(f"{setting} is {kind!r}: it must be bubblewrap, none, or a server's URL")
     obstacle = bubblewrap_obstacle() if kind == BUBBLEWRAP else None
     if obstacle:
+        server = "name a SandboxFusion server's URL, or " if suggest_server else ""
         raise SandboxError(
             f"programs cannot be confined: {obstacle}. Install it and allow user namespaces. Or, in {setting}, "
-            "name a SandboxFusion server's URL, or choose none, which runs the model's code as you"
+            f"{server}choose none, which runs the model's code as you"
         )
 
 

@@ -6,7 +6,7 @@ import msgspec
 
 from megatron_grpo.config import Config
 from megatron_grpo.errors import GRPOError
-from megatron_grpo.rewards.causes import Tally, kind_of
+from megatron_grpo.rewards.causes import FirstOfEachKind, Tally, kind_of
 from megatron_grpo.rewards.pool import check_failure_rate
 from megatron_grpo.rollout.records import CompletionSummary, GroupSummary, is_scored
 from megatron_grpo.sampling.controller import Outcome
@@ -30,7 +30,7 @@ class FailureWatch:
         self._config = config
         self._notify = notify
         self._history = _History()
-        self._kinds_shown: set[str] = set()
+        self._notices = FirstOfEachKind(notify, _MOST_KINDS_SHOWN)
         # A teacher trains the policy by itself, and a reward beside it may be there only to be logged.
         self._needs_rewards = not config.teacher.path
 
@@ -50,10 +50,8 @@ class FailureWatch:
     def show_new_kinds(self, causes: Iterable[str]) -> None:
         """Show each of these messages that is unlike all that were shown before."""
         for cause in causes:
-            kind = kind_of(cause)
-            if kind not in self._kinds_shown and len(self._kinds_shown) < _MOST_KINDS_SHOWN:
-                self._kinds_shown.add(kind)
-                self._notify(f"{cause}\nCompletions that fail alone too count as wrong, and in rewards/failures.")
+            rule = "Completions that fail alone too count as wrong, and in rewards/failures."
+            self._notices.show(f"{cause}\n{rule}", kind_of(cause))
 
     def check_step(self, outcome: Outcome, groups: Iterable[GroupSummary], causes: Tally, last: bool) -> str | None:
         """Take in the groups that a step counts. Returns the reason to save and stop, if rewards have ceased.

@@ -11,7 +11,7 @@ import numpy as np
 from megatron_grpo.data.messages import Message, is_prefilled, text_of
 from megatron_grpo.data.rows import Row
 from megatron_grpo.data.template import tool_probe
-from megatron_grpo.rewards.causes import kind_of
+from megatron_grpo.rewards.causes import FirstOfEachKind, kind_of
 from megatron_grpo.rollout.environments.agents.pool import AgentPool
 from megatron_grpo.rollout.environments.agents.protocol import ChatReply, ChatRequest, Refusal
 from megatron_grpo.rollout.environments.agents.session import Ending
@@ -76,8 +76,7 @@ class AgentConversations:
         self._turns = turns
         self._max_length = max_length
         self._max_turns = max_turns
-        self._notify = notify
-        self._kinds_shown: set[str] = set()
+        self._notices = FirstOfEachKind(notify, _MOST_NOTICES)
         self._reader = functools.lru_cache(64)(self._reader_for)
 
     def script(self, key: str, row: Row, group: Group, completion: Completion, max_tokens: int) -> Script:
@@ -116,15 +115,15 @@ class AgentConversations:
             self.pool.note_failure(key, event.error)
             if completion.overran:  # It is not among the failures that the run shows, but may hide a fault.
                 rule = "It raised after a call was refused at a limit. That counts as wrong, and in rewards/overruns."
-                self._notify_once(f"{self.pool.failures[key]}\n{rule}", kind_of(event.error))
+                self._notices.show(f"{self.pool.failures[key]}\n{rule}", kind_of(event.error))
         elif session.refusal and not isinstance(session.refusal, _LimitError):
-            self._notify_once(f"warning: the agent went on after a call was refused: {session.refusal}")
+            self._notices.show(f"warning: the agent went on after a call was refused: {session.refusal}")
         return "length" if truncated else "stop"
 
     def _answer(self, request: ChatRequest, rollout: _Rollout) -> Generator[LimitedTurn, FinishReason, ChatReply]:
         """Sample until a reply meets `tool_choice`. Forcing its tokens would train on what the model did not choose."""
         for notice in request.notices:
-            self._notify_once(notice)
+            self._notices.show(notice)
         self._check_limits(rollout)
         rendered = self._render(request, rollout.earlier)
         from_agent = _after_last_reply(rendered.messages) if rollout.earlier else []
@@ -238,7 +237,7 @@ class AgentConversations:
             plain = tokenizer.template.render(question)
             tokenizer = tokenizer.with_variables({name: value})
             if tokenizer.template.render(question) == plain:
-                self._notify_once(f"The agent's calls set {name!s:.60}, which leaves a question's prompt as it was")
+                self._notices.show(f"The agent's calls set {name!s:.60}, which leaves a question's prompt as it was")
         if tools:
             tokenizer = tokenizer.with_tools(tools)
             shown = tokenizer.template.render(tool_probe())
@@ -259,13 +258,6 @@ class AgentConversations:
             return forked(start, np.concatenate([call.ids, added]), prompt_ids)
         ids = self._turns.encode(rendered)
         return forked(start, ids, prompt_ids) if rollout.earlier else Turn(0, ids, "nothing")
-
-    def _notify_once(self, notice: str, kind: str | None = None) -> None:
-        """Of notices with the same `kind`, only the first is shown."""
-        kind = kind or notice
-        if kind not in self._kinds_shown and len(self._kinds_shown) < _MOST_NOTICES:
-            self._kinds_shown.add(kind)
-            self._notify(notice)
 
     def _too_long(self) -> Refusal:
         limit = f"This model's maximum context length is {self._max_length} tokens (environment.max_length)"
