@@ -112,7 +112,10 @@ def _install_hook() -> None:
 
 
 def _stop_code(event: str, arguments: tuple[Any, ...]) -> None:
-    if (event != "compile" and event not in _RUNS_CODE) or not getattr(_watch, "is_on", False):
+    # This comes first: the hook is still called while Python exits, when this module's names are None.
+    if not getattr(_watch, "is_on", False):
+        return
+    if event != "compile" and event not in _RUNS_CODE:
         return
     # Some scorers evaluate the problem's own text, which `eval` compiles just before it runs it.
     if event == "compile":
