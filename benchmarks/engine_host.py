@@ -26,7 +26,6 @@ from megatron_grpo.config import load_config
 from megatron_grpo.families import read_architecture
 from megatron_grpo.job.prepare import Job
 from megatron_grpo.runtime.placement import Placement, prepare_rank
-from megatron_grpo.runtime.watchdog import Watchdog
 
 VOCAB = 1024
 PROMPT_LENGTH = 128
@@ -111,8 +110,7 @@ def start_engine(folder: Path, sequences: int, length: int) -> Any:
     job = Job(config, read_architecture(folder), folder, folder, {}, training=False, deadline=math.inf)
 
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    watchdog = Watchdog(folder, 0, 600, [], None)
-    return Engine(engine_settings(job), length, [1], None, watchdog, f"engine-host-{os.getpid()}-")
+    return Engine(engine_settings(job), length, [1], None, f"engine-host-{os.getpid()}-")
 
 
 def stop_strings() -> Any:

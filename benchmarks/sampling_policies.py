@@ -20,7 +20,6 @@ from markdown_table import print_table
 from megatron_grpo.config import load_config
 from megatron_grpo.job.prepare import Job, prepare_job
 from megatron_grpo.runtime.placement import Placement, prepare_rank
-from megatron_grpo.runtime.watchdog import Watchdog
 
 QUICK_START = Path(__file__).resolve().parents[1] / "examples" / "quickstart"
 COMMON = "--max_steps 10 --rollout.prompts_per_step 4 --sampling.max_groups_per_step 24 --eval.path null"
@@ -58,10 +57,9 @@ def generate(job: Job, placement: Placement) -> list[dict[str, Any]]:
     from megatron_grpo.parallel.groups import init_distributed
     from megatron_grpo.rollout.sources.colocated import ColocatedSource
 
-    watchdog = Watchdog(job.logs, 0, job.config.parallel.timeout, [], sys.stderr)
     reporter = Reporter(job.config, sys.stderr, active=False)
     world, _ = init_distributed(job.config, placement)
-    source = ColocatedSource(job, world, watchdog, reporter)
+    source = ColocatedSource(job, world, reporter)
     sync = WeightSync.from_files(engine_settings(job), world)
     weights = LocalShards(initial_weights(job).read)
 

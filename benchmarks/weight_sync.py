@@ -11,7 +11,6 @@ import collections
 import json
 import math
 import statistics
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -214,7 +213,6 @@ def print_times(scratch: str) -> None:
     from megatron_grpo.engine.vllm_engine import Engine
     from megatron_grpo.model.weights.update import WeightUpdate
     from megatron_grpo.parallel.groups import init_distributed
-    from megatron_grpo.runtime.watchdog import Watchdog
 
     folder = config_folder("Qwen3-30B-A3B", scratch)
     rows = {}
@@ -226,8 +224,7 @@ def print_times(scratch: str) -> None:
     config.write_text(json.dumps(json.loads(config.read_text()) | _NARROW))
     job = make_job(folder, 1, "--rollout.vllm_kv_cache_gib 0.05")
     init_distributed(job.config, placement)
-    watchdog = Watchdog(Path(scratch), 0, 600, [], sys.stderr)
-    engine = Engine(engine_settings(job), 64, [1], None, watchdog, Path(scratch).name)
+    engine = Engine(engine_settings(job), 64, [1], None, Path(scratch).name)
 
     sync = sync_of(job, 0, device="cpu")
     shards = local_shards(job, "cpu")

@@ -16,7 +16,7 @@ from megatron_grpo.engine.settings import EngineSettings
 from megatron_grpo.errors import GRPOError, InputError
 from megatron_grpo.model.weights.update import WeightUpdate
 from megatron_grpo.records import FinishReason
-from megatron_grpo.runtime.watchdog import Watchdog
+from megatron_grpo.runtime import activity
 from megatron_grpo.serialization import Ints
 
 
@@ -32,11 +32,9 @@ class Engine:
         max_length: int,
         stop_ids: Iterable[int],
         stop: StopStrings | None,
-        watchdog: Watchdog,
         name: str,
     ) -> None:
         """`name` is the same on a replica's ranks, and apart from any other replica's or job's."""
-        self._watchdog = watchdog
         self._stop_ids = sorted(stop_ids)
         self._stop = stop
         self._vocab = settings.architecture.vocab
@@ -93,8 +91,8 @@ class Engine:
 
     def step(self) -> list[Generated]:
         """Launch a forward pass, and return the requests that ended in the one before it."""
-        with self._watchdog.guard("the engine's step"):
-            ended = self._read(self._core.step(self._weights.adapter))
+        ended = self._read(self._core.step(self._weights.adapter))
+        activity.advance()
         if not self._requests:  # What is under way is for requests that have just ended.
             self._drain()
         return ended
@@ -140,8 +138,7 @@ class Engine:
         self._engine.engine_core.shutdown()
 
     def _drain(self) -> list[Generated]:
-        with self._watchdog.guard("the engine's step"):
-            return self._read(self._core.drain())
+        return self._read(self._core.drain())
 
     def _read(self, results: list[StepResult]) -> list[Generated]:
         """Add the new tokens to their requests, and return the requests that have ended. This runs for every token."""

@@ -23,6 +23,7 @@ from megatron_grpo.metrics.loggers.background import Loggers
 from megatron_grpo.metrics.loggers.base import RunInfo
 from megatron_grpo.metrics.progress import ProgressBar
 from megatron_grpo.records import CompletionLog, Group, Sample
+from megatron_grpo.runtime.status import Ending
 from megatron_grpo.serialization import encode_json
 from megatron_grpo.text import printable
 
@@ -153,7 +154,7 @@ class Reporter:
         """Append groups to rollouts.jsonl, from which a run can be replayed."""
         self._append("rollouts.jsonl", map(encode_json, groups))
 
-    def finish(self, text: str) -> None:
+    def finish(self, text: str, ending: Ending) -> None:
         """Close the loggers and the progress bar, and print a last line."""
         self._loggers.close()
         self._on_console(self._progress.close)

@@ -10,6 +10,7 @@ import torch
 
 from megatron_grpo.config.training import ProfileConfig
 from megatron_grpo.parallel.world import World
+from megatron_grpo.runtime import activity
 
 
 class PhaseTimer:
@@ -27,7 +28,7 @@ class PhaseTimer:
     def __call__(self, phase: str) -> Iterator[None]:
         self._reset_peaks()
         start = time.perf_counter()
-        with torch.profiler.record_function(phase):
+        with activity.phase(phase), torch.profiler.record_function(phase):
             yield
         peak_gib = _device_peak_gib() if torch.cuda.is_available() else _host_peak_gib()
         self._peaks[f"memory/{phase}_gib"] = peak_gib

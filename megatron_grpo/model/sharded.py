@@ -27,6 +27,7 @@ from megatron_grpo.model.weights.local import LocalShards
 from megatron_grpo.model.weights.narrow import store_narrow
 from megatron_grpo.model.weights.rounding import round_stochastically
 from megatron_grpo.model.weights.shards import ShardReader, find_shards, load_shards
+from megatron_grpo.runtime import activity
 
 # The groups, or parts of groups, that become one pack.
 Microbatch = Sequence[PackedGroup]
@@ -163,6 +164,7 @@ class ShardedModel:
             return value, 0, kept  # megatron's token count goes unused: the loss has its denominators.
 
         def forward(indices: Iterator[int], module: torch.nn.Module) -> tuple[Any, Any]:
+            activity.advance()
             index = next(indices)
             pack = build_pack(microbatches[index], alignment, self.device, cp_rank, cp_size)
             if self.prepare_pack:

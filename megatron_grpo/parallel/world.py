@@ -14,6 +14,7 @@ import msgspec
 import torch
 import torch.distributed as dist
 
+from megatron_grpo.runtime import activity
 from megatron_grpo.serialization import decode_json, decode_msgpack, encode_json, encode_message
 
 
@@ -37,6 +38,7 @@ class World:
 
     def all_to_all_object(self, outgoing: Sequence[Any], kind: Any) -> list[Any]:
         """Send `outgoing[r]` to rank r, and return what each rank sent here."""
+        activity.advance()
         if self.size == 1:
             return list(outgoing)
         messages = [encode_message(item) for item in outgoing]
@@ -56,6 +58,7 @@ class World:
     def all_gather_object(self, item: Any, kind: Any) -> list[Any]:
         """Every rank's item, on every rank."""
         if self.size == 1:
+            activity.advance()
             return [item]
         return self.all_to_all_object([msgspec.Raw(encode_message(item))] * self.size, kind)
 

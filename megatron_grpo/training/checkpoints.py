@@ -53,10 +53,15 @@ class Checkpoints:
 
         self.step = self.folder.step
         """The latest step that has begun, in this job or an earlier one."""
+        self._whole_step = self.step
+        self._saved_step = self.step
+        self.owes_evaluation = False
+        """Whether the latest step's evaluation has begun and not ended. A resumed job then makes it first."""
         self.weights: MegatronWeights | None = None
         """The tensors of the checkpoint that the run resumes from."""
         if self.folder.saved is not None:
             self.weights = MegatronWeights(self.folder.saved.folder, job.architecture)
+            self.owes_evaluation = bool(self.folder.saved.get("owes_evaluation", bool))
 
     def has_finished(self, source: BatchSource) -> bool:
         """Whether the run has nothing left to do with this source. Refuses a job that would do something else."""
@@ -84,14 +89,19 @@ class Checkpoints:
         self._step_start = time.monotonic()
         return self.step
 
-    def forget_written_files(self) -> None:
-        """After the job's first step, stop recording the files that the user's code names and that have changed.
-
-        Such a file is one that a function writes, such as a log. A resumed job must not take it for an edited input.
-        """
+    def end_step(self) -> None:
+        """Note that the step is trained and logged, so that it may be saved."""
+        self._whole_step = self.step
         if self._world.rank == 0 and self.step == self.folder.step + 1:
-            files = self._origin.files
-            self._origin.files = {path: digest for path, digest in files.items() if file_digest(Path(path)) == digest}
+            self._forget_written_files()
+
+    def abandon_step(self) -> None:
+        """Stop counting a step that has begun and not ended."""
+        self.step = self._whole_step
+
+    @property
+    def has_unsaved_steps(self) -> bool:
+        return self._whole_step > self._saved_step
 
     def interruption(self) -> str | None:
         """Why the job must save and stop after this step, if any rank has a reason."""
@@ -117,7 +127,10 @@ class Checkpoints:
         for part in self._parts:
             records |= part.state_dict()
         records["origin"] = self._origin
+        if self.owes_evaluation:
+            records["owes_evaluation"] = True
 
+        self._saved_step = self.step
         if self._world.rank == 0:
             self._flush_logs()
             self._forget_grown_files()
@@ -148,10 +161,18 @@ class Checkpoints:
             if path.exists():
                 flush(path)
 
+    def _forget_written_files(self) -> None:
+        """After the job's first step, stop recording the files that the user's code names and that have changed.
+
+        Such a file is one that a function writes, such as a log. A resumed job must not take it for an edited input.
+        """
+        files = self._origin.files
+        self._origin.files = {path: digest for path, digest in files.items() if file_digest(Path(path)) == digest}
+
     def _forget_grown_files(self) -> None:
         """Stop recording the named files that have only been appended to.
 
-        A user's log may get its first line after the job's first step, when `forget_written_files` has looked.
+        A user's log may get its first line after the job's first step, when `_forget_written_files` has looked.
         """
         files = self._origin.files
         self._origin.files = {path: digest for path, digest in files.items() if not has_only_grown(Path(path), digest)}

@@ -18,13 +18,12 @@ from megatron_grpo.rollout.sources.base import BatchSource
 from megatron_grpo.rollout.sources.colocated import ColocatedSource
 from megatron_grpo.rollout.sources.offline import OfflineSource
 from megatron_grpo.runtime.events import StepEvent
-from megatron_grpo.runtime.watchdog import Watchdog
 from megatron_grpo.training.callbacks import Callbacks
 from megatron_grpo.training.held_out import held_out_loss
 from megatron_grpo.training.setup import build_batcher, build_model
 
 
-def evaluate(job: Job, world: World, watchdog: Watchdog, console: TextIO, callbacks: Callbacks) -> None:
+def evaluate(job: Job, world: World, console: TextIO, callbacks: Callbacks) -> None:
     """Score `model.path` with the engine alone, or for a supervised objective by its loss."""
     config = job.config
     weights = initial_weights(job, world)
@@ -33,7 +32,7 @@ def evaluate(job: Job, world: World, watchdog: Watchdog, console: TextIO, callba
 
     source: BatchSource
     if config.generates:
-        source = ColocatedSource(job, world, watchdog, report)
+        source = ColocatedSource(job, world, report)
         settings = engine_settings(job)
         shards = LocalShards(weights.reader(settings.finest_dtype))
         source.update_weights(WeightSync.from_files(settings, world).update(shards, version=0))

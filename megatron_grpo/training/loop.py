@@ -22,14 +22,18 @@ from megatron_grpo.parallel.bridge import Bridge
 from megatron_grpo.parallel.world import World
 from megatron_grpo.records import CompletionLog
 from megatron_grpo.rollout.delivery import gather_in_rounds
+from megatron_grpo.rollout.sources.base import AbandonedError
+from megatron_grpo.runtime import activity
 from megatron_grpo.runtime.events import StepEvent
-from megatron_grpo.runtime.watchdog import Watchdog
+from megatron_grpo.runtime.status import Ending
 from megatron_grpo.sampling.exhaustion import ExhaustionCheck
 from megatron_grpo.training.callbacks import Callbacks
 from megatron_grpo.training.checkpoints import Checkpoints
 from megatron_grpo.training.mismatch import check_mismatch, mismatch_limit
 from megatron_grpo.training.residency import Residency
 from megatron_grpo.training.setup import build_learner, build_source, check_vocabularies
+
+_CALLBACK_FAILED = "a callback failed"
 
 
 class _StepResult(NamedTuple):
@@ -40,6 +44,15 @@ class _StepResult(NamedTuple):
     """Why the run must save and end with an error after this step."""
 
 
+class _End(NamedTuple):
+    """Why the steps have ended. With neither field, the run is finished."""
+
+    failure: str | None = None
+    """Why the job must end with an error."""
+    interruption: str | None = None
+    """Why it must stop, to be resumed."""
+
+
 class Trainer:
     """One rank's part in a training run. Every rank of the trainer makes the same calls.
 
@@ -48,7 +61,7 @@ class Trainer:
     runs differ from a plain one only in their source and their objective.
     """
 
-    def __init__(self, job: Job, world: World, bridge: Bridge | None, watchdog: Watchdog, console: TextIO) -> None:
+    def __init__(self, job: Job, world: World, bridge: Bridge | None, console: TextIO) -> None:
         """Check the job against the run's folder, start the engine, and build the models or resume them."""
         config = job.config
         self._config = config
@@ -71,7 +84,7 @@ class Trainer:
             for text in initial.notices:
                 self._report.notice(text)
 
-        source = build_source(job, world, bridge, watchdog, self._report)
+        source = build_source(job, world, bridge, self._report)
         self._finished = self._checkpoints.has_finished(source)
         self._length = source.length
         self._report.set_steps(source.length.steps)
@@ -99,55 +112,92 @@ class Trainer:
 
         Returns None, or a message if the run saved and stopped early and is to be resumed.
         """
+        if self._finished:
+            finished = f"The run has already finished its {self._length.steps} steps, and is left as it is."
+            self._close(f"{finished} The model is in {self._config.output_dir / 'hf'}", "finished")
+            return None
+
+        try:
+            end = self._train_steps(callbacks)
+        except AbandonedError as abandoned:
+            end = self._save_whole_steps(abandoned)
+
+        if end.interruption:
+            return self._stop_for_resume(end.interruption)
+        if end.failure and self._checkpoints.step == 0:
+            self._close("Stopped before the first step.", "failed")
+            raise GRPOError(end.failure)
+
+        with activity.phase("export"):
+            model_folder = self._checkpoints.export(self._device.weights(), finished=not end.failure)
+        self._close(f"The model is in {model_folder}", "failed" if end.failure else "finished")
+        if end.failure:
+            raise GRPOError(f"{end.failure} The model so far is in {model_folder}")
+        return None
+
+    def _train_steps(self, callbacks: Callbacks) -> _End:
+        """The loop itself. When it returns, a checkpoint of its last step is under way, if the run writes any."""
         config = self._config
         checkpoints = self._checkpoints
         last_step = self._length.steps
-        if self._finished:
-            finished = f"The run has already finished its {last_step} steps, and is left as it is."
-            self._close(f"{finished} The model is in {config.output_dir / 'hf'}")
-            return None
 
         # What the callbacks have asked for: "stop", "save" or "evaluate", or "error" if one of them raised.
         requests: set[str] = set()
-        if config.eval.on_start and checkpoints.step == 0:
+        if checkpoints.owes_evaluation or (config.eval.on_start and checkpoints.step == 0):
             requests = self._evaluate_at_start(callbacks)
+        if "error" in requests:
+            return _End(failure="a callback failed before the job's first step, so nothing was trained or saved.")
 
-        failure = None
         while checkpoints.step < last_step and "stop" not in requests:
             step = checkpoints.begin_step()
+            activity.begin_step(step, last_step)
             with tracing(config.profile, config.output_dir, self._world, step):
                 result = self._step(step)
 
-            scores = {}
+            scores: dict[str, float] = {}
+            abandoned = None
             if self._is_evaluated(step):
-                scores = self._evaluate(step)
+                try:
+                    scores = self._evaluate(step)
+                except AbandonedError as error:  # The step itself is whole, and is logged first.
+                    abandoned = error
             metrics = result.metrics | self._move_reference(step, result.metrics | scores)
             self._report.step(step, metrics)
             self._report.evaluation(step, scores)
 
             failure = result.failure or self._exhaustion.observe(step, metrics)
-            checkpoints.forget_written_files()
+            checkpoints.end_step()
             interruption = checkpoints.interruption()
-            job_ends = step == last_step or bool(failure or interruption)
+            job_ends = step == last_step or bool(failure or interruption or abandoned)
             saving = checkpoints.due(scores, last=job_ends)
             event = StepEvent(step, last_step, metrics | scores, result.updates, saving)
             requests = self._ask_and_save(callbacks, event, scores)
 
-            if failure or step == last_step or "stop" in requests:
+            if failure:
+                return _End(failure=failure)
+            if abandoned:
+                raise abandoned
+            if step == last_step or "stop" in requests:
                 break
             if "error" in requests and not config.checkpoint.save:
-                failure = f"a callback failed after step {step}. checkpoint.save is false, so the run cannot resume."
-                break
+                cannot_resume = "checkpoint.save is false, so the run cannot resume."
+                return _End(failure=f"a callback failed after step {step}. {cannot_resume}")
             if "error" in requests:
-                return self._stop_for_resume(step, "a callback failed")
+                return _End(interruption=_CALLBACK_FAILED)
             if interruption:
-                return self._stop_for_resume(step, interruption)
+                return _End(interruption=interruption)
+        return _End()
 
-        model_folder = checkpoints.export(self._device.weights(), finished=not failure)
-        self._close(f"The model is in {model_folder}")
-        if failure:
-            raise GRPOError(f"{failure} The model so far is in {model_folder}")
-        return None
+    def _save_whole_steps(self, abandoned: AbandonedError) -> _End:
+        """Save the last step that was completed, after the source has given up on a batch or an evaluation."""
+        saves = self._config.checkpoint.save
+        self._checkpoints.abandon_step()
+        if saves and self._checkpoints.has_unsaved_steps:
+            self._save({})
+
+        if abandoned.resumable and saves:
+            return _End(interruption=str(abandoned))
+        return _End(failure=str(abandoned))
 
     def _step(self, step: int) -> _StepResult:
         """Update the engine's weights, collect a batch, and train on it."""
@@ -186,24 +236,27 @@ class Trainer:
         """The metrics on the held-out data, or none if the run has no such data."""
         if not self._config.eval.datasets:
             return {}
-        with self._device.engine() as source:
-            if not self._config.loss.objective.supervised:
-                return source.evaluate(steps_done)
-        with self._device.trainer() as learner:
-            return learner.held_out_loss(source.held_out())
+
+        self._checkpoints.owes_evaluation = True
+        with activity.phase("evaluate"):
+            with self._device.engine() as source:
+                if not self._config.loss.objective.supervised:
+                    scores = source.evaluate(steps_done)
+            if self._config.loss.objective.supervised:
+                with self._device.trainer() as learner:
+                    scores = learner.held_out_loss(source.held_out())
+        self._checkpoints.owes_evaluation = False
+        return scores
 
     def _evaluate_at_start(self, callbacks: Callbacks) -> set[str]:
-        """Evaluate the initial model, if there are held-out prompts. Returns what the callbacks ask for."""
-        scores = self._evaluate(0)
+        """Evaluate the model that the job starts with, if there is held-out data. Returns what callbacks ask for."""
+        step = self._checkpoints.step
+        scores = self._evaluate(step)
         if not scores:
             return set()
         self._guards.note_evaluation(scores)
-        self._report.evaluation(0, scores)
-        requests = callbacks.ask(StepEvent(0, self._length.steps, scores))
-        if "error" in requests:
-            self._close("Stopped before the first step, because a callback failed.")
-            raise GRPOError("a callback failed before the first step, so nothing was trained or saved")
-        return requests
+        self._report.evaluation(step, scores)
+        return callbacks.ask(StepEvent(step, self._length.steps, scores))
 
     def _ask_and_save(self, callbacks: Callbacks, event: StepEvent, scores: dict[str, float]) -> set[str]:
         """Tell the callbacks of a step, evaluate if they ask, and save if a checkpoint is due. Returns their requests.
@@ -221,8 +274,7 @@ class Trainer:
             self._report.notice("warning: a callback asked for a checkpoint, but checkpoint.save is false")
         wants_checkpoint = bool(requests - {"evaluate"})
         if event.saving or self._checkpoints.due(scores, last=wants_checkpoint):
-            with self._device.trainer() as learner:
-                self._checkpoints.save(scores, learner.chunks())
+            self._save(scores)
         return requests
 
     def _move_reference(self, step: int, metrics: Mapping[str, float]) -> dict[str, float]:
@@ -246,16 +298,23 @@ class Trainer:
         averages = {f"guards/{name}_average": value for name, value in guards.averages.items()}
         return {"beta": beta_of_step, "guards/resets": guards.resets, **averages}
 
-    def _stop_for_resume(self, step: int, cause: str) -> str:
-        """End the job once this step's checkpoint is on disk. Returns the message for the user."""
-        self._checkpoints.saver.wait()
-        message = f"Saved and stopped after step {step}, because {cause}. The same command resumes the run."
-        self._close(message)
+    def _save(self, scores: dict[str, float]) -> None:
+        with activity.phase("save"), self._device.trainer() as learner:
+            self._checkpoints.save(scores, learner.chunks())
+
+    def _stop_for_resume(self, cause: str) -> str:
+        """End the job once its last checkpoint is on disk. Returns the message for the user."""
+        with activity.phase("save"):
+            self._checkpoints.saver.wait()
+        step = self._checkpoints.step
+        stopped = f"Saved and stopped after step {step}" if step else "Stopped before the first step"
+        message = f"{stopped}, because {cause}. The same command resumes the run."
+        self._close(message, "failed" if cause == _CALLBACK_FAILED else "stopped")
         return message
 
-    def _close(self, message: str) -> None:
+    def _close(self, message: str, ending: Ending) -> None:
         """Report the end, and shut the engine down. The run's work is on disk, so a failure here is only a warning."""
-        self._report.finish(message)
+        self._report.finish(message, ending)
         try:
             self._world.barrier()  # A script's next job must not start while this one's first rank has the port.
             self._device.close()

@@ -12,6 +12,7 @@ from typing import TextIO
 
 from megatron_grpo.errors import StoppedError
 from megatron_grpo.job.prepare import Job
+from megatron_grpo.runtime import activity
 from megatron_grpo.runtime.placement import Placement, die_with_parent, order_kernel_launches, prepare_rank
 from megatron_grpo.runtime.signals import noting_signals
 from megatron_grpo.runtime.watchdog import Watchdog, rank_log
@@ -24,6 +25,7 @@ def run_rank(job: Job, placement: Placement, show_errors: bool, launcher: Path |
     reaches its launcher's callbacks. Raises `StoppedError` if the run saved and stopped early.
     """
     config = job.config
+    activity.current = activity.Activity(placement.rank, config.output_dir if job.training else None, config.secrets)
     with _output_to(rank_log(job.logs, placement.rank)) as (console, errors):
         shown_to = errors if show_errors else None
         watchdog = Watchdog(job.logs, placement.rank, config.parallel.timeout, config.secrets, shown_to)
@@ -61,11 +63,11 @@ def _do_job(job: Job, placement: Placement, watchdog: Watchdog, console: TextIO,
 
     stop_message = None
     if not job.training:
-        evaluate(job, world, watchdog, console, callbacks)
+        evaluate(job, world, console, callbacks)
     elif bridge and placement.rank >= bridge.trainers:
-        EngineServer(job, world, bridge, watchdog).serve()
+        EngineServer(job, world, bridge).serve()
     else:
-        stop_message = Trainer(job, world, bridge, watchdog, console).train(callbacks)
+        stop_message = Trainer(job, world, bridge, console).train(callbacks)
 
     destroy_distributed()
     return stop_message

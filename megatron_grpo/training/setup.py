@@ -26,14 +26,13 @@ from megatron_grpo.rollout.sources.colocated import ColocatedSource
 from megatron_grpo.rollout.sources.offline import OfflineSource
 from megatron_grpo.rollout.sources.remote import RemoteSource
 from megatron_grpo.rollout.sources.replay import ReplaySource
-from megatron_grpo.runtime.watchdog import Watchdog
 from megatron_grpo.training.frozen import FrozenModels
 from megatron_grpo.training.learner import Learner
 from megatron_grpo.training.minibatch import Batcher, BatchingSettings
 from megatron_grpo.training.trained import TrainedModel
 
 
-def build_source(job: Job, world: World, bridge: Bridge | None, watchdog: Watchdog, report: Reporter) -> BatchSource:
+def build_source(job: Job, world: World, bridge: Bridge | None, report: Reporter) -> BatchSource:
     """Where the batches come from: a rollout file, the data's own completions, or engines here or on other devices."""
     config = job.config
     if config.rollout.replay:
@@ -42,7 +41,7 @@ def build_source(job: Job, world: World, bridge: Bridge | None, watchdog: Watchd
         return OfflineSource(job, world, report)
     if bridge:
         return RemoteSource(bridge, report)
-    return ColocatedSource(job, world, watchdog, report)
+    return ColocatedSource(job, world, report)
 
 
 def build_learner(job: Job, world: World, initial: Weights, stored: MegatronWeights | None) -> Learner:

@@ -91,7 +91,7 @@ def test_a_job_that_goes_back_keeps_the_later_logs_and_the_earlier_settings(tmp_
         for step in steps:
             reporter.step(step, {"loss": seed, "time/step": 1})
             reporter.completions(make_log(step))
-        reporter.finish("")
+        reporter.finish("", "finished")
 
     job(1, 0, [1, 2, 3])
     job(2, 1, [2])

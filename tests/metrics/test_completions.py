@@ -31,7 +31,7 @@ def job(run, logs, steps_done=0, **settings):
         reporter.start("cpu", steps_done)
     for log in logs:
         reporter.completions(log)
-    reporter.finish("")
+    reporter.finish("", "finished")
     return console.getvalue()
 
 

@@ -59,7 +59,7 @@ def job(folder, steps_done, metrics, **sections):
     """One step's logging. Returns the console's text."""
     reporter, console = start(folder, steps_done, **sections)
     reporter.step(steps_done + 1, {"time/step": 1} | metrics)
-    reporter.finish("")
+    reporter.finish("", "finished")
     return console.getvalue()
 
 
@@ -106,7 +106,7 @@ def test_a_logger_that_fails_later_is_dropped_with_one_warning(tmp_path):
     reporter, console = start(tmp_path, mlflow={"experiment": "test", "tracking_uri": str(tmp_path / "store")})
     shutil.rmtree(tmp_path / "store")
     wait_until(lambda: reporter.step(1, {"time/step": 1}) or "MLflow failed" in console.getvalue(), 20)
-    reporter.finish("")
+    reporter.finish("", "finished")
     assert console.getvalue().count("warning") == 1
 
 

@@ -187,7 +187,7 @@ def test_tensorboard_shows_a_models_text_as_text(tmp_path):
         reporter = Reporter(make_config(output_dir=tmp_path), console, active=True)
         reporter.start("cpu", 0)
         reporter.sample(Sample(1, HOSTILE, [(f"\n{HOSTILE}\n\n# d", {})]))
-        reporter.finish("")
+        reporter.finish("", "finished")
     (event,) = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Tensors("completions/text_summary")
     html = markdown_to_safe_html(event.tensor_proto.string_val[0])
     assert html.startswith("<pre><code>") and html.count("<") == 4 and "**c**" in html

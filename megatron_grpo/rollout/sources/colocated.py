@@ -30,7 +30,6 @@ from megatron_grpo.rollout.sources.setup import set_up
 from megatron_grpo.rollout.sources.transcripts import Transcripts
 from megatron_grpo.rollout.sources.values import ValueEstimator
 from megatron_grpo.runtime.causes import Tally, by_kind
-from megatron_grpo.runtime.watchdog import Watchdog
 from megatron_grpo.sampling.controller import Controller, Outcome, plain_controller
 from megatron_grpo.sampling.filter import keep_all
 from megatron_grpo.state import SavedState
@@ -60,7 +59,7 @@ class ColocatedSource(BatchSource):
     on the engines' ranks, behind an `EngineServer`.
     """
 
-    def __init__(self, job: Job, world: World, watchdog: Watchdog, report: Listener) -> None:
+    def __init__(self, job: Job, world: World, report: Listener) -> None:
         config = job.config
         rollout = config.rollout
         self._config = config
@@ -73,7 +72,7 @@ class ColocatedSource(BatchSource):
         coordinator = Coordinator(world, rollout)
         self._coordinator = coordinator
         self._reward_models = load_sharded_reward_models(job, world)
-        resources, prompts, held_out = set_up(job, world, coordinator, watchdog, report.notice, self._reward_models)
+        resources, prompts, held_out = set_up(job, world, coordinator, report.notice, self._reward_models)
         self._resources = resources
         self._engine = resources.engine
         self._tokenizer = resources.tokenizer

@@ -27,7 +27,6 @@ from megatron_grpo.parallel.world import World
 from megatron_grpo.records import Batch, CompletionLog, Group, GroupSummary, LoggedCompletion, Sample
 from megatron_grpo.rollout.sources.base import BatchSource
 from megatron_grpo.rollout.sources.colocated import ColocatedSource
-from megatron_grpo.runtime.watchdog import Watchdog
 from megatron_grpo.serialization import encode_state
 from megatron_grpo.state import SavedState
 
@@ -185,7 +184,7 @@ class _Outbox:
 class EngineServer:
     """The engines' side: it answers the trainer's calls, and generates later steps' batches between them."""
 
-    def __init__(self, job: Job, world: World, bridge: Bridge, watchdog: Watchdog) -> None:
+    def __init__(self, job: Job, world: World, bridge: Bridge) -> None:
         self._job = job
         self._max_staleness = job.config.sampling.max_staleness
         self._saves_checkpoints = job.config.checkpoint.save
@@ -200,7 +199,7 @@ class EngineServer:
         """Batches that the trainer took since one gave the mismatch check something to compare."""
 
         self._sync = WeightSync.from_trainer(engine_settings(job), job.config.parallel, world, bridge)
-        self._source = ColocatedSource(job, world, watchdog, self._outbox)
+        self._source = ColocatedSource(job, world, self._outbox)
         for line in kernel_trial.left_out_lines():
             self._outbox.notice(f"On the engines' devices: {line}")
 

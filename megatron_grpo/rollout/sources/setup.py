@@ -32,7 +32,6 @@ from megatron_grpo.parallel.world import World
 from megatron_grpo.rewards.classifier import RewardModel
 from megatron_grpo.rewards.pool import RewardPool
 from megatron_grpo.rollout.sources.reward_models import ShardedRewardModels
-from megatron_grpo.runtime.watchdog import Watchdog
 
 # A dataset of training prompts with more rows than this is tokenised as it is drawn, but for a sample.
 _TOKENISED_ROWS = 20_000
@@ -42,7 +41,6 @@ def set_up(
     job: Job,
     world: World,
     coordinator: Coordinator,
-    watchdog: Watchdog,
     notify: Callable[[str], None],
     sharded: ShardedRewardModels,
 ) -> tuple[RolloutResources, Prompts, Prompts]:
@@ -85,7 +83,7 @@ def set_up(
     stop_ids = {token for token in (*job.architecture.stop_ids, tokenizer.end_id) if token is not None}
     stop = StopStrings(config.rollout.stop, tokenizer.decode) if config.rollout.stop else None
     run_id = world.from_first_rank(lambda: uuid.uuid4().hex, str)
-    engine = Engine(engine_settings(job), max_length, stop_ids, stop, watchdog, f"{run_id}-{coordinator.replica}-")
+    engine = Engine(engine_settings(job), max_length, stop_ids, stop, f"{run_id}-{coordinator.replica}-")
     if config.rollout.engine_devices or not job.training:  # Otherwise the trainer reports on this process's trials.
         for kernel, reason in kernel_trial.left_out.items():
             notify(f"Left out of the engine: {kernel}, because {reason}")

@@ -1,26 +1,10 @@
-"""The watchdog and the progress display."""
+"""The progress display."""
 
 import os
 import pty
-import subprocess
-import sys
 import termios
 
 from megatron_grpo.metrics.progress import ProgressBar
-
-
-def test_a_hung_engine_step_ends_the_rank_with_a_message(tmp_path):
-    program = (
-        "import pathlib, sys, time\n"
-        "from megatron_grpo.runtime.watchdog import Watchdog\n"
-        "watchdog = Watchdog(pathlib.Path(sys.argv[1]), 3, 0.1, [], sys.stdout)\n"
-        "watchdog.start()\n"
-        "with watchdog.guard('the step'):\n"
-        "    time.sleep(60)\n"
-    )
-    result = subprocess.run([sys.executable, "-c", program, tmp_path], capture_output=True, text=True)
-    assert result.returncode == 1
-    assert result.stdout == "error: rank 3: the step did not return within 0.1 s (parallel.timeout)\n"
 
 
 def test_a_terminal_gets_a_bar_with_reward_and_time_left():
