@@ -21,6 +21,7 @@ from megatron_grpo.metrics.completions.folder import CompletionFolder
 from megatron_grpo.metrics.completions.parts import TRAINING, list_parts
 from megatron_grpo.metrics.loggers.background import Loggers
 from megatron_grpo.metrics.loggers.base import RunInfo
+from megatron_grpo.metrics.loggers.trackers import chosen_trackers
 from megatron_grpo.metrics.progress import ProgressBar
 from megatron_grpo.records import CompletionLog, Group, Sample
 from megatron_grpo.runtime.status import Ending
@@ -77,8 +78,8 @@ class Reporter:
             rewind(path, last_kept_step)
         self._rewind_completions(last_kept_step)
 
-        run = RunInfo(config.output_dir, steps_done, settings)
-        self._loggers.open(run, config.wandb, config.mlflow, config.swanlab)
+        run = RunInfo(config.output_dir, steps_done, settings, resumed=steps_done > 0)
+        self._loggers.open(run, chosen_trackers(config.wandb, config.mlflow, config.swanlab))
         self._announce(device)
 
     def set_steps(self, steps: int) -> None:
@@ -156,7 +157,7 @@ class Reporter:
 
     def finish(self, text: str, ending: Ending) -> None:
         """Close the loggers and the progress bar, and print a last line."""
-        self._loggers.close()
+        self._loggers.close(ending)
         self._on_console(self._progress.close)
         self.notice(text)
 

@@ -15,6 +15,7 @@ from megatron_grpo.errors import InputError
 
 # Long enough for a killed job's processes to go, and for this job's first rank to sign the file.
 _PATIENCE_SECONDS = 5
+_LOCK_FILE = ".lock"
 _JOB_VARIABLES = ("SLURM_JOB_ID", "SLURM_STEP_ID", "MASTER_ADDR", "MASTER_PORT")
 
 
@@ -26,7 +27,7 @@ def folder_lock(folder: Path, holds: bool) -> Iterator[None]:
     The kernel frees the lock when its holder ends, however that ends, so none is ever left stale.
     """
     this_job = " ".join(f"{name}={os.environ[name]}" for name in _JOB_VARIABLES if name in os.environ)
-    with (folder / ".lock").open("a+b", buffering=0) as file:
+    with (folder / _LOCK_FILE).open("a+b", buffering=0) as file:
         deadline = time.monotonic() + _PATIENCE_SECONDS
         while not _try_lock(file, folder):
             file.seek(0)
@@ -43,10 +44,23 @@ def folder_lock(folder: Path, holds: bool) -> Iterator[None]:
 
         if holds:
             file.truncate(0)
-            file.write(f"process {os.getpid()} on {socket.gethostname()}\n{this_job}".encode())
+            file.write(f"{own_signature()}\n{this_job}".encode())
         else:
             file.close()  # If this process got the lock, it must leave it to the one that is to hold it.
         yield
+
+
+def own_signature() -> str:
+    """How this process names itself in the first line of a lock that it holds."""
+    return f"process {os.getpid()} on {socket.gethostname()}"
+
+
+def read_signature(folder: Path) -> str:
+    """The signature of the process that holds the folder, or held it last. Empty if there is none."""
+    try:
+        return (folder / _LOCK_FILE).read_text(errors="replace").partition("\n")[0]
+    except OSError:
+        return ""
 
 
 def _try_lock(file: BinaryIO, folder: Path) -> bool:

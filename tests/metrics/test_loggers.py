@@ -16,7 +16,9 @@ import megatron_grpo
 from megatron_grpo import InputError
 from megatron_grpo.config.rules import setting_errors
 from megatron_grpo.config.unused import unused_settings
+from megatron_grpo.metrics.loggers import abandoned
 from megatron_grpo.metrics.reporter import Reporter
+from megatron_grpo.runtime.lock import folder_lock
 from tests.support.runs import (
     free_port,
     make_config,
@@ -89,6 +91,59 @@ def test_mlflow_gets_one_run_across_a_resume_with_names_that_it_allows(tmp_path)
     assert os.environ["MLFLOW_DISABLE_TELEMETRY"] == "true" and not (tmp_path / "mlruns").exists()
     job(tmp_path, 0, {}, mlflow=settings)
     assert len(client.search_runs(experiments)) == 2
+
+
+def mlflow_runs(folder):
+    from mlflow import MlflowClient
+
+    client = MlflowClient((folder / "mlflow" / "mlruns").as_uri())
+    return client, client.search_runs([client.get_experiment_by_name("test").experiment_id])
+
+
+def mlflow_statuses(folder):
+    return [run.info.status for run in mlflow_runs(folder)[1]]
+
+
+def close_abandoned(folder, ending, **sections):
+    """Returns the warnings."""
+    warnings = []
+    abandoned.close_abandoned(make_config(output_dir=folder, rewards=REWARDS, **sections), ending, warnings.append)
+    return warnings
+
+
+@needs("mlflow")
+def test_mlflow_shows_how_each_job_ended_and_a_resumed_run_as_running(tmp_path):
+    endings = {"stopped": "SCHEDULED", "failed": "FAILED", "interrupted": "KILLED", "finished": "FINISHED"}
+    for steps_done, (ending, status) in enumerate(endings.items()):
+        reporter, _ = start(tmp_path, steps_done, mlflow={"experiment": "test"})
+        assert mlflow_statuses(tmp_path) == ["RUNNING"]
+        reporter.finish("", ending)
+        assert mlflow_statuses(tmp_path) == [status]
+
+
+@pytest.mark.slow
+@needs("mlflow")
+def test_only_the_job_that_left_a_tracker_open_closes_it(tmp_path, monkeypatch):
+    mlflow = {"experiment": "test"}
+    with folder_lock(tmp_path, holds=True):
+        assert close_abandoned(tmp_path, "failed", mlflow=mlflow) == [] and not (tmp_path / "mlflow").exists()
+        job(tmp_path, 0, {}, mlflow=mlflow)
+        assert close_abandoned(tmp_path, "failed", mlflow=mlflow) == [] and mlflow_statuses(tmp_path) == ["FINISHED"]
+
+        start(tmp_path, 1, mlflow=mlflow)
+        with monkeypatch.context() as another_job:
+            another_job.setattr(socket, "gethostname", lambda: "another-node")
+            assert close_abandoned(tmp_path, "failed", mlflow=mlflow) == []
+        assert mlflow_statuses(tmp_path) == ["RUNNING"]
+        assert close_abandoned(tmp_path, "failed", mlflow=mlflow) == [] and mlflow_statuses(tmp_path) == ["FAILED"]
+
+
+@needs("mlflow")
+def test_a_restart_before_the_first_checkpoint_leaves_no_second_run(tmp_path):
+    with folder_lock(tmp_path, holds=True):
+        start(tmp_path, mlflow={"experiment": "test"})
+        job(tmp_path, 0, {}, mlflow={"experiment": "test"})
+    assert mlflow_statuses(tmp_path) == ["FINISHED"]
 
 
 @needs("mlflow")

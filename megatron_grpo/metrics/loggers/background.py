@@ -4,14 +4,13 @@ import queue
 import threading
 from collections.abc import Callable, Mapping, Sequence
 
-from megatron_grpo.config.logs import MlflowConfig, SwanlabConfig, WandbConfig
 from megatron_grpo.config.redaction import scrubbed
 from megatron_grpo.errors import InputError
 from megatron_grpo.metrics.loggers.base import Logger, RunInfo
-from megatron_grpo.metrics.loggers.mlflow import MLflow
-from megatron_grpo.metrics.loggers.swanlab import SwanLab
 from megatron_grpo.metrics.loggers.tensorboard import TensorBoard
-from megatron_grpo.metrics.loggers.weights_and_biases import WeightsAndBiases
+from megatron_grpo.metrics.loggers.trackers import Tracker, note_closed, note_opened, opened_by
+from megatron_grpo.runtime.lock import read_signature
+from megatron_grpo.runtime.status import Ending
 
 _Call = Callable[[Logger], None]
 
@@ -24,37 +23,40 @@ _PATIENCE = 60.0
 class _Worker:
     """One logger's thread, and the calls that wait for it. After its first failure, calls do nothing."""
 
-    def __init__(self, kind: type[Logger], *arguments: object) -> None:
-        """The logger is made in the thread, as `kind(*arguments)`, when the first call comes."""
+    def __init__(self, kind: type[Logger], run: RunInfo, *settings: object) -> None:
+        """The logger is made in the thread, as `kind(run, *settings)`, when the first call comes."""
         self.kind = kind
         self.failure = ""
-        self._arguments = arguments
+        self._output_dir = run.output_dir
+        self._arguments = (run, *settings)
         self._logger: Logger | None = None
-        self._calls: queue.SimpleQueue[tuple[_Call, threading.Event]] = queue.SimpleQueue()
+        self._calls: queue.SimpleQueue[tuple[_Call, threading.Event] | None] = queue.SimpleQueue()
         # Not a ThreadPoolExecutor, for whose threads Python waits at exit.
         threading.Thread(target=self._serve, name=kind.title, daemon=True).start()
 
     def submit(self, call: _Call) -> threading.Event:
-        """Returns an event that is set once the call is over. The thread ends after `_close`."""
+        """Returns an event that is set once the call is over."""
         if self._calls.qsize() >= _MOST_WAITING:
             self.failure = f"it is {_MOST_WAITING} calls behind"
         done = threading.Event()
         self._calls.put((call, done))
         return done
 
+    def stop(self) -> None:
+        """End the thread, after the calls that wait."""
+        self._calls.put(None)
+
     def _serve(self) -> None:
-        while True:
-            call, done = self._calls.get()
+        for call, done in iter(self._calls.get, None):
             if not self.failure:
                 self._run(call)
             done.set()
-            if call is _close:
-                return
 
     def _run(self, call: _Call) -> None:
         try:
             if self._logger is None:
                 self._logger = self.kind(*self._arguments)
+                note_opened(self._output_dir, self.kind)
             call(self._logger)
         except Exception as error:  # For one, the signal that asks for a save also ends W&B's process.
             self.failure = f"{type(error).__name__}: {error}"
@@ -62,10 +64,6 @@ class _Worker:
 
 def _start(_logger: Logger) -> None:
     """A first call, which only has the logger made."""
-
-
-def _close(logger: Logger) -> None:
-    logger.close()
 
 
 class Loggers:
@@ -78,22 +76,23 @@ class Loggers:
         self._patience = min(_PATIENCE, rank_timeout / 8)
         self._workers: list[_Worker] = []
 
-    def open(self, run: RunInfo, wandb: WandbConfig, mlflow: MlflowConfig, swanlab: SwanlabConfig) -> None:
-        """Start TensorBoard, and each tracker that its settings switch on.
+    def open(self, run: RunInfo, trackers: Sequence[Tracker]) -> None:
+        """Start TensorBoard and the trackers.
 
         A new run is refused if a logger cannot start. A resumed one, which nobody may be watching, goes on.
         """
+        self._output_dir = run.output_dir
         self._workers = [_Worker(TensorBoard, run)]
-        if wandb.project:
-            self._workers.append(_Worker(WeightsAndBiases, run, wandb))
-        if mlflow.experiment:
-            self._workers.append(_Worker(MLflow, run, mlflow))
-        if swanlab.project:
-            self._workers.append(_Worker(SwanLab, run, swanlab))
+        restarted = False
+        for kind, settings in trackers:
+            # A job that starts again before its first checkpoint is at step 0, but is no new run.
+            left_open = opened_by(run.output_dir, kind) == read_signature(run.output_dir)
+            restarted = restarted or left_open
+            self._workers.append(_Worker(kind, run._replace(resumed=run.resumed or left_open), settings))
         self._wait_for(_start, "Training goes on, and its metrics follow if it does")
 
         for worker in self._workers:
-            if worker.failure and not run.steps_done:
+            if worker.failure and not (run.resumed or restarted):
                 raise InputError(f"cannot log to {worker.kind.title}: {scrubbed(worker.failure, self._secrets)}")
         self._drop_failed()
 
@@ -108,9 +107,15 @@ class Loggers:
         for worker in self._workers:
             worker.submit(lambda logger: logger.text(step, name, text))
 
-    def close(self) -> None:
-        self._wait_for(_close, "It may lack the last metrics. See metrics.jsonl")
+    def close(self, ending: Ending) -> None:
+        def close_one(logger: Logger) -> None:
+            logger.close(ending)
+            note_closed(self._output_dir, type(logger))
+
+        self._wait_for(close_one, "It may lack the last metrics. See metrics.jsonl")
         self._drop_failed()
+        for worker in self._workers:
+            worker.stop()
         self._workers = []
 
     def _wait_for(self, call: _Call, consequence: str) -> None:
@@ -127,7 +132,7 @@ class Loggers:
         failed = [worker for worker in self._workers if worker.failure]
         for worker in failed:
             self._workers.remove(worker)
-            worker.submit(_close)  # After a failure, this only ends the thread.
+            worker.stop()
             self._notice(
                 f"warning: {worker.kind.title} failed, and gets no more of this job's metrics "
                 f"({scrubbed(worker.failure, self._secrets)}). See metrics.jsonl"

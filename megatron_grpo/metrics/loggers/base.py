@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol
 
+from megatron_grpo.runtime.status import Ending
+
 
 class RunInfo(NamedTuple):
     """What every logger is told of the run."""
@@ -14,17 +16,21 @@ class RunInfo(NamedTuple):
     """Those of earlier jobs. It is 0 in a new run."""
     settings: dict[str, Any]
     """All of the run's, without secrets, for a tracker to show."""
+    resumed: bool
+    """Whether a tracker goes on with the run that it has, and starts no new one."""
 
 
 class Logger(Protocol):
     """One job's connection to a logger. All calls come from one thread of its own, so they may block or raise.
 
     Its constructor takes a `RunInfo`, and the logger's own section of the settings if it has one. It starts a run, or
-    with `steps_done` goes on with that of an earlier job.
+    goes on with an earlier one.
     """
 
     title: ClassVar[str]
     """Its name in messages."""
+    folder_name: ClassVar[str]
+    """That of its folder in the run's."""
     step_wait: ClassVar[float] = 0
     """Seconds for which a step waits until its metrics are written."""
 
@@ -34,7 +40,8 @@ class Logger(Protocol):
         """Only a logger that stays in the run's folder takes this, as it may quote the data."""
         return None
 
-    def close(self) -> None: ...
+    def close(self, ending: Ending) -> None:
+        """Send what is left, and say in the logger's own terms how the job has ended."""
 
 
 def run_id(folder: Path, resumed: bool) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 from megatron_grpo.config.logs import MlflowConfig
 from megatron_grpo.config.redaction import redacted
 from megatron_grpo.metrics.loggers.base import Logger, RunInfo, run_id
+from megatron_grpo.runtime.status import Ending
 from megatron_grpo.text import encodable
 
 # MLflow's limits.
@@ -17,12 +18,14 @@ _LONGEST_NAME = 250
 _LONGEST_VALUE = 6000
 # MLflow chooses a run's id itself, so ours is a tag by which a later job finds the run.
 _ID_TAG = "megatron_grpo_id"
+_STATUSES = {"finished": "FINISHED", "stopped": "SCHEDULED", "failed": "FAILED", "interrupted": "KILLED"}
 
 
 class MLflow(Logger):
     """Logs to the server that the settings or MLflow's own variable name, and else to the run's folder."""
 
     title = "MLflow"
+    folder_name = "mlflow"
 
     def __init__(self, run: RunInfo, settings: MlflowConfig) -> None:
         os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
@@ -30,8 +33,8 @@ class MLflow(Logger):
         os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")
         import mlflow
 
-        folder = run.output_dir / "mlflow"
-        our_id = run_id(folder, resumed=bool(run.steps_done))
+        folder = run.output_dir / self.folder_name
+        our_id = run_id(folder, run.resumed)
         tracking_uri = settings.tracking_uri
         if not tracking_uri and not mlflow.is_tracking_uri_set():
             tracking_uri = (folder / "mlruns").as_uri()
@@ -57,8 +60,8 @@ class MLflow(Logger):
         metrics = [Metric(_allowed_name(name), float(value), milliseconds, step) for name, value in values.items()]
         self._client.log_batch(self._id, metrics, synchronous=True)
 
-    def close(self) -> None:
-        self._client.set_terminated(self._id)
+    def close(self, ending: Ending) -> None:
+        self._client.set_terminated(self._id, _STATUSES[ending])
 
     def _experiment_id(self, name: str | None) -> str:
         """The id of the experiment, which is made if need be."""
