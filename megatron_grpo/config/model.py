@@ -108,6 +108,9 @@ class ParallelConfig(Section):
     max_tokens_per_microbatch: Count = 4096
     """Sequences are packed into micro-batches of at most this many tokens, and a longer sequence gets one to itself.
     Lower it to save memory, as you would TRL's `per_device_train_batch_size`. It does not change the batch."""
+    memory_trial: bool = True
+    """Before its first step, a job runs the largest micro-batches that its settings and data allow, so that it runs out
+    of memory then and not days later. This changes no result. Switch it off if your sequences never get so long."""
     overlap: bool | None = None
     """The ranks exchange gradients and updated weights while they compute. By default this is on for GPUs."""
     timeout: Positive = 1800.0

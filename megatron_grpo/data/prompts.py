@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import heapq
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -21,6 +22,8 @@ from megatron_grpo.parallel.world import World
 _SAMPLE_ROWS = 1_000
 """Of a large dataset, about this many rows are tokenised at the start."""
 _ROUND_TRIP_ROWS = 100
+_LARGE_ROWS = 32
+"""This many of a dataset's rows, those with the most bytes, are taken to include the one with the most tokens."""
 
 
 class _Size(NamedTuple):
@@ -70,6 +73,10 @@ class Prompts(Sequence[Row]):
         """None in each column of any dataset."""
         self.longest = 0
         """No usable prompt has more tokens."""
+        self.large_rows: list[int] = []
+        """The indices of a few usable rows of each dataset, among which its longest prompt and row are likely to be."""
+        self.longest_seen = 0
+        """The tokens of the longest prompt among those. For a large dataset, `longest` may be several times as many."""
 
         self._warned_of: set[str] = set()
         self._drawn = 0
@@ -180,11 +187,27 @@ class Prompts(Sequence[Row]):
         if not check_all:  # A prompt has no more tokens than bytes, beyond those of the template.
             longest = min(limit, longest + store.contents.longest_bytes)
         self.longest = max(self.longest, longest)
-        self._sources.append(_Source(dataset, store, kept=fitting if check_all else all_rows, checked=check_all))
+        source = _Source(dataset, store, kept=fitting if check_all else all_rows, checked=check_all)
+        self._note_large_rows(source, {number: sizes[number] for number in fitting}, limit, world)
+        self._sources.append(source)
         self._blank_row |= store.contents.columns
 
+    def _note_large_rows(self, source: _Source, usable: dict[int, _Size], limit: int, world: World) -> None:
+        """Find the large rows of a dataset that is about to be added. `usable` are those known to fit so far."""
+        row_bytes = source.store.sizes()
+        if not source.checked:  # Its sample is likely to have missed them.
+            largest = row_bytes.argsort(kind="stable")[-_LARGE_ROWS:].tolist()
+            sizes, _ = self._measure(source.dataset, source.store, largest, world)
+            usable = usable | {number: size for number, size in sizes.items() if size.prompt_tokens <= limit}
+
+        with_longest_prompt = max(usable, key=lambda number: usable[number].prompt_tokens)
+        self.longest_seen = max(self.longest_seen, usable[with_longest_prompt].prompt_tokens)
+        with_most_bytes = heapq.nlargest(_LARGE_ROWS, usable, key=lambda number: row_bytes[number])
+        for number in sorted({with_longest_prompt, *with_most_bytes}):
+            self.large_rows.append(len(self) + source.kept.index(number))
+
     def _measure(
-        self, dataset: DatasetConfig, store: RowStore, sample: range, world: World
+        self, dataset: DatasetConfig, store: RowStore, sample: Sequence[int], world: World
     ) -> tuple[dict[int, _Size], list[str]]:
         """The size of each usable row by its number, and why the others are not. The ranks share the tokenising."""
         local_results = [self._size(dataset, store, number) for number in sample[world.rank :: world.size]]

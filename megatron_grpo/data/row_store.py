@@ -7,7 +7,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import msgspec
+import numpy as np
 import pyarrow
+import pyarrow.compute
 
 from megatron_grpo.config.data import CompletionColumns, DataConfig, DatasetConfig
 from megatron_grpo.data.checking import checked_rows
@@ -79,6 +81,10 @@ class RowStore:
 
     def __len__(self) -> int:
         return len(self._rows)
+
+    def sizes(self) -> np.ndarray:
+        """[rows] Each row's bytes, as JSON. This reads none of their text."""
+        return pyarrow.compute.binary_length(self._rows).to_numpy()
 
     def row(self, index: int) -> Row:
         """NaN, which stands for a missing value, is None. Where any answer is text, numbers among them are too."""

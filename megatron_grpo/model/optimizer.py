@@ -25,7 +25,7 @@ class Range(NamedTuple):
     start: int
     master: torch.Tensor
     state: dict[str, torch.Tensor]
-    """Views of Adam's moments. There are none before the first update."""
+    """Views of Adam's moments. There may be none before the first update."""
 
 
 def _sum_gradients(modules: list[torch.nn.Module], _tokens: torch.Tensor, **options: Any) -> None:
@@ -128,6 +128,15 @@ class Optimizer:
             for wrapper in self._wrappers:
                 allow_all_gather(wrapper)
         return norm
+
+    @torch.no_grad()
+    def allocate(self) -> None:
+        """Take the memory now that the first update would take and keep. No later update differs for it."""
+        if not self.updates:  # Adam would start its moments at zero.
+            self.reset()
+        # NCCL makes a group's buffers when the group is first used.
+        self._optimizer.prepare_grads()
+        self._optimizer.get_grad_norm()
 
     def gather_weights(self) -> None:
         """Give all data ranks the updated weights now. With overlap, they would else come in the next forward pass."""

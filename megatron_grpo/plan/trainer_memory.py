@@ -14,7 +14,7 @@ from megatron_grpo.plan.workload import Workload
 _LOGIT_BLOCK = 2**26
 _LOGIT_BYTES = 8
 # For each completion token of a step: the loss's inputs and scores.
-_LOSS_TOKEN_BYTES = 45
+LOSS_TOKEN_BYTES = 45
 # For each token of a micro-batch: its indices.
 _PACK_TOKEN_BYTES = 48
 
@@ -139,7 +139,7 @@ class TrainerMemory:
         ropes = {kind.layer.attention.rope for kind in self._parameters.kinds}
         angle_bytes = 4 * sum(rope.rope_dim for rope in ropes if rope)
         packs = in_flight * self._tokens * (_PACK_TOKEN_BYTES + angle_bytes)
-        return packs + _LOSS_TOKEN_BYTES * step_tokens(self._workload, self._settings.dp_size)
+        return packs + LOSS_TOKEN_BYTES * step_tokens(self._workload, self._settings.dp_size)
 
     def _largest_backward(self, content: StageContent) -> float:
         """Layers, the embedding and the output layer have their backward passes one after the other."""

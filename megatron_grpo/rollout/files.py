@@ -15,6 +15,7 @@ from megatron_grpo.errors import InputError
 from megatron_grpo.families import Architecture
 from megatron_grpo.families.routes import completion_route_errors, prompt_route_errors
 from megatron_grpo.records import Completion, Group, total_reward
+from megatron_grpo.rollout.limits import GroupLimits
 from megatron_grpo.serialization import decode_json
 
 _MOST_KEPT = 2048  # The largest top_k, with its ties
@@ -26,8 +27,10 @@ class RolloutFile:
     def __init__(self, path: Path, config: Config, model: Architecture) -> None:
         self._path = path
         rules = _GroupRules(config.rollout, model, config.reward_weights, bool(config.advantage.continuations))
-        self.offsets = _index(path, rules)
+        offsets, limits = _index(path, rules, config.loss.objective.compares)
+        self.offsets = offsets
         """Where in the file each step's groups begin."""
+        self.limits = limits
 
         last_step = max(self.offsets, default=0)
         self.steps = max(1, last_step) if config.num_train_epochs else config.max_steps
@@ -151,8 +154,9 @@ class _GroupRules:
         return None
 
 
-def _index(path: Path, rules: _GroupRules) -> dict[int, list[int]]:
-    """Check every line of a rollout file. Returns for each step the offsets at which its groups begin."""
+def _index(path: Path, rules: _GroupRules, compares: int) -> tuple[dict[int, list[int]], GroupLimits]:
+    """Check every line of a rollout file. Returns the offsets at which each step's groups begin, and their limits."""
+    limits = GroupLimits()
     offsets: dict[int, list[int]] = defaultdict(list)
     with path.open("rb") as file:
         for number, raw_line in enumerate(file, start=1):
@@ -170,4 +174,5 @@ def _index(path: Path, rules: _GroupRules) -> dict[int, list[int]]:
             if problem:
                 raise InputError(f"{path}, line {number}: {problem}")
             offsets[group.step].append(file.tell() - len(line))
-    return offsets
+            limits = limits.joined(GroupLimits.of_group(group, compares))
+    return offsets, limits

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import statistics
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import msgspec
 import numpy as np
@@ -17,6 +17,7 @@ from megatron_grpo.model.layers.logprobs import Scores
 from megatron_grpo.model.offload import OffloadedState
 from megatron_grpo.model.optimizer import learning_rate
 from megatron_grpo.model.routing_replay import RoutingReplay
+from megatron_grpo.model.sharded import Microbatch
 from megatron_grpo.model.weights.mapping import CheckpointChunk
 from megatron_grpo.objective.base import Metrics, mismatch_sums
 from megatron_grpo.parallel.world import World
@@ -74,7 +75,7 @@ class Learner:
         """
         minibatches = self._batcher.minibatches(batch, beta)
         if self._scales and not self._scales.started:
-            self._scales.start(functools.partial(self._trial_pass, minibatches[0]))
+            self._scales.start(functools.partial(self._calibration_pass, minibatches[0]))
         probe_sums = self._probe_sums(batch.probes)
 
         if self._routing_replay:
@@ -107,6 +108,26 @@ class Learner:
             "skipped_updates": updates.count({}),
         }
         return metrics, updates
+
+    def try_memory(self, microbatches: Sequence[Microbatch]) -> None:
+        """Make an update's passes, with the optimizer's state on the device, and leave no trace in later steps."""
+        settings = self._objective.settings
+        self.policy.optimizer.allocate()
+        for model in self.frozen.models:
+            model.score(microbatches)
+        if self._aux_loss:  # With no weight, its backward pass takes the same memory and adds nothing.
+            self._aux_loss.count(lambda: None, weight=0.0)
+
+        def loss(_index: int, scores: Scores) -> tuple[Tensor, None]:
+            terms = scores.logprobs
+            if settings.entropy_coef or settings.use_adaptive_entropy:  # Its gradient takes more memory.
+                terms = terms + scores.entropy
+            return terms.sum() / max(1, len(terms)), None
+
+        self.policy.compute_gradients(microbatches, loss)
+        self.policy.optimizer.zero_grad()
+        if self._scales:
+            self._scales.forget_passes()
 
     def held_out_loss(self, batches: Iterable[Batch]) -> dict[str, float]:
         return held_out_loss(batches, self.policy.model, self._batcher, self._world)
@@ -185,7 +206,7 @@ class Learner:
             return {}
         return self._objective.finish(metrics | {"grad_norm": grad_norm, "learning_rate": rate})
 
-    def _trial_pass(self, minibatch: Minibatch) -> None:
+    def _calibration_pass(self, minibatch: Minibatch) -> None:
         """Run all models without changing a weight, with gradients as large as an advantage of 1 gives."""
         for model in self.frozen.models:
             model.score(minibatch.microbatches)

@@ -29,6 +29,7 @@ from megatron_grpo.runtime.status import Ending
 from megatron_grpo.sampling.exhaustion import ExhaustionCheck
 from megatron_grpo.training.callbacks import Callbacks
 from megatron_grpo.training.checkpoints import Checkpoints
+from megatron_grpo.training.memory_trial import try_memory
 from megatron_grpo.training.mismatch import check_mismatch, mismatch_limit
 from megatron_grpo.training.residency import Residency
 from megatron_grpo.training.setup import build_learner, build_source, check_vocabularies
@@ -97,6 +98,8 @@ class Trainer:
             adam = learner.policy.optimizer.adam
             self._report.notice(describe(kernels, config.model, job.architecture, adam, offload, config.rollout.fp8))
             self._checkpoints.track(source, learner, self._guards, self._exhaustion)
+            if config.parallel.memory_trial and not self._finished:
+                self._report.notice(try_memory(learner, source.limits, config, job.architecture.vocab, world))
 
         own_peak = peak_flops(config.profile, config.model, world.device)
         self._peak_flops = sum(world.all_gather_object(own_peak, float))

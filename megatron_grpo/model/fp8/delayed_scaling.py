@@ -59,6 +59,11 @@ class DelayedScales:
         self.history = history
         self._set_scales()
 
+    def forget_passes(self) -> None:
+        """Keep the passes since the last step out of the history. Each model must have run forward."""
+        for _, linear in self._linears:
+            take_amax(linear)
+
     def _gather_largest(self) -> dict[str, list[float]]:
         """Each layer's largest input, weight and gradient, over all ranks and models.
 

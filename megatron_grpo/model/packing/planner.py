@@ -91,6 +91,12 @@ def pack_alignment(parallel: ParallelConfig, fp8: str | None) -> int:
     return parallel.context * sequence_shards * _FP8_TOKENS[fp8]
 
 
+def token_budget(parallel: ParallelConfig, fp8: str | None) -> int:
+    """The most tokens that items may share a micro-batch with, so that it is within the budget when it is padded."""
+    alignment = pack_alignment(parallel, fp8)
+    return parallel.max_tokens_per_microbatch // alignment * alignment
+
+
 def lockstep_ranks(parallel: ParallelConfig) -> int:
     """How many neighbouring data ranks wait for each other at every layer, because they trade tokens with experts.
 
@@ -105,8 +111,7 @@ def plan_for_layout(
     items: Sequence[Item], parallel: ParallelConfig, fp8: str | None = None, span: float = math.inf
 ) -> _Plan:
     """`plan_microbatches` with the layout's data ranks, expert groups, token budget and pipeline schedule."""
-    alignment = pack_alignment(parallel, fp8)
-    budget = parallel.max_tokens_per_microbatch // alignment * alignment
+    budget = token_budget(parallel, fp8)
     # The interleaved schedule takes micro-batches in rounds of one for each stage.
     multiple = parallel.pipeline if parallel.interleaving else 1
     return plan_microbatches(items, parallel.data or 1, budget, multiple, span, lockstep_ranks(parallel))

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from megatron_grpo.config.schema import RunLength
 from megatron_grpo.model.weights.update import WeightUpdate
 from megatron_grpo.records import Batch
+from megatron_grpo.rollout.limits import GroupLimits
 from megatron_grpo.state import Stateful
 
 
@@ -30,6 +31,7 @@ class BatchSource(Stateful, abc.ABC):
     length: RunLength
     digest: str
     """Of the rows or the file that the batches come from."""
+    limits: GroupLimits
 
     @abc.abstractmethod
     def collect(self, step: int) -> tuple[Batch, dict[str, float]]:

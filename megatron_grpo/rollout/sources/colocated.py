@@ -20,6 +20,7 @@ from megatron_grpo.model.weights.update import WeightUpdate
 from megatron_grpo.parallel.world import World
 from megatron_grpo.records import Batch, Completion, CompletionLog, Group, GroupSummary, LoggedCompletion
 from megatron_grpo.rewards.votes import cast_votes
+from megatron_grpo.rollout.limits import GroupLimits
 from megatron_grpo.rollout.sources.base import BatchSource
 from megatron_grpo.rollout.sources.eval_metrics import evaluation_metrics
 from megatron_grpo.rollout.sources.failures import FailureWatch
@@ -82,6 +83,8 @@ class ColocatedSource(BatchSource):
         self._values = ValueEstimator(config.advantage, rollout, config.reward_weights, coordinator)
 
         self.length = config.run_length(prompts.sizes)
+        model = job.architecture
+        self.limits = GroupLimits.of_rollouts(config, prompts.longest_seen, model.context, model.vocab)
         decoding = Decoding(
             max_tokens=rollout.max_completion_length,
             temperature=rollout.temperature,

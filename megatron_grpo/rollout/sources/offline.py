@@ -1,5 +1,6 @@
 """Batches of completions that the data brings in its own columns, in place of an engine."""
 
+import functools
 import statistics
 from collections.abc import Iterator, Sequence
 
@@ -13,6 +14,7 @@ from megatron_grpo.job.prepare import Job
 from megatron_grpo.metrics.reporter import Listener
 from megatron_grpo.parallel.world import World
 from megatron_grpo.records import Batch, Completion, Group, GroupSummary, TokenData, Turn
+from megatron_grpo.rollout.limits import GroupLimits
 from megatron_grpo.rollout.sources.base import BatchSource
 from megatron_grpo.rollout.sources.setup import load_prompts
 from megatron_grpo.serialization import Ints
@@ -44,6 +46,7 @@ class OfflineSource(BatchSource):
         self._stream = self._rows.stream(config.data.shuffle, config.seed, config.epoch_sizes(self._rows.sizes))
         self.digest = self._rows.digest()
         self.length = config.run_length(self._rows.sizes)
+        self.limits = self._measure_large_rows(config.loss.objective.compares)
 
     def collect(self, step: int) -> tuple[Batch, dict[str, float]]:
         row_numbers = [self._rows.next_usable(self._stream.draw) for _ in range(self._rows_per_batch)]
@@ -78,6 +81,15 @@ class OfflineSource(BatchSource):
     def close(self) -> None:
         self._rows.close()
         self._held_out.close()
+
+    def _measure_large_rows(self, compares: int) -> GroupLimits:
+        """The limits of the rows that are likely to be the longest. All ranks call this together, and share them."""
+        world = self._world
+        own = GroupLimits()
+        for index in self._rows.large_rows[world.rank :: world.size]:
+            group = self._group(0, self._rows.targets(index))
+            own = own.joined(GroupLimits.of_group(group, compares))
+        return functools.reduce(GroupLimits.joined, world.all_gather_object(own, GroupLimits))
 
     def _batch(self, step: int, rows: Prompts, row_numbers: Sequence[int]) -> Batch:
         """All ranks call this together. They take the rows in turn, and exchange their groups' summaries."""

@@ -25,6 +25,7 @@ from megatron_grpo.model.weights.update import WeightUpdate
 from megatron_grpo.parallel.bridge import Bridge
 from megatron_grpo.parallel.world import World
 from megatron_grpo.records import Batch, CompletionLog, Group, GroupSummary, LoggedCompletion, Sample
+from megatron_grpo.rollout.limits import GroupLimits
 from megatron_grpo.rollout.sources.base import BatchSource
 from megatron_grpo.rollout.sources.colocated import ColocatedSource
 from megatron_grpo.serialization import encode_state
@@ -96,6 +97,7 @@ class RemoteSource(BatchSource):
         # The engines read the data. The last rank is one of theirs.
         self.length = bridge.everyone.all_gather_object(None, RunLength | None)[-1]
         self.digest = bridge.everyone.all_gather_object(None, str | None)[-1]
+        self.limits = bridge.everyone.all_gather_object(None, GroupLimits | None)[-1]
 
     def update_weights(self, update: WeightUpdate) -> None:
         self._send(_UpdateWeights(update.version, update.has_base))
@@ -205,6 +207,7 @@ class EngineServer:
 
         bridge.everyone.all_gather_object(self._source.length, RunLength | None)
         bridge.everyone.all_gather_object(self._source.digest, str | None)
+        bridge.everyone.all_gather_object(self._source.limits, GroupLimits | None)
 
     def serve(self) -> None:
         """Answer calls until the trainer closes its source."""

@@ -30,6 +30,7 @@ class ReplaySource(BatchSource):
         self._metrics = RolloutMetrics(config)
         self._failures = FailureWatch(config.scoring, config.sampling, config.needs_rewards, report.notice)
         self.length = RunLength(self._file.steps)
+        self.limits = self._file.limits
         self.digest = world.from_first_rank(functools.partial(_file_digest, path), str)
 
         short_steps = self._file.short_steps

@@ -1,0 +1,98 @@
+"""The memory trial: before its first step, a job trains on the largest micro-batches that any step can bring.
+
+Completions grow as a model learns, so a run that fits at first may run out of memory days later. The trial makes that
+happen at the start. It takes no optimizer step, and the run goes on exactly as it would without it.
+"""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_grpo.compat.processor import release_freed_memory
+from megatron_grpo.config import Config
+from megatron_grpo.metrics.timing import PhaseTimer
+from megatron_grpo.model.sharded import ShardedModel
+from megatron_grpo.parallel.world import World
+from megatron_grpo.plan.trainer_memory import LOSS_TOKEN_BYTES
+from megatron_grpo.rollout.limits import GroupLimits
+from megatron_grpo.training.largest import LargestMicrobatches, Share
+from megatron_grpo.training.learner import Learner
+
+PHASE = "memory trial"
+
+# For each target of a micro-batch: the loss's intermediate results and their gradients.
+_LOSS_WORKSPACE_BYTES = 128
+# For each input token of a step: what routing replay keeps to count the tokens that it has rerouted.
+_ROUTING_MARK_BYTES = 9
+# Added to logits whose deviation is 1, this about doubles the tokens of an expert that one in 16 would choose.
+_FAVOUR = 0.5
+
+
+def try_memory(learner: Learner, limits: GroupLimits, config: Config, vocab: int, world: World) -> str:
+    """Run the trial, and return a line on it for the user. All ranks call this together, in the trainer's scope.
+
+    It raises what a step would raise if the memory is too small.
+    """
+    groups = config.rollout.prompts_per_step
+    groups_in_update = math.ceil(groups / config.optimizer.steps_per_generation)
+    compares = config.loss.objective.compares
+    dp_size = config.parallel.data or 1
+    update = Share.of(limits, groups_in_update, compares, dp_size)
+    step = Share.of(limits, groups, compares, dp_size)
+
+    seed = learner.policy.model.dp_rank
+    largest = LargestMicrobatches(limits, update, config.parallel, config.model.fp8, vocab, seed)
+    loss_bytes = LOSS_TOKEN_BYTES * step.targets + _LOSS_WORKSPACE_BYTES * min(largest.tokens, update.targets)
+    if config.rollout.routing_replay:
+        loss_bytes += _ROUTING_MARK_BYTES * step.tokens
+
+    timer = PhaseTimer()
+    with timer(PHASE), contextlib.ExitStack() as routers:
+        for model in (learner.policy.model, *learner.frozen.models):
+            routers.enter_context(_made_up_routing(model))
+        # It stands for the loss's tensors. The loss itself may be the user's code, which must not see made-up data.
+        ballast = torch.zeros(loss_bytes, dtype=torch.uint8, device=world.device)
+        for microbatches in largest.passes():
+            learner.try_memory(microbatches)
+        del ballast
+
+    torch.cuda.empty_cache()  # vLLM maps its memory past torch's cache.
+    release_freed_memory()
+
+    figures = world.all_reduce(timer.metrics(), max)
+    return (
+        f"Memory trial: micro-batches of {largest.tokens:,} tokens fit, with a peak of "
+        f"{figures[f'memory/{PHASE}_gib']:.1f} GiB on the fullest rank ({figures[f'time/{PHASE}']:.1f} s)"
+    )
+
+
+@contextlib.contextmanager
+def _made_up_routing(model: ShardedModel) -> Iterator[None]:
+    """In this scope, the model's routers choose at random, and each layer favours the experts of another rank.
+
+    A trained router may send all random tokens to a few experts, whose rank would then hold more than text ever gives
+    it. This way the load is even over the layers, and uneven within each, as it is in training.
+    """
+    ep_size = model.megatron_config.expert_model_parallel_size
+    originals = {}
+    for layer in model.layers():
+        if layer.is_moe_layer:
+            router = layer.mlp.router
+            originals[router] = router.routing
+            router.routing = functools.partial(_route_at_random, router.routing, layer.layer_number, ep_size)
+    yield
+    for router, routing in originals.items():
+        router.routing = routing
+
+
+def _route_at_random(route: Callable[..., Any], layer: int, ep_size: int, logits: Tensor, **options: Any) -> Any:
+    """`route` on other values in place of logits [tokens, 1, E]. The router still gets a gradient."""
+    generator = torch.Generator(logits.device).manual_seed(layer)  # A recomputation must choose the same.
+    made_up = torch.randn(logits.shape, generator=generator, dtype=logits.dtype, device=logits.device)
+    made_up.chunk(ep_size, dim=-1)[layer % ep_size].add_(_FAVOUR)
+    return route(logits - logits.detach() + made_up, **options)
