@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from megatron_grpo.config.model import ParallelConfig
-from megatron_grpo.model.packing.planner import token_budget
+from megatron_grpo.families import Architecture
+from megatron_grpo.model.packing.planner import lockstep_ranks, token_budget
 from megatron_grpo.model.packing.tree import PackedGroup
 from megatron_grpo.records import Completion, Prompt
 from megatron_grpo.rollout.limits import GroupLimits
@@ -22,7 +23,9 @@ class Share:
     """The most that one data rank trains on, in an update or in a step."""
 
     items: int
-    sequences: int
+    """Terms of the loss. Ranks get equal work, so one may get nearly all of them if those are short."""
+    compares: int
+    """The completions in an item."""
     tokens: int
     """Input tokens, with each prompt once."""
     targets: int
@@ -32,13 +35,17 @@ class Share:
         """Of that many groups, for a loss whose terms each read `compares` completions."""
         # A loss that compares completions takes one such term from each group.
         items_in_group = limits.completions if compares == 1 else 1
-        items = math.ceil(groups * items_in_group / dp_size)
-        sequences = items * compares
+        items = groups * items_in_group
 
-        # A share may begin in the middle of a group.
-        prompts = min(groups, math.ceil((items - 1) / items_in_group) + 1)
-        tokens = prompts * limits.prompt + sequences * limits.after_prompt
-        return cls(items, sequences, min(tokens, items * limits.item), sequences * limits.targets)
+        # A rank has most tokens when all items are at the limits. Its part may begin in the middle of a group.
+        own_items = math.ceil(items / dp_size)
+        prompts = min(groups, math.ceil((own_items - 1) / items_in_group) + 1)
+        tokens = prompts * limits.prompt + own_items * compares * limits.after_prompt
+        tokens = min(tokens, own_items * limits.item)
+
+        sequences = items * compares
+        targets = min(sequences * limits.targets, tokens + sequences)  # Each one's last target is no input.
+        return cls(items, compares, tokens, targets)
 
 
 class LargestMicrobatches:
@@ -49,42 +56,64 @@ class LargestMicrobatches:
     """
 
     def __init__(
-        self, limits: GroupLimits, share: Share, parallel: ParallelConfig, fp8: str | None, vocab: int, seed: int
+        self,
+        limits: GroupLimits,
+        share: Share,
+        parallel: ParallelConfig,
+        fp8: str | None,
+        model: Architecture,
+        seed: int,
     ) -> None:
         """`share` is that of one update."""
         self._limits = limits
         self._share = share
         self._parallel = parallel
         self._budget = min(token_budget(parallel, fp8), share.tokens)
-        self._vocab = vocab
+        self._vocab = model.vocab
         self._random = np.random.default_rng(seed)
         self._runs = 0
         self.tokens = max(self._budget, limits.item)
         """Those of the largest micro-batch."""
 
+        # A layer with a window copies the prompt's last keys for each completion, so there prompts must be long.
+        windows = [window for window in model.pair_flops if window and window < limits.item]
+        self._least_prompt = min(limits.prompt, max(windows, default=1))
+
     def passes(self) -> list[list[list[PackedGroup]]]:
         """The micro-batches of each forward and backward pass that is to be tried."""
         longest = self._limits.item
+        cp_size = self._parallel.context
+        if cp_size > 1:
+            # Beside its own keys, a context rank holds the earlier ones of two sequences that it cuts. The rank with
+            # the end of this sequence holds as many.
+            longest = min(self.tokens, self.tokens // cp_size + 2 * longest)
         passes = [self._pipeline_of(self.tokens, longest)]
-        if longest > self._budget / 2 and self._budget > 1 and self._share.items > 1:
-            # The longest sequence has left little room for short ones.
+
+        crowds_out_short_ones = longest > self._budget / 2
+        if crowds_out_short_ones and self._budget > 1 and self._share.items > 1:
             passes.append(self._pipeline_of(self._budget, longest=0))
         return passes
 
     def _pipeline_of(self, tokens: int, longest: int) -> list[list[PackedGroup]]:
-        """Enough micro-batches to fill the pipeline. Those for which an update has no tokens are empty."""
-        stages = self._parallel.pipeline
+        """Enough micro-batches to fill the pipeline. Those for which an update has no tokens left are empty."""
+        parallel = self._parallel
         count = 1
-        if self._parallel.interleaving:  # Its first stage starts a second round before the first backward pass.
-            count = 2 * stages
-        elif stages > 1:  # A stage receives its next micro-batch before the first one's backward pass is over.
-            count = stages + 1
+        if parallel.interleaving:  # Its first stage starts a second round before the first backward pass.
+            count = 2 * parallel.pipeline
+        elif parallel.pipeline > 1:  # A stage receives its next micro-batch during the first one's backward pass.
+            count = parallel.pipeline + 1
+        filled = min(count, self._share.items)
 
-        # Each micro-batch has its own copy of a prompt that a group's parts share.
-        new_tokens = max(1, tokens - self._limits.prompt)
-        most_filled = 1 if self._share.tokens <= tokens else math.ceil(self._share.tokens / new_tokens)
-        filled = min(count, most_filled, self._share.items)
-        microbatches = [self._microbatch(tokens, longest) for _ in range(filled)]
+        tokens_left = self._share.tokens
+        is_parted = tokens_left > self._budget or parallel.interleaving or lockstep_ranks(parallel) > 1
+        if is_parted:  # Each further micro-batch may have a prompt again.
+            tokens_left += (filled - 1) * self._limits.prompt
+
+        microbatches = []
+        for _ in range(filled):
+            size = min(tokens, tokens_left)
+            microbatches.append(self._microbatch(size, min(size, longest)))
+            tokens_left -= size
         return microbatches + [[] for _ in range(count - filled)]
 
     def _microbatch(self, tokens: int, longest: int) -> list[PackedGroup]:
@@ -92,34 +121,40 @@ class LargestMicrobatches:
         limits = self._limits
         targets = min(tokens, self._share.targets)
         if tokens > self._budget:  # Only a single item can exceed the budget.
-            targets = self._share.targets // self._share.items
+            targets = min(targets, self._share.compares * limits.targets)
 
         groups = []
         if longest:
             own_targets = math.ceil(targets * longest / tokens)
-            groups += self._groups(longest, own_targets, sequences=1)
+            groups += self._groups(longest, own_targets, sequences=1, least_prompt=1)
             tokens -= longest
             targets -= own_targets
+
         if tokens:
             shortest = math.ceil(_SHORTEST_SHARE * limits.targets)
-            sequences = min(self._share.sequences, math.ceil(tokens / shortest))
-            groups += self._groups(tokens, targets, sequences)
+            tokens_for_each = shortest + self._least_prompt / limits.completions
+            sequences = min(self._share.items * self._share.compares, math.ceil(tokens / tokens_for_each))
+            groups += self._groups(tokens, targets, sequences, self._least_prompt)
         return groups
 
-    def _groups(self, tokens: int, targets: int, sequences: int) -> list[PackedGroup]:
-        """Groups with that many input tokens and completions in all, and as near that many targets as can be."""
+    def _groups(self, tokens: int, targets: int, sequences: int, least_prompt: int) -> list[PackedGroup]:
+        """Groups with that many input tokens and different completions in all, and at least that many targets."""
         fewest_groups = max(sequences / self._limits.completions, tokens / self._limits.item)
         count = min(sequences, math.ceil(fewest_groups))
 
-        # A completion's last token is a target and no input. Each prompt needs a token.
-        completion_inputs = int(np.clip(targets - sequences, 0, tokens - count))
+        # A completion's last token is a target and no input.
+        completion_inputs = max(0, min(targets - sequences, tokens - count * least_prompt))
         lengths = np.array(_even_parts(completion_inputs, sequences)) + 1
         prompt_lengths = _even_parts(tokens - completion_inputs, count)
+        missing_targets = _even_parts(max(0, targets - int(lengths.sum())), count)
 
         groups = []
-        for prompt_length, own_lengths in zip(prompt_lengths, np.array_split(lengths, count), strict=True):
-            prompt = Prompt.of_text(self._token_ids(prompt_length))
-            groups.append(PackedGroup(prompt, [self._completion(length) for length in own_lengths]))
+        for number, own_lengths in enumerate(np.array_split(lengths, count)):
+            prompt = Prompt.of_text(self._token_ids(prompt_lengths[number]))
+            completions = [self._completion(length) for length in own_lengths]
+            # A pack has the tokens of equal completions once, and the targets of each.
+            copies = math.ceil(missing_targets[number] / own_lengths[-1])
+            groups.append(PackedGroup(prompt, completions + completions[-1:] * copies))
         return groups
 
     def _completion(self, length: int) -> Completion:

@@ -99,7 +99,7 @@ class Trainer:
             self._report.notice(describe(kernels, config.model, job.architecture, adam, offload, config.rollout.fp8))
             self._checkpoints.track(source, learner, self._guards, self._exhaustion)
             if config.parallel.memory_trial and not self._finished:
-                self._report.notice(try_memory(learner, source.limits, config, job.architecture.vocab, world))
+                self._report.notice(try_memory(learner, source.limits, config, job.architecture, world))
 
         own_peak = peak_flops(config.profile, config.model, world.device)
         self._peak_flops = sum(world.all_gather_object(own_peak, float))

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from megatron_grpo.compat.processor import release_freed_memory
 from megatron_grpo.config import Config
+from megatron_grpo.families import Architecture
 from megatron_grpo.metrics.timing import PhaseTimer
 from megatron_grpo.model.sharded import ShardedModel
 from megatron_grpo.parallel.world import World
@@ -33,7 +34,7 @@ _ROUTING_MARK_BYTES = 9
 _FAVOUR = 0.5
 
 
-def try_memory(learner: Learner, limits: GroupLimits, config: Config, vocab: int, world: World) -> str:
+def try_memory(learner: Learner, limits: GroupLimits, config: Config, architecture: Architecture, world: World) -> str:
     """Run the trial, and return a line on it for the user. All ranks call this together, in the trainer's scope.
 
     It raises what a step would raise if the memory is too small.
@@ -46,7 +47,7 @@ def try_memory(learner: Learner, limits: GroupLimits, config: Config, vocab: int
     step = Share.of(limits, groups, compares, dp_size)
 
     seed = learner.policy.model.dp_rank
-    largest = LargestMicrobatches(limits, update, config.parallel, config.model.fp8, vocab, seed)
+    largest = LargestMicrobatches(limits, update, config.parallel, config.model.fp8, architecture, seed)
     loss_bytes = LOSS_TOKEN_BYTES * step.targets + _LOSS_WORKSPACE_BYTES * min(largest.tokens, update.targets)
     if config.rollout.routing_replay:
         loss_bytes += _ROUTING_MARK_BYTES * step.tokens

@@ -32,7 +32,7 @@ def test_a_large_source_is_tokenised_as_it_is_drawn(tmp_path, tiny):
     notices = []
     calls = []
     prompts = load(tmp_path, tiny, [source], 8, notices, calls)
-    assert len(calls) == 1000 and "143 of 1000 sampled prompts" in notices[0]
+    assert len(calls) == 1000 + 32 and "143 of 1000 sampled prompts" in notices[0]
     stream = PromptStream(prompts.sizes, [1], False, 0)
     assert [prompts[prompts.next_usable(stream.draw)]["answer"] for _ in range(5)] == ["0", "1", "2", "4", "5"]
 

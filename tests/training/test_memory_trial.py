@@ -109,16 +109,18 @@ INTERLEAVED = {"pipeline": 2, "virtual_pipeline": 2}
 # The model, its groups, and the settings. The steps go from short completions to a full budget of 128 tokens.
 PEAKS = {
     "kept sets": (
-        "tiny",
+        "smollm3",
         growing_groups([(2, 3), (60, 18), (4, 32)], kept=200),
         {"loss": {"beta": 0.1, "entropy_coef": 0.1}, "model": {"recompute": "full"}},
     ),
-    "over the budget": ("tiny", growing_groups([(2, 3), (4, 32), (120, 130)]), {"parallel": {"pipeline": 2}}),
-    "interleaved": ("tiny", growing_groups([(2, 3), (65, 64)]), {"parallel": INTERLEAVED}),
-    "pairs": ("tiny", growing_groups([(2, 3), (30, 100)]), {"loss": {"loss_type": "dpo", "beta": 0.1}}),
+    "over the budget": ("smollm3", growing_groups([(2, 3), (4, 32), (120, 130)]), {"parallel": {"pipeline": 2}}),
+    "interleaved": ("smollm3", growing_groups([(2, 3), (65, 64)]), {"parallel": INTERLEAVED}),
+    "context": ("deepseek_v3", growing_groups([(2, 3), (4, 30), (29, 34)]), {"parallel": {"context": 2}}),
+    "window": ("mistral", growing_groups([(2, 3), (50, 4), (4, 64)]), {"model": {"recompute": "full"}}),
+    "pairs": ("smollm3", growing_groups([(2, 3), (30, 100)]), {"loss": {"loss_type": "dpo", "beta": 0.1}}),
     "experts": (
-        "moe",
-        growing_groups([(2, 3), (4, 32)], route_shape=(4, 4, 2)),
+        "qwen3_moe",
+        growing_groups([(2, 3), (4, 32)], route_shape=(3, 4, 2)),
         {"rollout": {"routing_replay": True}, "loss": {"router_aux_loss_coef": 0.1}},
     ),
 }
@@ -126,11 +128,12 @@ PEAKS = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", PEAKS)
-def test_no_step_takes_more_memory_than_the_trial(case, tmp_path, request):
-    model, groups, sections = PEAKS[case]
+def test_no_step_takes_more_memory_than_the_trial(case, tmp_path, models):
+    name, groups, sections = PEAKS[case]
+    folder = models(name, sliding_window=48) if name == "mistral" else models(name)
     settings = replay_settings(
         tmp_path,
-        request.getfixturevalue(model),
+        folder,
         groups,
         rollout={"max_completion_length": 130},
         parallel={"max_tokens_per_microbatch": 128},
@@ -140,8 +143,11 @@ def test_no_step_takes_more_memory_than_the_trial(case, tmp_path, request):
     assert result.returncode == 0, result.stderr
     assert re.search(r"Memory trial: micro-batches of \d+ tokens fit, with a peak of \d", result.stdout)
 
-    for rank in range(sections.get("parallel", {}).get("pipeline", 1)):
-        trial, *steps = json.loads((tmp_path / f"peaks{rank}.json").read_text())
+    by_rank = [json.loads(file.read_text()) for file in tmp_path.glob("peaks*.json")]
+    if case == "context":  # Any of these ranks may get the most keys.
+        by_rank = [list(map(max, *by_rank))]
+    assert by_rank
+    for trial, *steps in by_rank:
         assert steps[0] < 0.9 * max(steps), "the first step would have shown it all"
         # A trial that took much more would refuse runs that fit.
         assert max(steps) <= trial < 1.15 * max(steps)
