@@ -2,6 +2,7 @@
 
 import importlib.util
 import io
+import json
 import math
 import os
 import shutil
@@ -57,11 +58,11 @@ def start(folder, steps_done=0, **sections):
     return reporter, console
 
 
-def job(folder, steps_done, metrics, **sections):
+def job(folder, steps_done, metrics, ending="finished", **sections):
     """One step's logging. Returns the console's text."""
     reporter, console = start(folder, steps_done, **sections)
     reporter.step(steps_done + 1, {"time/step": 1} | metrics)
-    reporter.finish("", "finished")
+    reporter.finish("", ending)
     return console.getvalue()
 
 
@@ -135,7 +136,67 @@ def test_only_the_job_that_left_a_tracker_open_closes_it(tmp_path, monkeypatch):
             another_job.setattr(socket, "gethostname", lambda: "another-node")
             assert close_abandoned(tmp_path, "failed", mlflow=mlflow) == []
         assert mlflow_statuses(tmp_path) == ["RUNNING"]
+        with (tmp_path / "metrics.jsonl").open("a") as file:
+            file.write('{"step": 2, "loss": 7}\n{"step": 3, "lo')
         assert close_abandoned(tmp_path, "failed", mlflow=mlflow) == [] and mlflow_statuses(tmp_path) == ["FAILED"]
+        assert mlflow_curve(tmp_path, "loss") == [(2, 7)]
+
+
+def mlflow_curve(folder, name):
+    client, (run,) = mlflow_runs(folder)
+    return [(point.step, point.value) for point in client.get_metric_history(run.info.run_id, name)]
+
+
+@needs("mlflow")
+def test_a_restart_sends_no_step_twice_but_another_job_sends_its_own(tmp_path):
+    def train(steps, loss):
+        reporter, _ = start(tmp_path, steps[0] - 1, mlflow={"experiment": "test"})
+        for step in steps:
+            reporter.step(step, {"time/step": 1, "loss": loss})
+        return reporter
+
+    with folder_lock(tmp_path, holds=True):
+        train([1, 2, 3], loss=1)
+        record = tmp_path / "mlflow" / "delivery.json"
+        wait_until(lambda: json.loads(record.read_text())["delivered"][0] == 3, 20)
+        restarted = train([2, 3], loss=2)
+        restarted.evaluation(3, {"eval/prompts": 8})
+        restarted.step(4, {"time/step": 1, "loss": 2})
+        restarted.finish("", "stopped")
+    assert mlflow_curve(tmp_path, "loss") == [(1, 1), (2, 1), (3, 1), (4, 2)]
+    assert mlflow_curve(tmp_path, "eval/prompts") == [(3, 8)]
+
+    train([4], loss=3).finish("", "finished")
+    assert mlflow_curve(tmp_path, "loss")[3:] == [(4, 2), (4, 3)]
+
+
+@needs("mlflow")
+def test_a_resumed_job_sends_what_the_tracker_has_missed(tmp_path):
+    job(tmp_path, 0, {"loss": 1}, mlflow={"experiment": "test"})
+    unheard, _ = start(tmp_path, 1)
+    unheard.reset(2, "of the entropy")
+    for step in (2, 3, 4):
+        unheard.step(step, {"time/step": 1, "loss": step, "kl": math.nan})
+    unheard.finish("", "failed")
+
+    job(tmp_path, 3, {"loss": 9}, mlflow={"experiment": "test"})
+    assert mlflow_curve(tmp_path, "loss") == [(1, 1), (2, 2), (3, 3), (4, 9)]
+    assert [math.isnan(value) for _, value in mlflow_curve(tmp_path, "kl")] == [True, True]
+
+
+@pytest.mark.slow
+@needs("mlflow")
+def test_a_server_that_has_gone_costs_the_jobs_end_only_a_warning(tmp_path, monkeypatch):
+    with folder_lock(tmp_path, holds=True):
+        start(tmp_path, mlflow={"experiment": "test"})
+    os.environ.update(MLFLOW_HTTP_REQUEST_MAX_RETRIES="0")
+    gone = {"experiment": "test", "tracking_uri": f"http://me:open-sesame@127.0.0.1:{free_port()}"}
+    (warning,) = close_abandoned(tmp_path, "failed", mlflow=gone)
+    assert "MLflow was not told" in warning and "<redacted>@127.0.0.1" in warning and "open-sesame" not in warning
+
+    monkeypatch.setattr(abandoned, "_PATIENCE", 0.1)
+    (warning,) = close_abandoned(tmp_path, "failed", mlflow=gone)
+    assert "has not answered in 0.1 s" in warning
 
 
 @needs("mlflow")
@@ -191,11 +252,12 @@ def test_a_server_that_never_answers_costs_no_checkpoint(tmp_path, tiny):
 @needs("swanlab")
 def test_swanlab_gets_one_id_across_a_resume_and_nothing_about_the_machine(tmp_path):
     from swanlab.proto.swanlab.record.v1.record_pb2 import Record
+    from swanlab.proto.swanlab.run.v1.run_pb2 import RunState
     from swanlab.sdk.internal.core_python.store import DataStoreReader
 
     settings = {"project": "test", "mode": "offline", "name": "mine", "tags": ["a"]}
-    for steps_done in (0, 1):
-        assert "warning" not in job(tmp_path, steps_done, {"eval/pass@8": steps_done / 2}, swanlab=settings)
+    for steps_done, ending in enumerate(["stopped", "failed"]):
+        assert "warning" not in job(tmp_path, steps_done, {"eval/pass@8": steps_done / 2}, ending, swanlab=settings)
     records = []
     for path in sorted(tmp_path.glob("swanlab/run-*/*.swanlab")):
         reader = DataStoreReader()
@@ -203,7 +265,9 @@ def test_swanlab_gets_one_id_across_a_resume_and_nothing_about_the_machine(tmp_p
         records += map(Record.FromString, reader)
         reader.close()
     first, second = [(x.start.id, x.start.name, list(x.start.tags)) for x in records if x.HasField("start")]
-    assert first == second and first[1:] == ("mine", ["a"]) and sum(x.HasField("finish") for x in records) == 2
+    assert first == second and first[1:] == ("mine", ["a"])
+    states = [RunState.Name(x.finish.state) for x in records if x.HasField("finish")]
+    assert sorted(states) == ["RUN_STATE_ABORTED", "RUN_STATE_CRASHED"]
     assert [(x.scalar.step, x.scalar.value.number) for x in records if x.scalar.key == "eval/pass@8"] == [
         (1, 0),
         (2, 0.5),
@@ -233,6 +297,35 @@ def test_weights_and_biases_gets_the_metrics_and_one_id_across_a_resume(tmp_path
     files = list(Path(megatron_grpo.train(settings), "wandb").glob("offline-run-*/*.wandb"))
     assert len(files) == 2 and files[0].name == files[1].name
     assert all(b"grad_norm" in file.read_bytes() and b"logit_margin" in file.read_bytes() for file in files)
+
+
+def wandb_records(path):
+    """The file is a LevelDB log. Within its first block, each record has a header of 7 bytes, as has the file."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    content = path.read_bytes()
+    assert len(content) < 2**15
+    start = 7
+    while start < len(content):
+        end = start + 7 + int.from_bytes(content[start + 4 : start + 6], "little")
+        yield Record.FromString(content[start + 7 : end])
+        start = end
+
+
+@pytest.mark.slow
+@needs("wandb")
+def test_weights_and_biases_hears_that_a_stopped_job_was_preempted(tmp_path):
+    os.environ.update(WANDB_MODE="offline")
+    (tmp_path / "wandb").mkdir()
+    with folder_lock(tmp_path, holds=True):
+        left_open = {"opened_by": f"process {os.getpid()} on {socket.gethostname()}", "delivered": [0, False]}
+        (tmp_path / "wandb" / "delivery.json").write_text(json.dumps(left_open))
+        (tmp_path / "wandb" / "id.txt").write_text("earlier")
+        assert close_abandoned(tmp_path, "stopped", wandb={"project": "test"}) == []
+    (path,) = tmp_path.glob("wandb/offline-run-*/run-earlier.wandb")
+    records = list(wandb_records(path))
+    assert any(record.HasField("preempting") for record in records)
+    assert [record.exit.exit_code for record in records if record.HasField("exit")] == [75]
 
 
 def end_the_loggers_in_step_two():

@@ -1,5 +1,6 @@
 """Tell the trackers how a job ended, when its first rank could not."""
 
+import math
 import pickle
 import subprocess
 import sys
@@ -9,7 +10,7 @@ from megatron_grpo.config import Config
 from megatron_grpo.config.redaction import scrubbed
 from megatron_grpo.config.secrets import public_settings
 from megatron_grpo.metrics.loggers.base import RunInfo
-from megatron_grpo.metrics.loggers.trackers import chosen_trackers, note_closed, opened_by
+from megatron_grpo.metrics.loggers.trackers import Connection, chosen_trackers, is_left_open
 from megatron_grpo.runtime.lock import own_signature
 from megatron_grpo.runtime.status import Ending
 from megatron_grpo.text import printable
@@ -27,12 +28,11 @@ def close_abandoned(config: Config, ending: Ending, notify: Callable[[str], None
     folder's lock when the tracker was opened, so another job's run is never touched.
     """
     for kind, settings in chosen_trackers(config.wandb, config.mlflow, config.swanlab):
-        if opened_by(config.output_dir, kind) != own_signature():
+        if not is_left_open(config.output_dir, kind, own_signature()):
             continue
 
         run = RunInfo(config.output_dir, 0, public_settings(config), resumed=True)
         failure = _close_in_new_process(pickle.dumps((kind, run, settings, ending)))
-        note_closed(config.output_dir, kind)
         if failure:
             cause = printable(scrubbed(failure, config.secrets))
             notify(f"warning: {kind.title} was not told how the job ended, and may show it as running ({cause})")
@@ -58,10 +58,14 @@ def _close_in_new_process(request: bytes) -> str:
 
 
 def main() -> None:
-    """Go on with the run that standard input describes, and close it."""
+    """Go on with the run that standard input describes, send the metrics that the kill has cost it, and close it."""
     kind, run, settings, ending = pickle.load(sys.stdin.buffer)
     try:
-        kind(run, settings).close(ending)
+        connection = Connection(kind, run, settings)
+        try:
+            connection.send_logged(math.inf, _PATIENCE / 4)
+        finally:  # At exit, a library would close the run as a success.
+            connection.close(ending)
     except Exception as error:
         print(f"{_FAILURE}{type(error).__name__}: {error}")
         raise

@@ -1,5 +1,6 @@
 """Run each logger in a thread, so that none that fails or hangs holds up training or a checkpoint."""
 
+import functools
 import queue
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -8,7 +9,7 @@ from megatron_grpo.config.redaction import scrubbed
 from megatron_grpo.errors import InputError
 from megatron_grpo.metrics.loggers.base import Logger, RunInfo
 from megatron_grpo.metrics.loggers.tensorboard import TensorBoard
-from megatron_grpo.metrics.loggers.trackers import Tracker, note_closed, note_opened, opened_by
+from megatron_grpo.metrics.loggers.trackers import Connection, Tracker, is_left_open
 from megatron_grpo.runtime.lock import read_signature
 from megatron_grpo.runtime.status import Ending
 
@@ -23,12 +24,11 @@ _PATIENCE = 60.0
 class _Worker:
     """One logger's thread, and the calls that wait for it. After its first failure, calls do nothing."""
 
-    def __init__(self, kind: type[Logger], run: RunInfo, *settings: object) -> None:
-        """The logger is made in the thread, as `kind(run, *settings)`, when the first call comes."""
+    def __init__(self, kind: type[Logger], make: Callable[[], Logger]) -> None:
+        """The logger is made in the thread, when the first call comes."""
         self.kind = kind
         self.failure = ""
-        self._output_dir = run.output_dir
-        self._arguments = (run, *settings)
+        self._make = make
         self._logger: Logger | None = None
         self._calls: queue.SimpleQueue[tuple[_Call, threading.Event] | None] = queue.SimpleQueue()
         # Not a ThreadPoolExecutor, for whose threads Python waits at exit.
@@ -55,8 +55,7 @@ class _Worker:
     def _run(self, call: _Call) -> None:
         try:
             if self._logger is None:
-                self._logger = self.kind(*self._arguments)
-                note_opened(self._output_dir, self.kind)
+                self._logger = self._make()
             call(self._logger)
         except Exception as error:  # For one, the signal that asks for a save also ends W&B's process.
             self.failure = f"{type(error).__name__}: {error}"
@@ -81,14 +80,12 @@ class Loggers:
 
         A new run is refused if a logger cannot start. A resumed one, which nobody may be watching, goes on.
         """
-        self._output_dir = run.output_dir
-        self._workers = [_Worker(TensorBoard, run)]
-        restarted = False
+        signature = read_signature(run.output_dir)
+        restarted = any(is_left_open(run.output_dir, kind, signature) for kind, _ in trackers)
+
+        self._workers = [_Worker(TensorBoard, functools.partial(TensorBoard, run))]
         for kind, settings in trackers:
-            # A job that starts again before its first checkpoint is at step 0, but is no new run.
-            left_open = opened_by(run.output_dir, kind) == read_signature(run.output_dir)
-            restarted = restarted or left_open
-            self._workers.append(_Worker(kind, run._replace(resumed=run.resumed or left_open), settings))
+            self._workers.append(_Worker(kind, functools.partial(Connection, kind, run, settings)))
         self._wait_for(_start, "Training goes on, and its metrics follow if it does")
 
         for worker in self._workers:
@@ -108,11 +105,7 @@ class Loggers:
             worker.submit(lambda logger: logger.text(step, name, text))
 
     def close(self, ending: Ending) -> None:
-        def close_one(logger: Logger) -> None:
-            logger.close(ending)
-            note_closed(self._output_dir, type(logger))
-
-        self._wait_for(close_one, "It may lack the last metrics. See metrics.jsonl")
+        self._wait_for(lambda logger: logger.close(ending), "It may lack the last metrics. See metrics.jsonl")
         self._drop_failed()
         for worker in self._workers:
             worker.stop()

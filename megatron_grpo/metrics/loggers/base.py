@@ -33,6 +33,8 @@ class Logger(Protocol):
     """That of its folder in the run's."""
     step_wait: ClassVar[float] = 0
     """Seconds for which a step waits until its metrics are written."""
+    delivery_seconds: ClassVar[float] = 0
+    """For how long its library may hold metrics that it has taken. A kill loses those."""
 
     def metrics(self, step: int, values: Mapping[str, float]) -> None: ...
 

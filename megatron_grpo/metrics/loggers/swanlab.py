@@ -15,6 +15,7 @@ class SwanLab(Logger):
 
     title = "SwanLab"
     folder_name = "swanlab"
+    delivery_seconds = 30
 
     def __init__(self, run: RunInfo, settings: SwanlabConfig) -> None:
         import swanlab

@@ -16,6 +16,7 @@ class WeightsAndBiases(Logger):
 
     title = "Weights & Biases"
     folder_name = "wandb"
+    delivery_seconds = 30
 
     def __init__(self, run: RunInfo, settings: WandbConfig) -> None:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # Those reports would go to a third party.
