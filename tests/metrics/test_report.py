@@ -1,17 +1,22 @@
 """The HTML report, in a real browser, and a model's text in TensorBoard."""
 
+import base64
 import os
+import random
 import re
 import shutil
+from typing import get_args
+from xml.etree import ElementTree
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.plugin_util import markdown_to_safe_html
 
 from megatron_grpo import cli
-from megatron_grpo.metrics.report import charts, page
+from megatron_grpo.metrics.report import charts, faults, page
 from megatron_grpo.metrics.reporter import Reporter
 from megatron_grpo.records import CompletionLog, LoggedCompletion, Sample
+from megatron_grpo.runtime.faults import Fault, FaultKind, record_fault
 from tests.metrics.test_completions import job, make_log, noise
 from tests.support.runs import (
     make_config,
@@ -90,6 +95,58 @@ def test_the_page_overlays_runs_warns_and_shows_a_models_text_as_text(tmp_path, 
     widths = browser.execute_script("return [...document.images].map(image => image.naturalWidth)")
     assert len(widths) == len(texts("figcaption")) == 6 and all(widths)
     assert browser.execute_script("return performance.getEntriesByType('resource').length") == 0
+
+
+def marks_of(image):
+    """The x of each mark in a chart, by its run and kind. The curves' points go by `points`."""
+    chart = ElementTree.fromstring(base64.b64decode(image.get_attribute("src").partition(",")[2]))
+    groups = {group.get("id", ""): group for group in chart.iterfind(".//{*}g")}
+    marks = {name: group for name, group in groups.items() if name.startswith("faults")}
+    (marks["points"], *_) = [group for group in chart.iterfind(".//{*}g[@clip-path]") if len(group) == 10]
+    return {name: [use.get("x") for use in group.iterfind(".//{*}use")] for name, group in marks.items()}
+
+
+@pytest.mark.slow
+def test_faults_are_marked_at_their_steps_and_listed_as_text(tmp_path, browser):
+    folders = [write_run(tmp_path / name, False) for name in "abc"]
+    record_fault(tmp_path / "a", Fault(kind="stuck", step=4, rank=1, node="<b>", message=f"{HOSTILE}\nthe stack"))
+    record_fault(tmp_path / "a", Fault(kind="killed", message="in the start-up", action="restarted"))
+    record_fault(tmp_path / "c", Fault(kind="outage", step=7, message="the judge is down"))
+    for number in range(1000):
+        record_fault(tmp_path / "c", Fault(kind="worker", step=7 + number % 2, message=f"worker {number} died"))
+    assert cli.main(["report", *folders]) == 0
+    browser.get((tmp_path / "a" / "report.html").as_uri())
+
+    def texts(selector):
+        return browser.execute_script(
+            "return [...document.querySelectorAll(arguments[0])].map(x => x.innerText)", selector
+        )
+
+    marks = marks_of(browser.find_element("css selector", "figure img"))
+    x_of_step = dict(enumerate(marks.pop("points"), start=1))
+    expected = {"faults of run 0: stuck": 4, "faults of run 2: outage": 7, "faults of run 2: worker": 8}
+    assert marks == {name: [x_of_step[step]] for name, step in expected.items()}
+    assert texts("#marks span")[1:] == ["✕ killed", "■ stuck", "▼ outage", "| worker"]
+
+    counts = [text.partition(" Here")[0] for text in texts(".fault-counts")]
+    assert counts == ["a: 1 killed, 1 stuck.", "b: none.", "c: 1 outage, 1,000 worker."]
+    messages = texts(".faults td:nth-child(4)")
+    assert len(messages) == 53 and messages[2] == "worker 999 died" and messages[-1] == "the judge is down"
+    assert texts(".faults td:nth-child(3)")[:2] == ["before the job's first step", "step 4, rank 1, on <b>"]
+    browser.find_element("css selector", "summary").click()
+    assert texts(".faults pre") == [HOSTILE.replace("\r", "").replace("\x1b", "") + "\nthe stack"]
+
+
+def test_of_a_thousand_faults_each_is_near_a_mark_that_is_as_grave():
+    assert set(faults.MARKS) == set(get_args(FaultKind))
+    rng = random.Random(0)
+    kinds = list(faults.MARKS)
+    thousand = [Fault(kind=rng.choice(kinds), step=rng.randint(1, 5000), message="") for _ in range(1000)]
+    marked = faults.marked(thousand, 5000)
+    assert len(marked) <= 40
+    for fault in thousand:
+        near = [kinds.index(mark.kind) for mark in marked if abs(mark.step - fault.step) < 5000 / 40]
+        assert min(near) <= kinds.index(fault.kind)
 
 
 def scored_log(step, split):

@@ -6,10 +6,13 @@ import math
 import re
 from collections.abc import Sequence
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from megatron_grpo.metrics.report.faults import MARKS, marked
 from megatron_grpo.metrics.report.runs import Run
+from megatron_grpo.runtime.faults import Fault
 
 # Okabe and Ito's, which colour-blind readers tell apart.
 COLOURS = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#000000"]
@@ -47,6 +50,10 @@ _CURVES = {
     ],
 }
 _MOST_POINTS = 600
+# With more marks than this, lines down from them would hide the curves.
+_MOST_FAULT_LINES = 12
+# That of a run's row of marks, as a share of the chart's height.
+_ROW_HEIGHT = 0.07
 
 
 def draw_charts(runs: Sequence[Run]) -> dict[str, dict[str, str]]:
@@ -55,13 +62,16 @@ def draw_charts(runs: Sequence[Run]) -> dict[str, dict[str, str]]:
     for run in runs:
         names |= dict.fromkeys(run.series)
 
+    last_step = max(max(points) for run in runs for points in run.series.values())
+    marks = [marked(run.faults, max(last_step, 1)) for run in runs]
+
     charts: dict[str, dict[str, str]] = {}
     for heading, patterns in _CURVES.items():
         charts[heading] = {}
         for pattern in patterns:
             for name in names:
                 if re.fullmatch(pattern, name):
-                    charts[heading][name] = _chart(name, runs)
+                    charts[heading][name] = _chart(name, runs, marks)
     return charts
 
 
@@ -80,7 +90,7 @@ def thinned(points: dict[int, float]) -> dict[int, float]:
     return {step: points[step] for step in sorted(kept)}
 
 
-def _chart(name: str, runs: Sequence[Run]) -> str:
+def _chart(name: str, runs: Sequence[Run], marks: Sequence[Sequence[Fault]]) -> str:
     figure = Figure(figsize=(3.6, 2.2), layout="constrained")
     axes = figure.subplots()
     for number, run in enumerate(runs):
@@ -94,6 +104,7 @@ def _chart(name: str, runs: Sequence[Run]) -> str:
     least_span = abs(high) / 50
     if high - low < least_span:
         axes.set_ylim(low - least_span / 2, high + least_span / 2)
+    _mark_faults(axes, marks)
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
@@ -101,3 +112,33 @@ def _chart(name: str, runs: Sequence[Run]) -> str:
     image = io.BytesIO()
     figure.savefig(image, format="svg", metadata={"Date": None, "Creator": None})
     return base64.b64encode(image.getvalue()).decode()
+
+
+def _mark_faults(axes: Axes, marks: Sequence[Sequence[Fault]]) -> None:
+    """Above the curves, give each run that has `marks` a row of them, in the run's colour."""
+    has_lines = sum(map(len, marks)) <= _MOST_FAULT_LINES
+    height = 1.0
+    for number, faults in enumerate(marks):
+        if not faults:
+            continue
+        colour = COLOURS[number % len(COLOURS)]
+        height += _ROW_HEIGHT
+
+        for kind, mark in MARKS.items():
+            steps = [fault.step for fault in faults if fault.kind == kind]
+            if not steps:
+                continue
+            axes.plot(
+                steps,
+                [height] * len(steps),
+                transform=axes.get_xaxis_transform(),
+                clip_on=False,
+                linestyle="",
+                marker=mark.marker,
+                markersize=4.5,
+                color=colour,
+                gid=f"faults of run {number}: {kind}",
+            )
+        if has_lines:
+            for fault in faults:
+                axes.axvline(fault.step, color=colour, linewidth=0.6, linestyle=":", zorder=1)

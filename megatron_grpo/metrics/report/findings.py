@@ -86,5 +86,6 @@ def seconds(run: Run) -> dict[str, float]:
     }
     rest_of_steps = max(0, run.total("time/step") - sum(parts.values()))
     parts["evaluation"] = run.total("time/eval")
+    parts["saving"] = run.total("time/save")
     parts["other"] = rest_of_steps
     return parts

@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 import jinja2
 
-from megatron_grpo.metrics.report import findings
+from megatron_grpo.metrics import wording
+from megatron_grpo.metrics.report import faults, findings
 from megatron_grpo.metrics.report.charts import COLOURS, draw_charts
 from megatron_grpo.metrics.report.completions import ShownGroup
 from megatron_grpo.metrics.report.runs import Run
-from megatron_grpo.text import printable
+from megatron_grpo.text import printable, shortened
 
 # The most HTML for the completions of all runs together.
 _COMPLETION_BYTES = 8 * 2**20
@@ -28,6 +29,7 @@ def render(runs: Sequence[Run]) -> str:
     loader = jinja2.FunctionLoader(_resource)
     environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     environment.filters["printable"] = printable
+    environment.filters["shortened"] = shortened
 
     group_template = environment.get_template("group.html")
     rendered_groups: list[_RenderedGroup] = []
@@ -44,6 +46,8 @@ def render(runs: Sequence[Run]) -> str:
         runs=runs,
         charts=draw_charts(runs),
         findings=findings,
+        faults=faults,
+        wording=wording,
         colours=COLOURS,
         shown_counts=shown_counts,
         groups=[rendered.html for rendered in newest_first],

@@ -12,6 +12,7 @@ import msgspec
 from megatron_grpo.errors import InputError
 from megatron_grpo.metrics.report.completions import ShownGroup, read_groups, sample_group
 from megatron_grpo.records import Sample
+from megatron_grpo.runtime.faults import Fault, read_faults
 
 # The most that are read: steps of samples.jsonl, and rows of `completions/`.
 _MOST_SAMPLES = 10
@@ -29,6 +30,8 @@ class Run:
     """Those to show, the most wanted first."""
     stored: int
     """The number of completions from which they were chosen."""
+    faults: list[Fault]
+    """Oldest first."""
 
     def values(self, name: str) -> list[float]:
         """A metric's values in the order of their steps. There are none if the run did not log it."""
@@ -39,7 +42,7 @@ class Run:
 
 
 def read_run(folder: Path, name: str, steps: range) -> Run:
-    """All of a run's metrics, and some of its completions of `steps`."""
+    """All of a run's metrics and faults, and some of its completions of `steps`."""
     series = _read_series(folder / "metrics.jsonl")
     groups, stored = read_groups(folder / "completions", steps, _MOST_COMPLETIONS)
 
@@ -50,7 +53,12 @@ def read_run(folder: Path, name: str, steps: range) -> Run:
         samples, sampled_completions = _read_samples(samples_path, steps)
         groups = [sample_group(sample) for sample in samples] + groups
         stored += sampled_completions
-    return Run(name, series, groups, stored)
+
+    try:
+        faults = read_faults(folder)
+    except OSError as error:
+        raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
+    return Run(name, series, groups, stored, faults)
 
 
 def _read_series(path: Path) -> dict[str, dict[int, float]]:
