@@ -8,13 +8,13 @@ import time
 from collections.abc import Sequence
 
 from megatron_grpo import __version__
-from megatron_grpo.cli import convert, data, doctor, evaluate, plan, report, train
+from megatron_grpo.cli import convert, data, doctor, evaluate, plan, report, status, train
 from megatron_grpo.errors import GRPOError, StoppedError
 from megatron_grpo.runtime.placement import disable_telemetry
 from megatron_grpo.text import printable
 
 _COMMANDS_WITH_SETTINGS = {"train": train, "eval": evaluate, "plan": plan, "data": data}
-_COMMANDS_WITHOUT_SETTINGS = {"report": report, "convert": convert, "doctor": doctor}
+_COMMANDS_WITHOUT_SETTINGS = {"status": status, "report": report, "convert": convert, "doctor": doctor}
 # How long the other ranks of a node wait before they print an error that its first rank prints too.
 _ECHO_DELAY_SECONDS = 10
 

@@ -1,10 +1,12 @@
 """Keep a run from writing to, cutting or replacing any file that is the user's."""
 
+import contextlib
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
 
 from megatron_grpo.config.functions import named_functions
+from megatron_grpo.config.locate import read_json
 from megatron_grpo.config.schema import Config
 from megatron_grpo.config.superseded import set_aside
 from megatron_grpo.config.yaml_text import dump_yaml, read_yaml
@@ -12,12 +14,19 @@ from megatron_grpo.errors import InputError
 
 LOG_FILES = ("metrics.jsonl", "rollouts.jsonl", "samples.jsonl")
 HISTORY = "run_history.json"
+_STATUS = "status.json"
 # Beside the logs, a job that trains may replace these in its folder.
-_REPLACED = ("hf", "hf.partial", "checkpoints", HISTORY)
+_REPLACED = ("hf", "hf.partial", "checkpoints", HISTORY, _STATUS)
+# It appends to this as to the logs, but never cuts it back, and a folder that has only this holds no run yet.
+_FAULTS = "faults.jsonl"
 
 
 def overwrite_errors(config: Config, config_file: Path | None, training: bool) -> Iterator[str]:
-    """A message for each input that is, or lies in, something that the job writes."""
+    """A message for each input that is, or lies in, something that the job writes, and for a file in its way."""
+    status = config.output_dir / _STATUS
+    if training and _is_anothers_status(status):
+        yield f"{status} was not written by a run, and this one would replace it: move it, or change output_dir"
+
     outputs = [path for path in _outputs(config, training) if path.exists()]
     for key, name in _inputs(config, config_file):
         path = Path(str(name))
@@ -30,6 +39,13 @@ def overwrite_errors(config: Config, config_file: Path | None, training: bool) -
                 yield (
                     f"{key} is {path}, but this run writes to {output}: copy the input elsewhere, or change output_dir"
                 )
+
+
+def _is_anothers_status(path: Path) -> bool:
+    """One that cannot be read may be a run's own, which a machine's crash has damaged."""
+    with contextlib.suppress(InputError):
+        return not {"state", "pid"} <= read_json(path).keys()
+    return False
 
 
 def _inputs(config: Config, config_file: Path | None) -> Iterator[tuple[str, str | Path | None]]:
@@ -53,7 +69,7 @@ def _inputs(config: Config, config_file: Path | None) -> Iterator[tuple[str, str
 
 def _outputs(config: Config, training: bool) -> list[Path]:
     if training:
-        names = [*LOG_FILES, *_REPLACED]
+        names = [*LOG_FILES, _FAULTS, *_REPLACED]
         if config.lora.active:
             names.append("adapter")
     else:

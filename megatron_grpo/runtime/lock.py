@@ -50,9 +50,28 @@ def folder_lock(folder: Path, holds: bool) -> Iterator[None]:
         yield
 
 
+def is_locked(folder: Path) -> bool | None:
+    """Whether a job holds the folder, as far as this node sees. None if there is no lock to ask.
+
+    This writes nothing. It shares the lock for an instant, which a job that starts just then waits out.
+    """
+    try:
+        with (folder / _LOCK_FILE).open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except OSError:
+        return None
+    return False
+
+
+def signature_of(pid: int, node: str) -> str:
+    """How a process names itself in the first line of a lock that it holds."""
+    return f"process {pid} on {node}"
+
+
 def own_signature() -> str:
-    """How this process names itself in the first line of a lock that it holds."""
-    return f"process {os.getpid()} on {socket.gethostname()}"
+    return signature_of(os.getpid(), socket.gethostname())
 
 
 def read_signature(folder: Path) -> str:

@@ -11,6 +11,8 @@ from megatron_grpo.config import load_config
 from megatron_grpo.config.redaction import redacted
 from megatron_grpo.config.secrets import may_be_same
 from megatron_grpo.job.prepare import prepare_job
+from megatron_grpo.runtime.faults import FAULTS_FILE
+from megatron_grpo.runtime.status import STATUS_FILE, RunStatus, write_status
 from tests.support.runs import merged, random_groups, replay_settings, run_command
 
 
@@ -32,6 +34,18 @@ def test_a_model_that_the_run_would_replace_is_refused(place, tmp_path, tiny):
     model = shutil.copytree(tiny, tmp_path / "run" / place)
     with pytest.raises(InputError, match=r"model\.path is .* but this run writes to"):
         prepare_job(load_config(replay_settings(tmp_path, model, random_groups(1, 2, 2))))
+
+
+def test_the_record_of_faults_and_the_status_take_the_place_of_no_file_of_the_users(tmp_path, tiny):
+    settings = replay_settings(tmp_path, tiny, random_groups(1, 2, 2), output_dir=tmp_path)
+    write_status(tmp_path, RunStatus(state="failed", time=0, node="", pid=1))
+    replay = shutil.copyfile(tmp_path / "replay.jsonl", tmp_path / FAULTS_FILE)
+    prepare_job(load_config(settings))
+    with pytest.raises(InputError, match=r"rollout\.replay is .* but this run writes to"):
+        prepare_job(load_config(merged(settings, rollout={"replay": replay})))
+    (tmp_path / STATUS_FILE).write_text('{"mine": 1}')
+    with pytest.raises(InputError, match="was not written by a run"):
+        prepare_job(load_config(settings))
 
 
 @pytest.mark.slow

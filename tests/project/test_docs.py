@@ -27,7 +27,7 @@ def test_configs_commands_and_code(page):
         elif language == "bash":
             for path in re.findall(r"\b(?:examples|tools|docker|benchmarks)/[\w./]+", block):
                 assert (ROOT / path).exists()
-            for line in re.findall(r"megatron-grpo ((?:train|eval|plan|data|report|convert|doctor)\b.*)", block):
+            for line in re.findall(r"megatron-grpo ((?:train|eval|plan|data|status|report|convert|doctor)\b.*)", block):
                 arguments = cli.build_parser().parse_args(shlex.split(line))
                 if hasattr(arguments, "config"):
                     config = ROOT / arguments.config
