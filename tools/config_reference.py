@@ -60,7 +60,7 @@ def choices(annotation: typing.Any) -> tuple[str, ...]:
 def meaning_cell(field: FieldInfo) -> str:
     meaning = one_line(field.description)
     quoted = [f"`{choice}`" for choice in choices(field.annotation)]
-    if quoted:
+    if len(quoted) > 1:
         meaning += f" The choices are {', '.join(quoted[:-1])} and {quoted[-1]}."
     return meaning
 

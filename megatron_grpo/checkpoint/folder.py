@@ -27,6 +27,8 @@ INDEX = ".metadata"
 MANIFEST = "manifest.json"
 _ITERATION = re.compile(r"iter_(\d{7,})")
 _BLOCK_BYTES = 2**24
+# With `keep: null`, automatic checkpoints fill up to this many, so that a damaged one has another before it.
+_FEWEST_KEPT = 2
 
 
 class DamagedError(InputError):
@@ -47,6 +49,8 @@ class Manifest(msgspec.Struct):
 
     It is 0 for earlier releases, whose scores left failed completions out.
     """
+    automatic: bool = False
+    """Nobody asked for this checkpoint. It is only there to resume from, and pushes no other out."""
 
 
 class _Version(msgspec.Struct):
@@ -139,17 +143,29 @@ def best_saved(root: Path, steps: Iterable[int]) -> dict[int, Best]:
 
 
 def prune(root: Path, keep: int | None, keep_best: bool) -> None:
-    """Remove all checkpoints but the newest `keep`, and with `keep_best` the best by each way of scoring."""
-    if keep is None:
-        return
-    steps = saved_steps(root)
-    best_steps = []
-    if keep_best:
-        best_steps = [best.step for best in best_saved(root, steps).values()]
+    """Remove all checkpoints but the newest `keep`, and with `keep_best` the best by each way of scoring.
 
-    for step in steps[keep:]:
-        if step not in best_steps:
+    Automatic ones only get the places that the others leave free. The newest of all stays in any case.
+    """
+    steps = saved_steps(root)
+    automatic = [step for step in steps if _is_automatic(root / iteration_name(step))]
+    asked_for = [step for step in steps if step not in automatic]
+    free_places = max((keep or _FEWEST_KEPT) - len(asked_for), 0)
+
+    kept = {*steps[:1], *asked_for[:keep], *automatic[:free_places]}
+    if keep_best:
+        kept.update(best.step for best in best_saved(root, steps).values())
+
+    for step in steps:
+        if step not in kept:
             _remove_checkpoint(root / iteration_name(step))
+
+
+def _is_automatic(checkpoint: Path) -> bool:
+    try:
+        return read_manifest(checkpoint).automatic
+    except InputError:
+        return False
 
 
 def _remove_checkpoint(checkpoint: Path) -> None:

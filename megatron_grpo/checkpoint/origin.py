@@ -30,6 +30,8 @@ _LISTS_OF_SECTIONS: dict[str, type[Section]] = {
     "eval.sources": DatasetConfig,
     "environment.mcp_servers": McpServerConfig,
 }
+# A setting that earlier releases recorded with another default. To leave it out then and now changes nothing.
+_NEW_DEFAULT = ("checkpoint.save_minutes", 30.0, "auto")
 # The folder in `/folder/file.py:function`
 _FOLDER_OF_FUNCTION = re.compile(r"^/.*/(?=[^/]+\.py:\w+$)")
 
@@ -110,6 +112,8 @@ def changed_settings(earlier: Origin, config: Config) -> Changes:
             new = _map_strings(new, _without_folder_of_function)
 
         if may_be_same(old, new):
+            continue
+        if (key, old, new) == _NEW_DEFAULT and key not in earlier.given:
             continue
         if key != "output_dir" and may_be_same(_map_strings(old, follow_move), new):
             continue

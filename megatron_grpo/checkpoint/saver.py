@@ -68,35 +68,54 @@ class Saver:
         self._last_start = time.monotonic()
         self.seconds = 0.0
         """The longest that a save has taken."""
+        self.background_seconds = 0.0
+        """For how long the last save that has ended was written beside the training."""
 
         self._scored_since = _scored_since(saved)
         self._best_score = _best_score(root, saved, self._scored_since)
 
+    @property
+    def is_writing(self) -> bool:
+        """Whether another save would have to wait."""
+        return self._writing is not None and not self._writing.done()
+
     def due(self, step: int, score: float | None) -> bool:
-        """Whether the settings ask for a save after this step. Raises the error of a save that has failed."""
+        """Whether the settings ask for a save of this very step. Raises the error of a save that has failed."""
         if self._writing is not None and self._writing.done():
             self.wait()
 
         settings = self._settings
-        by_time = time.monotonic() - self._last_start >= 60 * (settings.save_minutes or math.inf)
+        minutes = settings.save_minutes if isinstance(settings.save_minutes, float) else math.inf
+        by_time = time.monotonic() - self._last_start >= 60 * minutes
         by_score = settings.keep_best and score is not None and score > self._best_score
         by_step = settings.save_steps is not None and step % settings.save_steps == 0
         # The ranks' clocks may disagree.
         return any(self._world.all_gather_object(by_time or by_score or by_step, bool))
 
-    def save(self, step: int, score: float | None, chunks: Iterable[CheckpointChunk], records: dict[str, Any]) -> None:
-        """Start a save of this rank's tensors and `state_dict` records, once the last save has ended."""
+    def save(
+        self,
+        step: int,
+        score: float | None,
+        chunks: Iterable[CheckpointChunk],
+        records: dict[str, Any],
+        automatic: bool,
+    ) -> None:
+        """Start a save of this rank's tensors and `state_dict` records, once the last save has ended.
+
+        `automatic` is as in the `Manifest`.
+        """
         self.wait()
         self._last_start = time.monotonic()
         if score is not None:
             self._best_score = max(self._best_score, score)
 
+        manifest = folder.Manifest(folder.FORMAT_VERSION, step, score, {}, self._scored_since, automatic)
         encoded = self._encode_own_records(records)
         if self._settings.background:
             on_host = [chunk._replace(tensor=chunk.tensor.to("cpu", copy=True)) for chunk in chunks]
-            self._writing = self._thread.submit(self._write, step, score, on_host, encoded)
+            self._writing = self._thread.submit(self._write, manifest, on_host, encoded)
         else:
-            self._write(step, score, list(chunks), encoded)
+            self._write(manifest, list(chunks), encoded)
 
     def wait(self) -> None:
         """Return once the save under way, if there is one, is on disk. Raises its error, and does so only once."""
@@ -113,8 +132,10 @@ class Saver:
             taken.update(names)
         return {name: encode_state(record) for name, record in records.items() if name not in taken}
 
-    def _write(self, step: int, score: float | None, chunks: list[CheckpointChunk], records: dict[str, bytes]) -> None:
+    def _write(self, manifest: folder.Manifest, chunks: list[CheckpointChunk], records: dict[str, bytes]) -> None:
         """Write a checkpoint in three stages. After each, the ranks learn whether the disk has failed any of them."""
+        start = time.monotonic()
+        step = manifest.step
         is_first = self._world.rank == 0
         target = self._root / iteration_name(step)
         partial = disk.partial_name(target)
@@ -137,11 +158,9 @@ class Saver:
             own_entries.update(folder.seal_files(partial, own_files))
 
         def commit() -> None:
-            entries = {}
             for entries_of_rank in self._writers.all_gather_object(own_entries, dict[str, tuple[int, int]]):
-                entries.update(entries_of_rank)
+                manifest.files.update(entries_of_rank)
             if is_first:
-                manifest = folder.Manifest(folder.FORMAT_VERSION, step, score, entries, self._scored_since)
                 folder.commit(partial, target, manifest, str(step))
                 folder.prune(self._root, self._settings.keep, self._settings.keep_best)
 
@@ -153,6 +172,8 @@ class Saver:
                 self._writers.barrier()
                 raise GRPOError(f"cannot write the checkpoint {target}: {failure}. The earlier ones are untouched")
         self.seconds = max(self.seconds, time.monotonic() - self._last_start)
+        if self._settings.background:
+            self.background_seconds = time.monotonic() - start
 
 
 def _scored_since(saved: SavedState | None) -> int:

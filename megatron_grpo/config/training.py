@@ -1,6 +1,8 @@
 """Settings: the optimizer, checkpoints and profiling."""
 
-from typing import Literal
+from typing import Any, Literal
+
+from pydantic import ValidationError, ValidatorFunctionWrapHandler, field_validator
 
 from megatron_grpo.config.base import BelowOne, Count, Natural, NonNegative, Positive, Section, Share
 
@@ -50,11 +52,13 @@ class CheckpointConfig(Section):
     """The run writes checkpoints. Without them it cannot resume."""
     save_steps: Count | None = None
     """A checkpoint is saved each time that the run has made this many rollout steps."""
-    save_minutes: Positive | None = 30.0
-    """A checkpoint is saved after any step that ends this many minutes or more after the last save."""
+    save_minutes: Positive | Literal["auto"] | None = "auto"
+    """A checkpoint is saved after any step that ends this many minutes or more after the last save, and with `null`
+    none is saved by time. With `auto`, the run measures what a save costs, and saves as often as it can in under 2% of
+    its time, but at most every 2 minutes."""
     keep: Count | None = 2
-    """This many of the newest checkpoints are kept, and `null` keeps all. If you leave it out, a resumed run goes on
-    with the value that it had."""
+    """This many of the newest checkpoints are kept, and `null` keeps all. Those of `save_minutes: auto` make way
+    for the others, but for the newest. If you leave it out, a resumed run goes on with the value that it had."""
     keep_best: bool = False
     """The step with the highest `eval/reward` is also saved and kept. If you leave it out, a resumed run goes on with
     the value that it had."""
@@ -66,6 +70,15 @@ class CheckpointConfig(Section):
     margin_minutes: NonNegative = 5.0
     """The job stops this many minutes before its time limit, in addition to the time that it leaves for a step and for
     saving."""
+
+    @field_validator("save_minutes", mode="wrap")
+    @classmethod
+    def _one_message(cls, value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        """pydantic would give a message for each type of the union."""
+        try:
+            return validate(value)
+        except ValidationError:
+            raise ValueError("should be a number above 0, auto or null") from None
 
 
 class ProfileConfig(Section):

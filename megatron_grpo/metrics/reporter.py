@@ -52,6 +52,8 @@ class Reporter:
     def __init__(self, config: Config, console: TextIO, active: bool) -> None:
         self.logs = [config.output_dir / name for name in LOG_FILES]
         """The JSON Lines files that a run appends to."""
+        self.last_step_metrics: Mapping[str, float] = {}
+        self._save_metrics: dict[str, float] = {}
         self._config = config
         self._console = console
         self._active = active
@@ -92,7 +94,9 @@ class Reporter:
 
     def step(self, step: int, metrics: Mapping[str, float]) -> None:
         """Log a training step's metrics, and show its progress and any new warnings."""
-        self._record(step, metrics)
+        self.last_step_metrics = metrics
+        self._record(step, {**metrics, **self._save_metrics})
+        self._save_metrics = {}
 
         skipped = metrics.get("skipped_updates")
         if skipped:
@@ -102,6 +106,10 @@ class Reporter:
                 self._alerted.add(kind)
                 self.notice(f"warning: step {step}: {text}")
         self._on_console(lambda: self._progress.step(step, metrics))
+
+    def saved(self, seconds: float) -> None:
+        """Note for how long a save has held up the next step. It is logged with that step, as `time/save`."""
+        self._save_metrics = {"time/save": seconds}
 
     def evaluation(self, step: int, metrics: Mapping[str, float]) -> None:
         """Log an evaluation's metrics, and show the main ones."""

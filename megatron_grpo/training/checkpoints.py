@@ -1,9 +1,10 @@
 """A run's checkpoints as the loop sees them: where it starts, what is saved, and when."""
 
+import contextlib
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from megatron_grpo.checkpoint.disk import flush
 from megatron_grpo.checkpoint.distributed_export import DistributedExport
@@ -13,16 +14,26 @@ from megatron_grpo.checkpoint.origin import read_origin
 from megatron_grpo.checkpoint.resume import RunFolder
 from megatron_grpo.checkpoint.same_model import ModelCheck
 from megatron_grpo.checkpoint.saver import Saver
+from megatron_grpo.checkpoint.schedule import SHARE, SaveSchedule
 from megatron_grpo.checkpoint.stored_weights import MegatronWeights, Weights
 from megatron_grpo.job.prepare import Job
 from megatron_grpo.job.user_code import file_digest, has_only_grown
 from megatron_grpo.metrics.reporter import Reporter
+from megatron_grpo.metrics.wording import duration
 from megatron_grpo.model.weights.local import LocalShards
 from megatron_grpo.model.weights.mapping import CheckpointChunk
 from megatron_grpo.parallel.world import World
 from megatron_grpo.rollout.sources.base import BatchSource
 from megatron_grpo.runtime.signals import stop_cause
 from megatron_grpo.state import Stateful
+
+# With `keep: null` and no `save_steps`, timed saves are all that there is to keep. One of each such stretch stays.
+_KEPT_EVERY_SECONDS = 30 * 60
+
+
+class _TimedSave(NamedTuple):
+    start: float
+    blocked_seconds: float
 
 
 class Checkpoints:
@@ -38,10 +49,16 @@ class Checkpoints:
         self._job = job
         self._settings = config.checkpoint
         self._world = world
-        self._logs = report.logs
+        self._report = report
         self._initial = initial
         self._step_start = 0.0
         self._longest_step_seconds = 0.0
+        self._must_stop = False
+        self._asked_step: int | None = None
+        """The latest step whose checkpoint the user wants for its own sake, and not only to resume from."""
+        self._unweighed_save: _TimedSave | None = None
+        """The last save, until it is on disk and the schedule has its cost."""
+        self._has_said_interval = False
 
         self._origin = read_origin(job, world, initial)
         model_check = ModelCheck(
@@ -79,9 +96,14 @@ class Checkpoints:
 
         saved = self.folder.saved
         self.saver = Saver(self._settings, self._job.checkpoints, self._world, self._model_files, self._initial, saved)
+        earlier_cost = None
         if saved is not None:
+            earlier_cost = saved.get("save_cost", float)
             for part in parts:
                 part.load_state_dict(saved)
+
+        self._last_kept_time = time.monotonic()
+        self._schedule = SaveSchedule(time.monotonic(), earlier_cost or 0.0)
 
     def begin_step(self) -> int:
         """Count the next step, start its clock for the time limit, and return its number."""
@@ -113,13 +135,38 @@ class Checkpoints:
             # Another step, a save that may be under way, and the last save.
             seconds_needed = self._longest_step_seconds + 2 * self.saver.seconds + 60 * self._settings.margin_minutes
             own_cause = stop_cause(self._job.deadline, seconds_needed)
-        return self._world.first_message(own_cause)
+        cause = self._world.first_message(own_cause)
+        self._must_stop = cause is not None
+        return cause
 
     def due(self, scores: Mapping[str, float], last: bool) -> bool:
-        """Whether to save after this step, which may be the job's `last`. `scores` are its evaluation's."""
+        """Whether to save after this step. `scores` are its evaluation's.
+
+        With `last` it must be saved: it is the job's last, or a callback asks for it.
+        """
         if not self._settings.save:
             return False
-        return last or self.saver.due(self.step, scores.get("eval/reward"))
+
+        # Where the number of checkpoints is limited, one for an `interruption` must not take the place of another.
+        is_only_to_resume = self._must_stop and self._settings.keep is not None
+        self._must_stop = False  # A second call for this step is for the callbacks.
+        by_settings = self.saver.due(self.step, scores.get("eval/reward"))
+        if by_settings or (last and not is_only_to_resume):
+            self._asked_step = self.step
+        return last or by_settings or self._is_due_by_cost()
+
+    @contextlib.contextmanager
+    def timing_save(self, scores: Mapping[str, float]) -> Iterator[None]:
+        """Measure for how long the block holds up training. It must hold `save`, and all that makes room for that."""
+        start = time.monotonic()
+        yield
+        seconds = max(self._world.all_gather_object(time.monotonic() - start, float))
+        self._report.saved(seconds)
+
+        # An evaluation leaves the engine ready for the next step. After a save, it needs its weights again.
+        if scores:
+            seconds += self._report.last_step_metrics.get("time/sync", 0.0)
+        self._unweighed_save = _TimedSave(start, seconds)
 
     def save(self, scores: Mapping[str, float], chunks: Iterable[CheckpointChunk]) -> None:
         """Start to save this step, with this rank's `chunks` of the tensors and the tracked parts' state."""
@@ -129,12 +176,14 @@ class Checkpoints:
         records["origin"] = self._origin
         if self.owes_evaluation:
             records["owes_evaluation"] = True
+        if self._schedule.last_cost:
+            records["save_cost"] = self._schedule.last_cost
 
         self._saved_step = self.step
         if self._world.rank == 0:
             self._flush_logs()
             self._forget_grown_files()
-        self.saver.save(self.step, scores.get("eval/reward"), chunks, records)
+        self.saver.save(self.step, scores.get("eval/reward"), chunks, records, self._is_automatic())
 
     def export(self, shards: LocalShards, finished: bool) -> Path:
         """Write `hf/` and any `adapter/`, even if the last checkpoint, which may be larger, could not be written.
@@ -155,9 +204,51 @@ class Checkpoints:
         self.folder.note_export(Export(self.step, finished))
         return target
 
+    def _is_due_by_cost(self) -> bool:
+        """Whether `save_minutes: auto` wants a save now. It never wants one that would wait for the last."""
+        if self._settings.save_minutes != "auto":
+            return False
+
+        own_wish = False
+        if not self.saver.is_writing:
+            self._weigh_last_save()
+            own_wish = self._schedule.is_due(time.monotonic())
+        return all(self._world.all_gather_object(own_wish, bool))
+
+    def _weigh_last_save(self) -> None:
+        """Give the schedule the cost of a save that is on disk. The first time that it matters, say what follows."""
+        save = self._unweighed_save
+        if save is None:
+            return
+        self._unweighed_save = None
+        background_seconds = self.saver.background_seconds
+        self._schedule.note_save(save.start, save.blocked_seconds, background_seconds)
+
+        if self._has_said_interval or self._saved_step == self._asked_step:
+            return
+        self._has_said_interval = True
+        cost = f"A save held up training for {duration(save.blocked_seconds)}"
+        if self._settings.background:
+            cost += f", and was written beside it in {duration(background_seconds)}"
+        self._report.notice(
+            f"{cost}. Saving every {duration(self._schedule.interval)} for now, with the aim of {SHARE:.1%} of the "
+            "time or less (checkpoint.save_minutes)"
+        )
+
+    def _is_automatic(self) -> bool:
+        """Whether the checkpoint that is about to be saved is only there to resume from."""
+        settings = self._settings
+        now = time.monotonic()
+        keeps_timed_saves = settings.keep is None and settings.save_steps is None
+        is_kept_by_time = keeps_timed_saves and now - self._last_kept_time >= _KEPT_EVERY_SECONDS
+        if settings.save_minutes == "auto" and self.step != self._asked_step and not is_kept_by_time:
+            return True
+        self._last_kept_time = now
+        return False
+
     def _flush_logs(self) -> None:
         """Force the logs onto the disk, so that they do not fall behind the checkpoint if the machine fails."""
-        for path in self._logs:
+        for path in self._report.logs:
             if path.exists():
                 flush(path)
 

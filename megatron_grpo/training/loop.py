@@ -302,7 +302,7 @@ class Trainer:
         return {"beta": beta_of_step, "guards/resets": guards.resets, **averages}
 
     def _save(self, scores: dict[str, float]) -> None:
-        with activity.phase("save"), self._device.trainer() as learner:
+        with activity.phase("save"), self._checkpoints.timing_save(scores), self._device.trainer() as learner:
             self._checkpoints.save(scores, learner.chunks())
 
     def _stop_for_resume(self, cause: str) -> str:
