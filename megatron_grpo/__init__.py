@@ -6,8 +6,19 @@ are internal.
 """
 
 from megatron_grpo.api import evaluate, train
-from megatron_grpo.errors import GRPOError, InputError, StoppedError
+from megatron_grpo.errors import GRPOError, InputError, OutageError, StoppedError
 from megatron_grpo.runtime.events import StepEvent
+from megatron_grpo.runtime.service import Service
 
 __version__ = "0.1.0"
-__all__ = ["GRPOError", "InputError", "StepEvent", "StoppedError", "__version__", "evaluate", "train"]
+__all__ = [
+    "GRPOError",
+    "InputError",
+    "OutageError",
+    "Service",
+    "StepEvent",
+    "StoppedError",
+    "__version__",
+    "evaluate",
+    "train",
+]

@@ -33,6 +33,7 @@ _NOT_OF_THE_TRAINING = (
     "wandb.",
     "mlflow.",
     "swanlab.",
+    "scoring.outage_minutes",
     "scoring.workers",
     "environment.workers",
     "environment.host",

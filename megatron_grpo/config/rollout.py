@@ -61,6 +61,9 @@ class ScoringConfig(Section):
     the workers of environments."""
     max_failure_rate: Share = 0.5
     """The run stops if more than this share of completions could not be scored because a function failed."""
+    outage_minutes: Number = Field(default=15.0, ge=0)
+    """The run waits this long for a judge, a sandbox, an MCP server or another service that is down. Then it saves and
+    stops, and the same command resumes it."""
     pass_threshold: Number = 1.0
     """A completion counts as right if its reward is at least this. Pass rates, the filter of dynamic sampling and
     evaluation all use it."""

@@ -9,10 +9,12 @@ import torch
 import torch.distributed as dist
 
 from megatron_grpo.config.rollout import RolloutConfig
+from megatron_grpo.engine.outage_watch import MEETING_SECONDS, OutageWatch
 from megatron_grpo.engine.replica import Replica
 from megatron_grpo.engine.request import Generated
 from megatron_grpo.environments.scheduler import NextTurn
 from megatron_grpo.parallel.world import World, as_tensor, from_frame, to_frame
+from megatron_grpo.runtime import activity
 from megatron_grpo.sampling.controller import Controller
 from megatron_grpo.sampling.messages import Status
 from megatron_grpo.serialization import decode_msgpack, encode_message
@@ -66,9 +68,10 @@ class Coordinator:
     step: one that went on to another collective alone would leave the others waiting for its experts.
     """
 
-    def __init__(self, world: World, rollout: RolloutConfig) -> None:
+    def __init__(self, world: World, rollout: RolloutConfig, watch: OutageWatch) -> None:
         replica_size = rollout.vllm_tensor_parallel_size
         self._world = world
+        self.watch = watch
         self._replica_size = replica_size
         self._deterministic = rollout.deterministic
         self.replica = world.rank // replica_size
@@ -101,13 +104,15 @@ class Coordinator:
         entered = time.perf_counter()
         (busy,) = self.vote(replica.busy)
         while True:
+            activity.advance()  # An idle replica waits only for calls that have their own limits.
             if self._deterministic:
                 replica.classify()
+                self.watch.wait_for(replica.settle)
 
             news = _News(None, [])
             if self.leads:
                 statuses = self._poll(replica, controller, called, busy)
-                news = _News(statuses, replica.next_turns(await_all=self._deterministic))
+                news = _News(statuses, replica.next_turns())
             news = self._relay(news)
             self._act_on(news, controller, replica, times)
             if controller.done:
@@ -123,27 +128,16 @@ class Coordinator:
 
     def generate_alone(self, controller: Controller, replica: Replica) -> None:
         """Generate with a controller for each replica, which knows no other replica. All replicas must call this."""
-        busy = False
+        is_waiting = True
         while True:
-            news = _News(None, [])
-            if self.leads:
-                news = _News([self._status(replica, controller, busy)], [])
-            statuses = self._relay(news).statuses
-            assert statuses
-            for order in controller.advance(statuses):
-                replica.follow(order)
-
-            busy, unfinished, unclassified = self.vote(replica.busy, not controller.done, statuses[0].unclassified > 0)
-            if not unfinished:
-                break
-            if busy:
-                self._step(replica)
-            elif unclassified:
-                replica.classify()
-
-        # The reward models are sharded over all replicas, so one that is done serves the others until they are.
-        while replica.classify():
-            pass
+            if is_waiting:
+                is_waiting = self._work_alone(controller, replica)
+            if self.watch.meet(is_waiting):
+                continue
+            # The reward models are sharded over all replicas, so one that is done serves the others until they are.
+            if not replica.classify():
+                return
+            is_waiting = True
 
     def vote(self, *flags: bool) -> list[bool]:
         """For each flag, whether any replica of this expert group has it set."""
@@ -153,11 +147,52 @@ class Coordinator:
         dist.all_reduce(votes, dist.ReduceOp.MAX, self._peers)
         return votes.bool().tolist()
 
+    def _work_alone(self, controller: Controller, replica: Replica) -> bool:
+        """Generate until this expert group is done or needs the reward models, or else until it must meet all ranks.
+
+        Returns True in the last case: it has news for them, or waits for a reward.
+        """
+        (busy,) = self.vote(replica.busy)
+        while True:
+            activity.advance()
+            if self._deterministic and not self._settle_alone(replica):
+                return True
+
+            news = _News(None, [])
+            if self.leads:
+                news = _News([self._status(replica, controller, busy)], [])
+            statuses = self._relay(news).statuses
+            assert statuses
+            for order in controller.advance(statuses):
+                replica.follow(order)
+
+            (status,) = statuses
+            votes = self.vote(replica.busy, not controller.done, status.unclassified > 0, status.has_news)
+            busy, unfinished, unclassified, has_news = votes
+            if not unfinished:
+                return False
+            if busy:
+                self._step(replica)
+            elif unclassified:
+                return False
+            if has_news:
+                return True
+
+    def _settle_alone(self, replica: Replica) -> bool:
+        """Whether all rewards of this expert group have come within a moment, on all of its ranks."""
+        is_late = torch.tensor(not replica.settle(MEETING_SECONDS), dtype=torch.uint8)
+        if self._members is not None:
+            dist.broadcast(is_late, self._leader, self._members)
+        (any_late,) = self.vote(bool(is_late))
+        return not any_late
+
     def _act_on(self, news: _News, controller: Controller, replica: Replica, times: Times) -> None:
         for next_turn in news.next_turns:
             replica.take(next_turn)
         if news.statuses is None:
             return
+        if any(status.has_news for status in news.statuses):
+            self.watch.meet(waiting=False)
 
         start = time.perf_counter()
         orders = controller.advance(news.statuses)
@@ -194,7 +229,7 @@ class Coordinator:
         return working
 
     def _status(self, replica: Replica, controller: Controller, busy: bool) -> Status:
-        return replica.status(_MAX_REPORTS, await_all=self._deterministic, idle=not busy, reserve=controller.reserve)
+        return replica.status(_MAX_REPORTS, idle=not busy, reserve=controller.reserve)
 
     def _poll(
         self, replica: Replica, controller: Controller, called: Callable[[], bool], busy: bool

@@ -105,8 +105,7 @@ class Replica:
 
         for member, completion in enumerate(group.completions):
             if self.resources.multi_turn and not completion.finish_reason:
-                group.completions[member] = Completion.started()
-                self._begin_conversation((position, member))
+                self._begin_anew((position, member))
         self._scorer.submit_if_finished(position, self.rows[position], steps_done)
 
     def pause(self) -> None:
@@ -156,16 +155,27 @@ class Replica:
             if not generated.finish_reason:
                 self._submit(place)
 
-    def next_turns(self, await_all: bool) -> list[NextTurn]:
+    def settle(self, seconds: float) -> bool:
+        """Wait for all rewards and partners. Returns False if one of them takes longer than `seconds`."""
+        with self.resources.outages.keeping_errors():
+            if self._scheduler is not None and not self._scheduler.settle(seconds):
+                return False
+        return not wait(self._scorer.pending.values(), seconds).not_done
+
+    def next_turns(self) -> list[NextTurn]:
         """On the first rank, the conversations that go on or have ended. Every rank must then `take` each."""
-        if self._scheduler is None:
-            return []
-        return self._scheduler.next_turns(await_all)
+        if self._scheduler is not None:
+            with self.resources.outages.keeping_errors():
+                return self._scheduler.next_turns()
+        return []
 
     def take(self, next_turn: NextTurn) -> None:
         """Give a conversation's next turn to the engine, or finish its completion."""
         place = (next_turn.position, next_turn.member)
         self._between_turns.remove(place)
+        if next_turn.starts_again:
+            self._begin_anew(place)
+            return
         turn = next_turn.turn
         if turn is None:
             self._finish(place, next_turn.finish_reason)
@@ -185,19 +195,19 @@ class Replica:
         self._turn_limits[place] = next_turn.limits
         self._submit(place)
 
-    def status(self, max_reports: int, await_all: bool, idle: bool, reserve: int) -> Status:
+    def status(self, max_reports: int, idle: bool, reserve: int) -> Status:
         """The replica's load, and the verdicts on groups that have been scored since the last call.
 
         If the engine is `idle`, this waits a moment for a reward or an environment. `reserve` is the controller's.
         """
-        if await_all:
-            wait(self._scorer.pending.values())
-        elif idle:
+        if idle:
             self._wait_a_moment()
 
-        scored = self._scorer.ready()[:max_reports]
-        self.await_scores(scored)
-        reports = [self.task.judge(position, self.groups[position]) for position in scored]
+        reports = []
+        with self.resources.outages.keeping_errors():
+            for position in self._scorer.ready()[:max_reports]:
+                self._scorer.collect(position)
+                reports.append(self.task.judge(position, self.groups[position]))
 
         load = len(self._running) + len(self._between_turns) + len(self._guests)
         return Status(
@@ -206,16 +216,22 @@ class Replica:
             unclassified=self._scorer.unclassified,
             cache=self._report_cache(reserve),
             has_parcels=self._guests.parcels_are_due(load),
+            has_news=self.resources.outages.has_news,
         )
 
     def classify(self) -> bool:
         """Run the sharded reward models, with all other ranks. Returns whether any of them had groups waiting."""
         return self._scorer.classify()
 
-    def await_scores(self, positions: Iterable[int]) -> None:
-        """Wait until those of these groups that are being scored have their rewards."""
-        for position in positions:
-            self._scorer.collect(position)
+    def await_scores(self, positions: Sequence[int], seconds: float) -> bool:
+        """Give those of these groups that are being scored their rewards. Returns False after `seconds`."""
+        pending = self._scorer.pending
+        if wait([pending[position] for position in positions if position in pending], seconds).not_done:
+            return False
+        with self.resources.outages.keeping_errors():
+            for position in positions:
+                self._scorer.collect(position)
+        return True
 
     def causes(self, positions: Iterable[int]) -> Tally:
         """Why completions of these groups have failed."""
@@ -253,6 +269,11 @@ class Replica:
         self._between_turns.add(place)
         if self._scheduler is not None:
             self._scheduler.begin(place, self.rows[position], self.groups[position])
+
+    def _begin_anew(self, place: Place) -> None:
+        position, member = place
+        self.groups[position].completions[member] = Completion.started()
+        self._begin_conversation(place)
 
     def _write_split_member(self, order: Order, home: int) -> None:
         """Start one completion of a split group, which may be this replica's own."""

@@ -10,6 +10,7 @@ from megatron_grpo.environments.scheduler import Conversations
 from megatron_grpo.records import Completion
 from megatron_grpo.rewards.calling import ScoringRequest
 from megatron_grpo.rewards.pool import Classified, RewardPool
+from megatron_grpo.runtime.outages import Outages
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class RolloutResources:
     """Whether each completion is a conversation. Unlike `conversations`, every rank has this."""
     rewards: RewardPool | None
     conversations: Conversations | None
+    outages: Outages
     classify: Callable[[Sequence[ScoringRequest]], list[Classified] | None] | None
     """The collective that runs the sharded reward models, if there are any."""
     parse_messages: bool = False

@@ -1,11 +1,10 @@
 """What a worker process does alike for an environment and for an agent."""
 
+import contextlib
 import math
 import numbers
 import resource
 from typing import Any
-
-from megatron_grpo.errors import InputError
 
 
 def allow_many_open_files() -> None:
@@ -15,11 +14,13 @@ def allow_many_open_files() -> None:
 
 
 def as_reward(result: Any) -> float | None:
-    """What the user's function has returned, as a reward. The caller puts the function's name before an error."""
+    """What the user's function has returned, as a reward. The caller puts the function's name before a `ValueError`."""
     if getattr(result, "ndim", None) == 0:  # NumPy's or torch's
         result = result.item()
     if result is None:
         return None
-    if not (isinstance(result, numbers.Real) and math.isfinite(result)):
-        raise InputError(f"should return a finite number or None, not {result!r:.80}")
-    return float(result)
+    if isinstance(result, numbers.Real):
+        with contextlib.suppress(OverflowError):  # An integer may be too large for a float.
+            if math.isfinite(result):
+                return float(result)
+    raise ValueError(f"should return a finite number or None, not {result!r:.80}")

@@ -2,14 +2,23 @@
 
 import abc
 import zlib
+from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
 from megatron_grpo.environments.conversation import Conversation, Partner
+from megatron_grpo.errors import InputError, OutageError
+from megatron_grpo.runtime.outages import Outages
 from megatron_grpo.runtime.worker import Worker
 
 _Result = TypeVar("_Result")
+_MOST_NEW_STARTS = 3
+CANNOT_START_AGAIN = "its state was lost again and again, and the same calls gave other results each time"
+
+
+class StartAgainError(Exception):
+    """A partner has lost its state, through no fault of the model's, and cannot get it back. The rollout restarts."""
 
 
 class _Lane(NamedTuple):
@@ -25,12 +34,21 @@ class PartnerPool(abc.ABC):
     A conversation is known by a key. It stays with one worker, which holds its state and takes its calls in order.
     """
 
-    def __init__(self, workers: Sequence[Worker]) -> None:
+    def __init__(self, workers: Sequence[Worker], outages: Outages) -> None:
         """The first worker starts now, so that code which does not load is reported before the engine starts."""
         self.schemas: list[dict[str, Any]] = []
         """The tools that every prompt shows to the model, in OpenAI's form."""
         self._lanes = [_Lane(worker, ThreadPoolExecutor(1)) for worker in workers]
-        self._submit(Worker.start).result()
+        self._outages = outages
+        self._new_starts: Counter[str] = Counter()
+        """By the key of a conversation that has had to begin anew."""
+        try:
+            self._submit(Worker.start).result()
+        except BaseException as error:
+            PartnerPool.close(self)
+            if isinstance(error, OutageError):  # Nothing has worked yet, so its address may well be wrong.
+                raise InputError(f"cannot connect to {error.service}: {error.problem}") from None
+            raise
 
     @abc.abstractmethod
     def partner(self, key: str, conversation: Conversation) -> Partner:
@@ -42,9 +60,23 @@ class PartnerPool(abc.ABC):
 
     def close(self) -> None:
         """End the workers. Calls that have not begun are dropped."""
+        self._outages.cancel()
         for lane in self._lanes:
-            lane.thread.shutdown(cancel_futures=True)
-            lane.worker.stop()
+            lane.thread.shutdown(wait=False, cancel_futures=True)
+            lane.worker.close()
+            lane.thread.shutdown()
+
+    def may_start_again(self, key: str) -> bool:
+        """Count a new start of a conversation. One that needs too many is taken to be the cause, and must fail."""
+        self._new_starts[key] += 1
+        if self._new_starts[key] <= _MOST_NEW_STARTS:
+            return True
+        del self._new_starts[key]
+        return False
+
+    def forget_new_starts(self, key: str) -> None:
+        """Call when a conversation is over. The next evaluation has the same keys."""
+        self._new_starts.pop(key, None)
 
     def _submit(self, action: Callable[[Worker], _Result], key: str | None = None) -> Future[_Result]:
         """Run `action` with the worker of this conversation, or without a `key` with the first worker."""

@@ -1,12 +1,12 @@
 """The conversations under way on a replica's first rank."""
 
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from megatron_grpo.data.rows import Row
 from megatron_grpo.environments.conversation import Conversation, ConversationLimits, Outcome, Script
-from megatron_grpo.environments.pool import PartnerPool
+from megatron_grpo.environments.pool import PartnerPool, StartAgainError
 from megatron_grpo.environments.turns import LimitedTurn, TurnLimits, TurnReader
 from megatron_grpo.records import FinishReason, Group, Turn
 
@@ -38,6 +38,8 @@ class NextTurn(NamedTuple):
     turn: Turn | None
     finish_reason: FinishReason | None = None
     limits: TurnLimits = TurnLimits()
+    starts_again: bool = False
+    """In place of either, all that it has so far is thrown away."""
 
 
 class ConversationScheduler:
@@ -68,6 +70,9 @@ class ConversationScheduler:
         position, member = place
         try:
             needed = self._scripts[place].send(result)
+        except StartAgainError:
+            self._start_again(place)
+            return
         except StopIteration as end:
             outcome: Outcome = end.value
             del self._scripts[place]
@@ -81,15 +86,24 @@ class ConversationScheduler:
         else:
             self.awaited[place] = needed
 
-    def next_turns(self, await_all: bool) -> list[NextTurn]:
-        """The turns and endings since the last call. With `await_all`, this first waits for every partner's answer."""
+    def settle(self, seconds: float) -> bool:
+        """Run all conversations until none waits for its partner, in an order that does not depend on timing.
+
+        Returns False if a partner takes longer than `seconds`. A later call goes on from there.
+        """
+        while self.awaited:
+            if wait(self.awaited.values(), seconds).not_done:
+                return False
+            self._go_on_with(sorted(self.awaited))
+        return True
+
+    def next_turns(self) -> list[NextTurn]:
+        """The turns and endings since the last call."""
         while True:
-            ready = sorted(place for place, future in self.awaited.items() if await_all or future.done())
+            ready = sorted(place for place, future in self.awaited.items() if future.done())
             if not ready:
                 break
-            for place in ready:
-                future = self.awaited.pop(place)
-                self.go_on(place, future.result())
+            self._go_on_with(ready)
 
         next_turns = self._next_turns
         self._next_turns = []
@@ -102,11 +116,26 @@ class ConversationScheduler:
     def drop(self, place: Place) -> None:
         """Forget a conversation, whether it has ended or not."""
         self._failures.pop(place, None)
+        self._conversations.pool.forget_new_starts(self._key(place))
         self._next_turns = [turn for turn in self._next_turns if (turn.position, turn.member) != place]
         self.awaited.pop(place, None)
         if place in self._scripts:
             del self._scripts[place]
             self._conversations.pool.discard(self._key(place))
+
+    def _go_on_with(self, answered: list[Place]) -> None:
+        for place in answered:
+            future = self.awaited.pop(place)
+            if isinstance(future.exception(), StartAgainError):
+                self._start_again(place)
+            else:
+                self.go_on(place, future.result())
+
+    def _start_again(self, place: Place) -> None:
+        position, member = place
+        del self._scripts[place]
+        self._conversations.pool.discard(self._key(place))
+        self._next_turns.append(NextTurn(position, member, None, starts_again=True))
 
     def _key(self, place: Place) -> str:
         return f"{self._name}/{place}"

@@ -11,13 +11,17 @@ from megatron_grpo.environments.pool import PartnerPool
 from megatron_grpo.environments.tools.client import Environments
 from megatron_grpo.environments.turns import shows_tools
 from megatron_grpo.errors import InputError
+from megatron_grpo.runtime.outages import Outages
 
 
-def start_partners(settings: EnvironmentConfig, workers: WorkerSettings, notify: Callable[[str], None]) -> PartnerPool:
+def start_partners(
+    settings: EnvironmentConfig, workers: WorkerSettings, notify: Callable[[str], None], outages: Outages | None = None
+) -> PartnerPool:
     """Load the user's agent, or else the environment and its tools, in worker processes."""
+    outages = outages or Outages()
     if settings.agent:
-        return Agents(settings, workers, notify)
-    return Environments(settings, workers)
+        return Agents(settings, workers, notify, outages)
+    return Environments(settings, workers, outages)
 
 
 def check_template(tokenizer: Tokenizer, settings: EnvironmentConfig, schemas: list[dict[str, Any]]) -> None:

@@ -19,6 +19,7 @@ from typing import Any
 
 import cloudpickle
 
+from megatron_grpo.errors import OutageError
 from megatron_grpo.runtime.sandbox.packages import package_files, script
 from megatron_grpo.runtime.sandbox.process import (
     BUBBLEWRAP,
@@ -77,7 +78,7 @@ class GuardedScorer:
         """An answer that the scorer cannot read is wrong. One that hangs or crashes it raises an error."""
         try:
             return self._score_anywhere(answer, entry, sandbox, timeout)
-        except (SandboxError, TimeoutError, ChildProcessError):
+        except (SandboxError, OutageError, TimeoutError, ChildProcessError):
             raise
         except Exception:
             # If it raises for the right answer too, it is the scorer or the row that is at fault.

@@ -6,6 +6,7 @@ import importlib
 import logging
 import os
 import signal
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from logging.handlers import BufferingHandler
@@ -14,6 +15,7 @@ from typing import Any
 from megatron_grpo.compat.verifiers import registered_executors
 from megatron_grpo.config.extras import import_extra
 from megatron_grpo.errors import InputError
+from megatron_grpo.runtime.network_errors import certain_outage
 
 # What the policy did wrong. The rubric scores such a rollout, and any other error leaves it without a reward.
 _POLICY_ERRORS = ("EmptyModelResponseError", "ToolParseError", "ToolCallError")
@@ -81,6 +83,12 @@ class VerifiersEnvironment:
         with _own_process_pools(), _rubric_errors() as rubric_errors:
             output = asyncio.run(self._roll_out(base_url, api_key, row))
 
+        for record in rubric_errors:
+            cause = record.exc_info and record.exc_info[1]
+            outage = cause and certain_outage(cause, f"a server that {self._name} calls")
+            if outage:
+                raise outage
+
         error = output["error"]
         if error and error["error"] not in _POLICY_ERRORS:
             raise RuntimeError(f"{self._name} failed: {error['error_chain_repr']}")
@@ -138,6 +146,15 @@ def _own_process_pools() -> Iterator[None]:
             pool.shutdown(cancel_futures=True)
 
 
+def _is_error(record: logging.LogRecord) -> bool:
+    """Also gives the record the exception that is being handled, which the library leaves out."""
+    if record.levelno < logging.ERROR and not record.getMessage().startswith(_MATH_FAILURES):
+        return False
+    if sys.exception() is not None:
+        record.exc_info = record.exc_info or sys.exc_info()
+    return True
+
+
 @contextlib.contextmanager
 def _rubric_errors() -> Iterator[list[logging.LogRecord]]:
     """Collect the errors that rubrics log, however quiet the user has made the log.
@@ -146,7 +163,7 @@ def _rubric_errors() -> Iterator[list[logging.LogRecord]]:
     """
     logger = logging.getLogger("verifiers.rubrics")
     handler = BufferingHandler(2**30)
-    handler.addFilter(lambda record: record.levelno >= logging.ERROR or record.getMessage().startswith(_MATH_FAILURES))
+    handler.addFilter(_is_error)
 
     level = logger.level
     disabled = logging.root.manager.disable

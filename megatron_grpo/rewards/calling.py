@@ -21,7 +21,8 @@ from megatron_grpo.config.functions import import_function
 from megatron_grpo.data.rows import spelt_for
 from megatron_grpo.errors import InputError
 from megatron_grpo.rewards.programs.reward import code_reward
-from megatron_grpo.runtime.sandbox.process import BUBBLEWRAP, require
+from megatron_grpo.runtime.sandbox.process import BUBBLEWRAP, require_at_start
+from megatron_grpo.runtime.service import recognising_outages
 from megatron_grpo.text import encodable, shortened
 
 _LOGGED_CHARACTERS = 8192
@@ -36,6 +37,10 @@ class Score(NamedTuple):
     """Further metrics."""
     logged: Mapping[str, Any] = {}
     """What the function gave to `log_extra`, by column."""
+
+
+class _BadResultError(Exception):
+    """What a function has returned for one completion is no reward."""
 
 
 @dataclass
@@ -76,8 +81,9 @@ class RewardService:
         self._runner = asyncio.Runner()  # One loop for all calls, as clients bind to the loop they were made in.
         self._functions = {name: RewardFunction(name, source, kwargs) for name, source, kwargs in functions}
 
-    def score(self, name: str, request: ScoringRequest) -> list[Score]:
-        return self._functions[name](request, self._runner)
+    def score(self, name: str, request: ScoringRequest) -> list[Score | str]:
+        with recognising_outages(f"the reward function {name}"):
+            return self._functions[name](request, self._runner)
 
 
 class RewardFunction:
@@ -91,7 +97,7 @@ class RewardFunction:
         """`source` is a name to import, or a function that `train` was given, pickled. Each call gets `kwargs`."""
         function = import_function(source) if isinstance(source, str) else pickle.loads(source)
         if function is code_reward:  # A bad sandbox is refused at the start, and not after the first rollouts.
-            require(kwargs.get("sandbox", BUBBLEWRAP))
+            require_at_start(kwargs.get("sandbox", BUBBLEWRAP))
 
         self._name = name
         self._function = function
@@ -101,8 +107,8 @@ class RewardFunction:
         parameters = self._signature.parameters.values()
         self._takes_any_keyword = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
 
-    def __call__(self, request: ScoringRequest, runner: asyncio.Runner) -> list[Score]:
-        """Score each completion.
+    def __call__(self, request: ScoringRequest, runner: asyncio.Runner) -> list[Score | str]:
+        """Each completion's score, or the reason why its result is no reward.
 
         Raises `InputError` for a misuse that would repeat on every call. Other errors are the function's own.
         """
@@ -114,9 +120,13 @@ class RewardFunction:
         results = self._one_for_each(results, len(request.texts))
 
         logged_metrics = log.mean_metrics()
-        scores = []
+        scores: list[Score | str] = []
         for result, logged_row in zip(results, log.rows(len(results)), strict=True):
-            score = self._score(result)
+            try:
+                score = self._score(result)
+            except _BadResultError as error:
+                scores.append(f"the reward function {self._name} {error}")
+                continue
             scores.append(Score(score.value, {**logged_metrics, **score.extras}, logged_row))
         return scores
 
@@ -162,7 +172,7 @@ class RewardFunction:
         if not isinstance(result, Mapping):
             return Score(self._reward(result))
         if "score" not in result:
-            raise self._misuse(f"returned a dict without 'score': {result!r:.80}")
+            raise _BadResultError(f"returned a dict without 'score': {result!r:.80}")
 
         extras = {}
         for key, value in result.items():
@@ -178,7 +188,7 @@ class RewardFunction:
             return None
         is_number = isinstance(value, SupportsFloat) and not hasattr(value, "__len__")
         if not is_number or math.isinf(value):
-            raise self._misuse(f"returned {result!r:.80}, but a reward is a finite number or None")
+            raise _BadResultError(f"returned {result!r:.80}, but a reward is a finite number or None")
         return None if math.isnan(value) else float(value)
 
     def _misuse(self, problem: str) -> InputError:

@@ -6,13 +6,17 @@ import functools
 import json
 import os
 import re
+import secrets
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from urllib.parse import urlsplit
 
-from megatron_grpo.errors import InputError
+from megatron_grpo.config.redaction import redacted
+from megatron_grpo.errors import InputError, OutageError
 from megatron_grpo.rewards.answers import REASONING_END
 from megatron_grpo.rewards.text import Text
+from megatron_grpo.runtime.service import RequestError, Service
 
 _INSTRUCTIONS = """You grade a response by this rubric:
 
@@ -41,45 +45,99 @@ async def judge_reward(
     **_: Any,
 ) -> list[float | None]:
     """The judge's score over `max_score`. `rubric` may be a column, and `request` adds to each call's arguments."""
-    import openai
-
-    client = _client(base_url, key_variable, timeout, retries)
-
-    async def grade(prompt: Text, completion: Text, prefix: str, reference: Any, criteria: str | None) -> float | None:
-        if criteria is None:
-            return None
-
-        arguments = {
-            "model": model,
-            "messages": _messages(prompt, _whole_response(completion, prefix), reference, criteria, max_score),
-            "response_format": _verdict_format(max_score),
-            "temperature": 0,
-        }
-        arguments |= request or {}
-        # A null in `request` removes an argument.
-        arguments = {name: value for name, value in arguments.items() if value is not None}
-
-        try:
-            reply = await client.chat.completions.create(**arguments)
-        except (openai.AuthenticationError, openai.PermissionDeniedError):
-            raise InputError(f"the judge's server refuses the key in the environment variable {key_variable}") from None
-        except openai.NotFoundError:
-            raise InputError(f"the judge's server has no model {model}, or base_url lacks its /v1") from None
-        return _verdict(reply.choices[0].message.content or "", max_score)
-
     count = len(completions)
     prefixes = completion_prefixes or [""] * count
     references = answer or [None] * count
     rubrics = [rubric] * count if isinstance(rubric, str) else rubric
-    calls = map(grade, prompts, completions, prefixes, references, rubrics)
 
-    # All calls end before an error is raised, so that none runs on into the next request.
-    scores = []
-    for outcome in await asyncio.gather(*calls, return_exceptions=True):
-        if isinstance(outcome, BaseException):
-            raise outcome
-        scores.append(outcome)
-    return scores
+    questions = {}
+    for index, criteria in enumerate(rubrics):
+        if criteria is not None:
+            response = _whole_response(completions[index], prefixes[index])
+            questions[index] = json.dumps(_messages(prompts[index], response, references[index], criteria, max_score))
+
+    arguments = {"model": model, "response_format": _verdict_format(max_score), "temperature": 0} | (request or {})
+    # A null in `request` removes an argument.
+    arguments = {name: value for name, value in arguments.items() if value is not None}
+    judge = _judge(base_url, key_variable, timeout, retries, max_score, json.dumps(arguments))
+
+    grades = await asyncio.to_thread(judge.grade_all, list(questions.values()))
+    by_index = dict(zip(questions, grades, strict=True))
+    return [by_index.get(index) for index in range(count)]
+
+
+class _Judge:
+    """One server, with all arguments of its calls but the messages. A question is those messages, as JSON.
+
+    After an error, the run asks again about the same completions, alone or together. So what the judge has said about
+    them is kept until other questions come, and one bad reply costs further calls for its own completion only.
+    """
+
+    def __init__(
+        self, base_url: str, key_variable: str, timeout: float, retries: int, max_score: int, arguments: str
+    ) -> None:
+        self._client = _client(base_url, key_variable, timeout)
+        self._key_variable = key_variable
+        self._max_score = max_score
+        self._arguments = json.loads(arguments)
+        self._service = Service(f"the judge at {redacted(base_url)}", self._probe, timeout, retries)
+        self._kept: dict[str, float | BaseException | None] = {}
+        """The questions of the last call that failed. None stands for one that is to be asked again."""
+
+    def grade_all(self, questions: list[str]) -> list[float]:
+        """Ask all at once. All calls end before an error is raised, so that none runs on into the next request."""
+        if not all(question in self._kept for question in questions):
+            self._kept = {}
+        with ThreadPoolExecutor(max(1, len(questions))) as threads:
+            calls = [threads.submit(self._grade, question) for question in questions]
+
+        errors = []
+        for question, call in zip(questions, calls, strict=True):
+            error = call.exception()
+            if error is None:
+                self._kept[question] = call.result()
+                continue
+            errors.append(error)
+            # The request has had its retries. The call for that completion alone, which comes next, needs none.
+            is_settled = isinstance(error, RequestError) and len(questions) > 1
+            self._kept[question] = error if is_settled else None
+
+        if errors:
+            # An error that ends or halts the run goes before a completion's own.
+            raise min(errors, key=lambda error: not isinstance(error, InputError | OutageError))
+        if self._kept.keys() == set(questions):
+            self._kept = {}
+        return [call.result() for call in calls]
+
+    def _grade(self, question: str) -> float:
+        kept = self._kept.get(question)
+        if isinstance(kept, BaseException):
+            raise kept
+        if kept is not None:
+            return kept
+        reply = self._service.call(self._ask, json.loads(question))
+        return _verdict(reply.choices[0].message.content or "", self._max_score)
+
+    def _ask(self, messages: list[dict[str, str]]) -> Any:
+        import openai
+
+        try:
+            return self._client.chat.completions.create(**{"messages": messages, **self._arguments})
+        except (openai.AuthenticationError, openai.PermissionDeniedError):
+            variable = self._key_variable
+            raise InputError(f"the judge's server refuses the key in the environment variable {variable}") from None
+        except openai.NotFoundError:
+            model = self._arguments.get("model")
+            raise InputError(f"the judge's server has no model {model}, or base_url lacks its /v1") from None
+
+    def _probe(self) -> None:
+        # It differs each time, or a gateway's cache might answer for a judge that is down.
+        number = str(secrets.randbelow(10**9))
+        rubric = "The highest score if the response repeats the prompt."
+        self._ask(_messages(number, number, number, rubric, self._max_score))
+
+
+_judge = functools.cache(_Judge)
 
 
 def _whole_response(completion: Text, prefix: str) -> Text:
@@ -118,14 +176,13 @@ def _verdict_format(max_score: int) -> dict[str, Any]:
     return {"type": "json_schema", "json_schema": {"name": "verdict", "schema": schema, "strict": True}}
 
 
-@functools.cache
-def _client(base_url: str, key_variable: str, timeout: float, retries: int) -> Any:
+def _client(base_url: str, key_variable: str, timeout: float) -> Any:
     """A client that sends the key in `key_variable`, and nothing that is meant for another server."""
     import openai
 
     key = os.environ.get(key_variable, "").strip() or "none"
     with _hiding_others_variables(base_url):
-        return openai.AsyncOpenAI(base_url=base_url, api_key=key, timeout=timeout, max_retries=retries)
+        return openai.OpenAI(base_url=base_url, api_key=key, timeout=timeout, max_retries=0)
 
 
 @contextlib.contextmanager

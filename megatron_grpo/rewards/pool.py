@@ -4,15 +4,17 @@ import contextlib
 import threading
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
+from megatron_grpo.config.redaction import scrubbed
 from megatron_grpo.config.rollout import ScoringConfig, WorkerSettings
-from megatron_grpo.errors import GRPOError
+from megatron_grpo.errors import GRPOError, InputError, OutageError
 from megatron_grpo.rewards.calling import RewardService, Score, ScoringRequest
 from megatron_grpo.runtime.causes import by_kind
-from megatron_grpo.runtime.worker import CallError, CallTimeoutError, Worker
+from megatron_grpo.runtime.outages import Outages
+from megatron_grpo.runtime.worker import CallError, CallTimeoutError, Worker, WorkerLostError
 
 # The failure rate is judged on the latest `_RECENT` completions, once there are `_ENOUGH`.
 _RECENT = 256
@@ -45,10 +47,15 @@ class RewardPool:
 
     A user's function may hang, crash or eat memory, so each of the pool's threads calls the functions in a worker
     process of its own. A completion on which a reward fails gets no score, and the others of its group keep theirs.
+    A call that meets an outage or loses its worker is no failure, and is made again.
     """
 
     def __init__(
-        self, settings: WorkerSettings, supplied: Mapping[str, bytes], models: Mapping[str, Scorer] = {}
+        self,
+        settings: WorkerSettings,
+        supplied: Mapping[str, bytes],
+        models: Mapping[str, Scorer] = {},
+        outages: Outages | None = None,
     ) -> None:
         """`supplied` has the pickled functions of rewards that name none. A function that does not load fails here.
 
@@ -56,6 +63,7 @@ class RewardPool:
         """
         self._settings = settings
         self._models = models
+        self._outages = outages or Outages()
         self.names = [reward.name for reward in settings.rewards]
         self._functions = []
         for reward in settings.rewards:
@@ -68,6 +76,7 @@ class RewardPool:
         """By the id of the thread that uses each."""
 
         self._lock = threading.Lock()
+        self._closed = False
         self._recent: deque[bool] = deque(maxlen=_RECENT)
         """Whether each of the latest completions failed."""
         self._causes: deque[str] = deque(maxlen=_RECENT)
@@ -77,6 +86,9 @@ class RewardPool:
 
         try:
             self._threads.submit(self._worker).result()
+        except OutageError as error:
+            self.close()
+            raise InputError(f"cannot load the reward functions: {error}") from None
         except BaseException:
             self.close()
             raise
@@ -92,16 +104,25 @@ class RewardPool:
 
     def close(self) -> None:
         """End the workers. No result may be awaited."""
+        self._outages.cancel()
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        with self._lock:
+            self._closed = True
         for worker in self._workers.values():
-            worker.stop()
-        self._threads.shutdown(cancel_futures=True)
+            worker.close()
+        self._threads.shutdown()
 
     def _worker(self) -> Worker:
         """The calling thread's worker, started."""
-        fresh = Worker(self._settings, "the reward functions", RewardService, self._functions)
-        worker = self._workers.setdefault(threading.get_ident(), fresh)
-        worker.start()
-        return worker
+        thread = threading.get_ident()
+        with self._lock:
+            if self._closed:
+                raise CancelledError
+            if thread not in self._workers:
+                what = "the reward functions"
+                self._workers[thread] = Worker(self._settings, "reward", what, RewardService, self._functions)
+        self._workers[thread].start()
+        return self._workers[thread]
 
     def _score(self, request: ScoringRequest, classified: Classified) -> list[Scored]:
         results = [Scored() for _ in request.texts]
@@ -145,7 +166,7 @@ class RewardPool:
         """
         count = len(request.texts)
         try:
-            return list(self._call(name, request))
+            return self._call(name, request)
         except CallError as error:
             if count == 1:
                 return [_cause(name, error)]
@@ -162,15 +183,28 @@ class RewardPool:
                     scores[index] = score
         return scores
 
-    def _call(self, name: str, request: ScoringRequest) -> list[Score]:
-        timeout = self._settings.scoring.timeout
+    def _call(self, name: str, request: ScoringRequest) -> list[Score | str]:
         try:
             if name in self._models:
-                return _model_scores(self._models[name], request)
-            return self._worker().call("score", name, request, timeout=timeout, setting="scoring.timeout")
+                return list(_model_scores(self._models[name], request))
+            return self._outages.wait_out(f"reward {name}", lambda: self._call_worker(name, request))
         except CallError as error:
             self.first_failure = self.first_failure or _cause(name, error)
             raise
+
+    def _call_worker(self, name: str, request: ScoringRequest) -> list[Score | str]:
+        """A call that loses its worker is made once more. If it loses that one too, it is taken to be the cause."""
+        timeout = self._settings.scoring.timeout
+
+        def call() -> list[Score | str]:
+            return self._worker().call("score", name, request, timeout=timeout, setting="scoring.timeout")
+
+        try:
+            scores = call()
+        except WorkerLostError:
+            scores = call()
+        secrets = self._settings.secrets
+        return [scrubbed(score, secrets) if isinstance(score, str) else score for score in scores]
 
 
 def _cause(name: str, error: CallError) -> str:

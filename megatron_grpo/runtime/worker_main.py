@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import sys
+import threading
 import time
 import traceback
 import warnings
@@ -11,8 +12,9 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from megatron_grpo.errors import InputError
+from megatron_grpo.errors import InputError, OutageError
 from megatron_grpo.runtime.placement import die_with_parent
+from megatron_grpo.runtime.service import time_limits
 from megatron_grpo.runtime.signals import noting_signals
 from megatron_grpo.text import encodable, shortened
 
@@ -23,9 +25,18 @@ _TRACEBACK_CHARACTERS = 10_000
 def serve(connection: Connection) -> None:
     """Answer the rank's messages: first a class and its arguments, and then each time a method and its arguments.
 
-    Each is answered with ("ok", result), ("failed", traceback) or ("misuse", message). If a call ends this process
-    while the service `holds_state`, a standby answers ("restored", its process id), and serves from then on.
+    Each is answered with ("ok", result), ("failed", traceback), ("misuse", message) or ("outage", the arguments of an
+    `OutageError`). Before that, ("wait", seconds) says that the call waits for a server, and may take that much longer.
+    If a call ends this process while the service `holds_state`, a standby answers ("restored", its process id), and
+    serves from then on.
     """
+    sending = threading.Lock()
+
+    def send(message: tuple[str, Any]) -> None:
+        with sending:
+            connection.send(message)
+
+    time_limits.append(lambda seconds: send(("wait", seconds)))
     service = None
     while True:
         target, arguments = connection.recv()
@@ -47,6 +58,8 @@ def serve(connection: Connection) -> None:
                 reply = ("ok", method(*arguments))
         except InputError as error:
             reply = ("misuse", str(error))
+        except OutageError as error:
+            reply = ("outage", (error.service, error.problem, error.retry_after))
         except Exception:
             reply = ("failed", shortened(traceback.format_exc(), _TRACEBACK_CHARACTERS))
         except SystemExit as stop:  # At once, as the function's threads would keep the process from ending.
@@ -55,7 +68,7 @@ def serve(connection: Connection) -> None:
         if standby_pid is not None:
             os.kill(standby_pid, signal.SIGKILL)
             os.waitpid(standby_pid, 0)
-        connection.send(encodable(reply))
+        send(encodable(reply))
 
 
 def _fork_standby() -> int:

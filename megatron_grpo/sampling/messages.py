@@ -58,6 +58,8 @@ class Status(msgspec.Struct, array_like=True):
     """Without it, only the number of sequences limits the replica."""
     has_parcels: bool = False
     """It has written completions of other replicas' groups, and it is time to send them home."""
+    has_news: bool = False
+    """It has an outage or an error of which all ranks must learn."""
 
 
 class Order(msgspec.Struct):

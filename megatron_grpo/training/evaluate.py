@@ -8,6 +8,7 @@ import torch
 from megatron_grpo.checkpoint.adapters import initial_weights
 from megatron_grpo.engine.settings import engine_settings
 from megatron_grpo.engine.sync import WeightSync
+from megatron_grpo.errors import AbandonedError, GRPOError, InputError
 from megatron_grpo.job.prepare import Job
 from megatron_grpo.metrics.reporter import Reporter
 from megatron_grpo.model import kernel_trial
@@ -36,7 +37,13 @@ def evaluate(job: Job, world: World, console: TextIO, callbacks: Callbacks) -> N
         settings = engine_settings(job)
         shards = LocalShards(weights.reader(settings.finest_dtype))
         source.update_weights(WeightSync.from_files(settings, world).update(shards, version=0))
-        metrics = source.evaluate(0)
+        try:
+            metrics = source.evaluate(0)
+        except AbandonedError as error:
+            if error.resumable:
+                raise GRPOError(f"the evaluation was given up, because {error}") from None
+            kind = InputError if error.wrong_input else GRPOError
+            raise kind(str(error)) from None
     else:
         source = OfflineSource(job, world, report)
         model = build_model(job, world, weights.reader(getattr(torch, config.model.dtype)))

@@ -11,7 +11,7 @@ import torch
 from megatron_grpo.checkpoint.adapters import initial_weights
 from megatron_grpo.engine.settings import engine_settings
 from megatron_grpo.engine.sync import WeightSync
-from megatron_grpo.errors import GRPOError
+from megatron_grpo.errors import AbandonedError, GRPOError, InputError
 from megatron_grpo.job.prepare import Job
 from megatron_grpo.metrics.reporter import Reporter
 from megatron_grpo.metrics.speed import peak_flops, speed_metrics
@@ -22,7 +22,6 @@ from megatron_grpo.parallel.bridge import Bridge
 from megatron_grpo.parallel.world import World
 from megatron_grpo.records import CompletionLog
 from megatron_grpo.rollout.delivery import gather_in_rounds
-from megatron_grpo.rollout.sources.base import AbandonedError
 from megatron_grpo.runtime import activity
 from megatron_grpo.runtime.events import StepEvent
 from megatron_grpo.runtime.status import Ending
@@ -52,6 +51,8 @@ class _End(NamedTuple):
     """Why the job must end with an error."""
     interruption: str | None = None
     """Why it must stop, to be resumed."""
+    error: type[GRPOError] = GRPOError
+    """What a failure is raised as, which decides the exit status."""
 
 
 class Trainer:
@@ -129,13 +130,13 @@ class Trainer:
             return self._stop_for_resume(end.interruption)
         if end.failure and self._checkpoints.step == 0:
             self._close("Stopped before the first step.", "failed")
-            raise GRPOError(end.failure)
+            raise end.error(end.failure)
 
         with activity.phase("export"):
             model_folder = self._checkpoints.export(self._device.weights(), finished=not end.failure)
         self._close(f"The model is in {model_folder}", "failed" if end.failure else "finished")
         if end.failure:
-            raise GRPOError(f"{end.failure} The model so far is in {model_folder}")
+            raise end.error(f"{end.failure} The model so far is in {model_folder}")
         return None
 
     def _train_steps(self, callbacks: Callbacks) -> _End:
@@ -200,7 +201,8 @@ class Trainer:
 
         if abandoned.resumable and saves:
             return _End(interruption=str(abandoned))
-        return _End(failure=str(abandoned))
+        sentence = str(abandoned).rstrip().removesuffix(".") + "."
+        return _End(failure=sentence, error=InputError if abandoned.wrong_input else GRPOError)
 
     def _step(self, step: int) -> _StepResult:
         """Update the engine's weights, collect a batch, and train on it."""

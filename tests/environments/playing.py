@@ -41,10 +41,10 @@ def template_with_tools(model):
     return names + (model / "chat_template.jinja").read_text()
 
 
-def open_pool(environment, notify=print, **sections):
+def open_pool(environment, notify=print, outages=None, **sections):
     """A context manager for the pool that these settings name."""
     config = make_config(environment={"workers": 1} | environment, **sections)
-    return contextlib.closing(start_partners(config.environment, config.workers, notify))
+    return contextlib.closing(start_partners(config.environment, config.workers, notify, outages))
 
 
 @dataclass

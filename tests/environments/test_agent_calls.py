@@ -212,7 +212,6 @@ def test_an_agent_on_the_agents_sdk_gets_its_tool_calls_whether_or_not_the_templ
 @pytest.mark.parametrize(
     ("name", "rewards", "message"),
     [
-        ("returns_text", ["environment"], "should return a finite number or None, not '1'"),
         ("needs_a_column", ["environment"], "missing a required argument: 'solution'"),
         ("troubled", ["math"], "add `environment` to rewards"),
     ],

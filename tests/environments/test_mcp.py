@@ -1,5 +1,6 @@
 """Tools from MCP servers. No rollout sees what another has done to one, and none outlives its worker."""
 
+import contextlib
 import os
 import signal
 import socket
@@ -8,9 +9,11 @@ import sys
 
 import pytest
 
-from megatron_grpo import InputError
+from megatron_grpo import InputError, OutageError
 from megatron_grpo.data.tool_calls import ToolCall
+from megatron_grpo.environments.pool import StartAgainError
 from megatron_grpo.environments.tools.service import EnvironmentService
+from megatron_grpo.runtime.outages import Outages
 from tests.environments.playing import CALL, FIRST_WORD, open_pool, template_with_tools, with_words
 from tests.support.runs import (
     FUNCTIONS,
@@ -30,15 +33,23 @@ pytestmark = pytest.mark.slow  # A server takes a second to start.
 SERVER = [sys.executable, str(USER_CODE / "user_mcp_server.py")]
 
 
+@contextlib.contextmanager
+def served(port=0):
+    """The settings for a server that wants the key `open-sesame`, and its port."""
+    with socket.create_server(("127.0.0.1", port)) as listener:
+        port = listener.getsockname()[1]
+        process = subprocess.Popen([*SERVER, str(listener.fileno())], pass_fds=[listener.fileno()])
+    try:
+        yield {"url": f"http://127.0.0.1:{port}/mcp", "key_variable": "SESAME"}, port
+    finally:
+        process.kill()
+        process.wait()
+
+
 @pytest.fixture
 def http_server():
-    """The settings for a server that wants the key `open-sesame`, and its process."""
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        settings = {"url": f"http://127.0.0.1:{listener.getsockname()[1]}/mcp", "key_variable": "SESAME"}
-        process = subprocess.Popen([*SERVER, str(listener.fileno())], pass_fds=[listener.fileno()])
-    yield settings, process
-    process.kill()
-    process.wait()
+    with served() as server:
+        yield server
 
 
 def ask(pool, key, name, **arguments):
@@ -128,11 +139,12 @@ def test_a_server_that_fails_is_restarted_and_none_outlives_its_worker(monkeypat
         assert server_pid(pool, "key") != first
         assert use("act", what="exit").failed
 
-        # A session does not survive the death of its worker, though the environments do.
+        # A session does not survive the death of its worker, and a new process has another id to tell.
         before_the_worker_died = server_pid(pool, "key")
         pool.reset("other", {}).result()
         assert "its process died" in pool.step("other", "Any text.").result().error
-        assert "was lost" in ask(pool, "key", "act").error
+        with pytest.raises(StartAgainError):
+            ask(pool, "key", "act")
         pool.reset("key", {}).result()
         last = server_pid(pool, "key")
         wait_until(lambda: not is_running(before_the_worker_died), 20)
@@ -140,14 +152,20 @@ def test_a_server_that_fails_is_restarted_and_none_outlives_its_worker(monkeypat
     wait_until(lambda: not is_running(last), 20)
 
 
-def test_each_rollout_has_its_own_session_at_a_url_and_fails_once_the_server_is_gone(http_server, monkeypatch):
-    settings, process = http_server
+def test_each_rollout_has_its_own_session_at_a_url_and_gets_it_back_after_an_outage(monkeypatch):
     monkeypatch.setenv("SESAME", "open-sesame")
-    with open_pool({"mcp_servers": [settings]}) as pool:
-        assert notes(pool, "abab") == ["a", "b", "a a", "b b"]
-        process.kill()
-        process.wait()
-        assert "cannot connect to the MCP server" in ask(pool, "c", "note", word="c").error
+    outages = Outages()
+    with contextlib.ExitStack() as stack:
+        with served() as (settings, port):
+            pool = stack.enter_context(open_pool({"mcp_servers": [settings]}, outages=outages))
+            assert notes(pool, "abab") == ["a", "b", "a a", "b b"]
+
+        answer = pool.use_tools("a", [ToolCall("note", {"word": "c"})])
+        wait_until(lambda: outages.has_news or answer.done(), 60)
+        assert [report.service for report in outages.take_news()] == [f"the MCP server {settings['url']}"]
+        with served(port):
+            assert answer.result(120).results == [("a a c", False)]
+            assert notes(pool, "b") == ["b b b"]
 
 
 def test_a_server_at_a_url_gets_its_key_and_faults_are_named(http_server, monkeypatch):
@@ -168,10 +186,12 @@ def test_a_server_at_a_url_gets_its_key_and_faults_are_named(http_server, monkey
         "has no tool triple, only double, act, note": server | {"tools": ["triple"]},
         "cannot connect to the MCP server http": {"url": server["url"]},
         "there is no program": {"command": ["no-such-program"]},
-        "cannot connect to the MCP server true": {"command": ["true"]},
-        "start_timeout": {"command": ["sleep", "60"], "start_timeout": 0.1},
         "either command or url": {},
     }
     for message, fault in faults.items():
         with pytest.raises(InputError, match=message):
             describe(fault)
+    with pytest.raises(OutageError, match="start_timeout"):
+        describe({"command": ["sleep", "60"], "start_timeout": 0.1})
+    with pytest.raises(InputError, match="cannot connect to the MCP server true"):
+        open_pool({"mcp_servers": [{"command": ["true"]}]})

@@ -16,11 +16,11 @@ from tests.support.runs import FUNCTIONS
 
 
 def call(function, row, texts, **kwargs):
-    """The scores from one of the user's functions, which is called in this process under the name `r`."""
+    """The scores or failures from one of the user's functions, which is called in this process under the name `r`."""
     reward = RewardFunction("r", f"{FUNCTIONS}:{function}", kwargs)
     request = ScoringRequest({"prompt": "p", **row}, texts, [[1]] * len(texts), 0, 1)
     with asyncio.Runner() as runner:
-        return [score.value for score in reward(request, runner)]
+        return [score if isinstance(score, str) else score.value for score in reward(request, runner)]
 
 
 def rewards_from(result, count):
@@ -40,14 +40,17 @@ def test_a_required_parameter_takes_its_column_as_people_spell_it():
     [
         ([1], "returned 1 results for 2 completions"),
         (1.0, "not a list"),
-        (["1", "0"], "a reward is a finite number or None"),
-        ([1, float("inf")], "returned inf"),
-        ([{"acc": 1}] * 2, "without 'score'"),
     ],
 )
 def test_a_wrong_result_names_the_function(value, message):
     with pytest.raises(InputError, match=f"function r .*{message}"):
         rewards_from(value, 2)
+
+
+@pytest.mark.parametrize("bad", ["1", math.inf, -np.inf, 1j, [1], np.ones(2), np.ones(0), {"acc": 1}], ids=repr)
+def test_one_bad_result_fails_only_its_own_completion(bad):
+    good, failure = rewards_from([0.5, bad], 2)
+    assert good == 0.5 and failure.startswith("the reward function r returned") and repr(bad) in failure
 
 
 RESULT_FORMS = {
@@ -77,6 +80,7 @@ def test_arrays_of_one_element_are_numbers_and_longer_ones_are_refused():
     assert rewards_from(np.array([[5.0], [np.nan]]), 2) == [5, None]
     assert rewards_from([{"score": torch.tensor([2.0])}], 1) == [2]
     assert rewards_from(torch.tensor([[3.0]]).squeeze(), 1) == [3]
-    for result in (torch.ones(2, 2), np.ones((2, 0)), torch.tensor(1.0), "10", {0: 1, 1: 0}, {0, 1}, [1j, 0]):
+    assert all("a reward is a finite number" in failure for failure in rewards_from(torch.ones(2, 2), 2))
+    for result in (torch.tensor(1.0), "10", {0: 1, 1: 0}, {0, 1}):
         with pytest.raises(InputError, match="the reward function r returned"):
             rewards_from(result, 2)

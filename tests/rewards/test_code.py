@@ -6,17 +6,16 @@ import pickle
 import socket
 import subprocess
 import sys
-import threading
 import zlib
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from megatron_grpo import InputError
+from megatron_grpo import InputError, OutageError
 from megatron_grpo.config.functions import import_function
 from megatron_grpo.rewards import code_reward, python
 from megatron_grpo.runtime.sandbox import process as sandbox
 from tests.rewards.code_cases import CASES, LIST_NODE, VECTOR
+from tests.rewards.servers import sandbox_server
 
 pytestmark = pytest.mark.skipif(bool(sandbox.bubblewrap_obstacle()), reason=str(sandbox.bubblewrap_obstacle()))
 SUMS = [{"input": "1 2\n", "output": "3\n"}, {"input": "5 7", "output": 12}]
@@ -312,7 +311,7 @@ def test_a_sandbox_that_does_not_work_is_no_score(tmp_path, monkeypatch):
     (tmp_path / "bwrap").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     for tests in (SUMS, ASSERTIONS):
-        with pytest.raises(InputError, match="No permissions"):
+        with pytest.raises(OutageError, match="No permissions"):
             score(RIGHT, tests)
 
 
@@ -358,23 +357,9 @@ def test_without_bubblewrap_the_user_must_choose(monkeypatch):
     assert score(RIGHT, SUMS, sandbox="none") == 1
 
 
-class RunCode(BaseHTTPRequestHandler):
-    """The fields of SandboxFusion's `run_code`."""
-
-    def do_POST(self):
-        asked = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        status, stdout, stderr = sandbox.Sandbox().run(asked["code"], asked["stdin"])
-        result = {"status": "Finished", "return_code": status, "stdout": stdout, "stderr": stderr}
-        self.send_response(200 if (self.path, asked["language"]) == ("/run_code", "python") else 404)
-        self.end_headers()
-        self.wfile.write(json.dumps({"status": "Failed" if status else "Success", "run_result": result}).encode())
-
-
 def test_a_sandbox_server_runs_each_kind_of_tests():
-    with HTTPServer(("127.0.0.1", 0), RunCode) as server:
-        threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.01}, daemon=True).start()
+    with sandbox_server() as server:
         pairs = (RIGHT, SUMS), ("print(3)", SUMS), ("x = 1", "assert x"), ("exit(0)", "assert x")
         calls = {"fn_name": "triple", "inputs": [[2]], "outputs": [6]}
         pairs += tuple((program, tests) for tests in (UNITTEST, calls) for (program,) in (TRIPLE, ZERO))
         assert [score(*pair, sandbox=f"http://127.0.0.1:{server.server_port}") for pair in pairs] == [1, 0] * 4
-        server.shutdown()

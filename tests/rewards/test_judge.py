@@ -45,7 +45,7 @@ def server():
         threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.01}, daemon=True).start()
         yield server
         server.shutdown()
-    judge._client.cache_clear()  # A later server may get the same port.
+    judge._judge.cache_clear()  # A later server may get the same port.
 
 
 def judge_in_worker(server, *batches):

@@ -349,6 +349,7 @@ def test_the_error_that_ends_a_run_quotes_its_own_cause(tmp_path, tiny):
         live_settings(tmp_path, tiny, kinds, rewards=rewards, rollout=rollout, data={"shuffle": False})
     )
     assert result.returncode == 1 and "an old cause" in result.stdout
+    assert (tmp_path / "run" / "checkpoints" / "iter_0000001").is_dir()
     assert "a new cause" in result.stderr and "an old cause" not in result.stderr
 
 

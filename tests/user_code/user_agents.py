@@ -124,9 +124,5 @@ def relays(base_url, api_key, prompt, calls, file, raises):
     return 1
 
 
-def returns_text(base_url, api_key):
-    return "1"
-
-
 def needs_a_column(base_url, api_key, solution):
     return 1

@@ -23,6 +23,7 @@ from megatron_grpo.environments.conversation import (
     TurnRequest,
     Waiting,
 )
+from megatron_grpo.environments.pool import CANNOT_START_AGAIN, StartAgainError
 from megatron_grpo.environments.turns import TemplateCall, assistant_message
 from megatron_grpo.errors import InputError
 from megatron_grpo.runtime.causes import FirstOfEachKind, kind_of
@@ -64,6 +65,7 @@ class AgentPartner(Partner):
         notices: FirstOfEachKind,
         workers: WorkerSettings,
         release: Callable[[], None],
+        may_start_again: Callable[[], bool],
     ) -> None:
         """`release` frees the session, once its agent has ended."""
         self._conversation = conversation
@@ -73,6 +75,7 @@ class AgentPartner(Partner):
         self._secrets = workers.secrets
         self._reward_is_listed = any(reward.function == "environment" for reward in workers.rewards)
         self._release = release
+        self._may_start_again = may_start_again
         self._earlier: list[_EarlierReply] = []
         self._unmet: TurnRequest | None = None
         """The model's last turn did not meet the call's `tool_choice`, so this is asked again."""
@@ -168,6 +171,10 @@ class AgentPartner(Partner):
     def _end(self, agent_exit: AgentExit) -> Ending:
         """Judge how the agent's function has ended. Raises for what would go wrong in every rollout."""
         self._release()
+        if agent_exit.starts_again:
+            if self._may_start_again():
+                raise StartAgainError
+            return Ending(failure=self._failure(CANNOT_START_AGAIN))
         if agent_exit.misuse:
             raise InputError(f"environment.agent {agent_exit.error}")
         if agent_exit.reward is not None and not self._reward_is_listed:

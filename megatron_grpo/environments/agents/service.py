@@ -2,12 +2,16 @@
 
 import asyncio
 import contextlib
+import ctypes
+import functools
 import inspect
+import mmap
 import multiprocessing
 import os
 import random
 import signal
 import sys
+import time
 import traceback
 import warnings
 from multiprocessing.connection import Connection
@@ -20,11 +24,13 @@ from megatron_grpo.config.functions import import_function
 from megatron_grpo.config.rollout import EnvironmentConfig
 from megatron_grpo.data.rows import Row, spelt_for
 from megatron_grpo.environments.hosting import allow_many_open_files, as_reward
-from megatron_grpo.errors import InputError
+from megatron_grpo.errors import OutageError
 from megatron_grpo.runtime.children import ChildProcesses
 from megatron_grpo.runtime.placement import die_with_parent
 from megatron_grpo.runtime.sandbox import check_python_tool, raise_python_tool_fault
 from megatron_grpo.runtime.sandbox.process import SandboxError
+from megatron_grpo.runtime.service import recognising_outages, time_limits
+from megatron_grpo.runtime.worker import FROZEN_SECONDS, KILLED, STOOD_STILL
 from megatron_grpo.text import encodable, shortened
 
 _TRACEBACK_CHARACTERS = 10_000  # It fits a pipe, so the fork can end before it is read.
@@ -37,6 +43,11 @@ class AgentExit(NamedTuple):
     error: str | None = None
     misuse: bool = False
     """The error would repeat in every rollout."""
+    outage: OutageError | None = None
+    lost: tuple[int, str] | None = None
+    """If its process was killed or frozen, which may have come from outside: its id, and which of the two."""
+    starts_again: bool = False
+    """It was run again, and has not made the same calls."""
 
 
 class _Fork(NamedTuple):
@@ -45,6 +56,8 @@ class _Fork(NamedTuple):
     """The fork, and the programs that it starts."""
     result: Connection
     """Where it sends its `AgentExit`."""
+    waits_until: ctypes.c_double
+    """In memory that it shares: until when it may be waiting for a server, by the monotonic clock."""
 
 
 class AgentService:
@@ -58,6 +71,7 @@ class AgentService:
         self._agent = import_function(settings.agent or "", settings.pickled)
         self._signature = inspect.signature(self._agent)
         self._forks: dict[str, _Fork] = {}
+        self._frozen_since: dict[str, float] = {}
         check_python_tool([self._agent])
 
     def start(self, key: str, api_key: str, row: Row) -> None:
@@ -65,6 +79,7 @@ class AgentService:
         group = ChildProcesses()
         parent = os.getpid()
         reader, writer = multiprocessing.Pipe(duplex=False)
+        waits_until = ctypes.c_double.from_buffer(mmap.mmap(-1, ctypes.sizeof(ctypes.c_double)))
         with warnings.catch_warnings(action="ignore"):  # that the fork has none of the other threads
             pid = os.fork()
 
@@ -72,28 +87,38 @@ class AgentService:
             try:
                 os.setpgid(0, group.id)
                 die_with_parent(parent)
+                time_limits[:] = [functools.partial(_leave_time, waits_until)]
                 writer.send(self._run_in_fork(key, api_key, row))
                 sys.stdout.flush()
             finally:
                 os._exit(0)
 
         writer.close()
-        self._forks[key] = _Fork(pid, group, reader)
+        self._forks[key] = _Fork(pid, group, reader, waits_until)
 
     def ended(self) -> dict[str, AgentExit]:
         """The rollouts whose agent has ended since the last call."""
         exits = {}
         for key, fork in self._forks.items():
             # WNOWAIT leaves the process for `stop` to reap, so that its id is not given to another before that.
-            status = os.waitid(os.P_PID, fork.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-            if status is not None:
+            status = os.waitid(os.P_PID, fork.pid, os.WEXITED | os.WSTOPPED | os.WNOHANG | os.WNOWAIT)
+            if status is None:
+                self._frozen_since.pop(key, None)
+            elif status.si_code != os.CLD_STOPPED:
                 exits[key] = _exit_of(fork, status)
+            elif time.monotonic() > self._frozen_since.setdefault(key, time.monotonic()) + FROZEN_SECONDS:
+                exits[key] = AgentExit(error=f"its process {STOOD_STILL}", lost=(fork.pid, STOOD_STILL))
         for key in exits:
             self.stop(key)
         return exits
 
+    def deserves_more_time(self, key: str) -> bool:
+        """Whether a silent agent may be frozen, or waiting for a server. Either will show by itself."""
+        return key in self._frozen_since or time.monotonic() < self._forks[key].waits_until.value
+
     def stop(self, key: str) -> None:
         """Kill a rollout's agent, with the programs that it has started."""
+        self._frozen_since.pop(key, None)
         fork = self._forks.pop(key, None)
         if fork is None:
             return
@@ -112,6 +137,8 @@ class AgentService:
             raise_python_tool_fault()
         except SandboxError as error:
             return AgentExit(error=f"cannot go on: {error}", misuse=True)
+        except OutageError as outage:
+            return AgentExit(outage=outage)
         return agent_exit
 
     def _call_agent(self, api_key: str, row: Row) -> AgentExit:
@@ -125,16 +152,23 @@ class AgentService:
             return AgentExit(error=f"cannot be called: {error}. On offer are {', '.join(offered)}", misuse=True)
 
         try:
-            result: Any = self._agent(**arguments)
-            if inspect.iscoroutine(result):
-                result = asyncio.run(result)
+            with recognising_outages("the agent"):
+                result: Any = self._agent(**arguments)
+                if inspect.iscoroutine(result):
+                    result = asyncio.run(result)
+        except OutageError as outage:  # The user's own subclass might not load in the rank.
+            return AgentExit(outage=OutageError(outage.service, outage.problem, outage.retry_after))
         except BaseException:
             return AgentExit(error=encodable(shortened(traceback.format_exc(), _TRACEBACK_CHARACTERS)))
 
         try:
             return AgentExit(reward=as_reward(result))
-        except InputError as error:
-            return AgentExit(error=str(error), misuse=True)
+        except ValueError as error:
+            return AgentExit(error=encodable(f"it {error}"))
+
+
+def _leave_time(waits_until: ctypes.c_double, seconds: float) -> None:
+    waits_until.value = max(waits_until.value, time.monotonic() + seconds)
 
 
 def _exit_of(fork: _Fork, status: os.waitid_result) -> AgentExit:
@@ -143,7 +177,9 @@ def _exit_of(fork: _Fork, status: os.waitid_result) -> AgentExit:
         if fork.result.poll():
             return fork.result.recv()
     cause = "exit status" if status.si_code == os.CLD_EXITED else "signal"
-    return AgentExit(error=f"its process died, with {cause} {status.si_status}")
+    was_killed = status.si_code == os.CLD_KILLED and status.si_status == signal.SIGKILL
+    lost = (fork.pid, KILLED) if was_killed else None
+    return AgentExit(error=f"its process died, with {cause} {status.si_status}", lost=lost)
 
 
 def _exempt_from_proxy(url: str) -> None:

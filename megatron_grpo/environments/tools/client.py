@@ -1,39 +1,46 @@
 """The rank's side of the workers that hold environments and tools. service.py is the other side."""
 
-import contextlib
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any
 
 from megatron_grpo.config.redaction import scrubbed, without_keys
 from megatron_grpo.config.rollout import EnvironmentConfig, WorkerSettings
 from megatron_grpo.data.rows import Row
 from megatron_grpo.data.tool_calls import ToolCall
 from megatron_grpo.environments.conversation import Conversation, Partner
-from megatron_grpo.environments.pool import PartnerPool
+from megatron_grpo.environments.pool import CANNOT_START_AGAIN, PartnerPool, StartAgainError
 from megatron_grpo.environments.tools.partner import Answer, EnvironmentPartner
+from megatron_grpo.environments.tools.replay import Replayer
 from megatron_grpo.environments.tools.service import Description, EnvironmentService, ToolResult, error_result
 from megatron_grpo.errors import InputError
-from megatron_grpo.runtime.worker import CallError, Worker
-
-_GRACE_SECONDS = 2  # for the worker's own timeout to act
+from megatron_grpo.runtime.outages import Outages
+from megatron_grpo.runtime.worker import CallError, Worker, WorkerLostError
 
 
 class Environments(PartnerPool):
     """The user's environment and tools. Each method asks a conversation's worker, and returns without waiting."""
 
-    def __init__(self, settings: EnvironmentConfig, workers: WorkerSettings) -> None:
+    def __init__(self, settings: EnvironmentConfig, workers: WorkerSettings, outages: Outages) -> None:
         what = "the environment and its tools"
-        super().__init__([Worker(workers, what, EnvironmentService, settings) for _ in range(settings.workers)])
+        processes = [
+            Worker(workers, "environment", what, EnvironmentService, settings) for _ in range(settings.workers)
+        ]
+        super().__init__(processes, outages)
+        self._replayers: dict[str, Replayer] = {}
+        """By the conversation's key. Only the thread of its worker touches each."""
         self._settings = settings
         self._secrets = workers.secrets
         self.fits_results = settings.max_observation_characters is None
         """Whether tools' results are cut to the room that is left. If the user has set a limit, only that cuts."""
 
         def describe(worker: Worker) -> Description:
+            worker.start()
             return worker.call("describe", timeout=workers.start_timeout, setting="parallel.timeout")
 
-        description = self._submit(describe).result()
+        try:
+            description = self._submit(describe).result()
+        except WorkerLostError:
+            description = self._submit(describe).result()
         self.schemas = description.schemas
         self._mcp_tools = description.mcp_tools
 
@@ -51,24 +58,24 @@ class Environments(PartnerPool):
     def reset(self, key: str, row: Row) -> Future[Answer]:
         """Give the conversation an instance of the environment, and call its `reset` with the row."""
 
-        def reset(worker: Worker) -> Answer:
-            return Answer(text=self._call(worker, "reset", key, row))
+        def reset(replayer: Replayer) -> Answer:
+            return Answer(text=replayer.call("reset", row))
 
         return self._ask(key, reset)
 
     def use_tools(self, key: str, calls: list[ToolCall]) -> Future[Answer]:
         """Make these calls one after another. One that fails gives an error as its result."""
 
-        def use_tools(worker: Worker) -> Answer:
-            return Answer(results=[self._use_tool(worker, key, call) for call in calls])
+        def use_tools(replayer: Replayer) -> Answer:
+            return Answer(results=[self._use_tool(replayer, call) for call in calls])
 
         return self._ask(key, use_tools)
 
     def step(self, key: str, text: str) -> Future[Answer]:
         """Give the environment's `step` a message of the model's that has no tool calls."""
 
-        def step(worker: Worker) -> Answer:
-            result = self._call(worker, "step", key, text)
+        def step(replayer: Replayer) -> Answer:
+            result = replayer.call("step", text)
             if isinstance(result, list):
                 return Answer(history=result)
             return Answer(text=result)
@@ -78,41 +85,48 @@ class Environments(PartnerPool):
     def finish(self, key: str) -> Future[Answer]:
         """Get the environment's reward, and free all that the worker holds for the conversation."""
 
-        def finish(worker: Worker) -> Answer:
-            return Answer(reward=self._call(worker, "finish", key))
+        def finish(replayer: Replayer) -> Answer:
+            reward = replayer.call("finish")
+            del self._replayers[key]
+            return Answer(reward=reward)
 
         return self._ask(key, finish)
 
     def discard(self, key: str) -> None:
-        self._submit(lambda worker: self._discard(worker, key), key)
+        self._submit(lambda _: self._discard(key), key)
 
-    def _ask(self, key: str, action: Callable[[Worker], Answer]) -> Future[Answer]:
-        """If the worker raises or hangs in `action`, the answer says so, and the conversation is discarded."""
+    def _ask(self, key: str, action: Callable[[Replayer], Answer]) -> Future[Answer]:
+        """If the worker raises or hangs in `action`, the answer says so, and the conversation is discarded.
+
+        The future may raise `StartAgainError`.
+        """
 
         def run(worker: Worker) -> Answer:
+            if key not in self._replayers:
+                self._replayers[key] = Replayer(worker, key, self._settings, self._mcp_tools, self._outages)
             try:
-                return action(worker)
+                return action(self._replayers[key])
             except CallError as error:
-                self._discard(worker, key)
+                self._discard(key)
                 return Answer(error=str(error))
+            except StartAgainError:
+                self._discard(key)
+                if self.may_start_again(key):
+                    raise
+                return Answer(error=CANNOT_START_AGAIN)
 
         return self._submit(run, key)
 
-    def _discard(self, worker: Worker, key: str) -> None:
-        with contextlib.suppress(CallError):
-            self._call(worker, "discard", key)
+    def _discard(self, key: str) -> None:
+        if key in self._replayers:
+            self._replayers.pop(key).discard()
 
-    def _use_tool(self, worker: Worker, key: str, call: ToolCall) -> ToolResult:
+    def _use_tool(self, replayer: Replayer, call: ToolCall) -> ToolResult:
         if call.error:
             return error_result(call.error)
 
-        # This stands outside the `try`: if the server cannot be reached, the rollout fails.
-        if call.name in self._mcp_tools:
-            timeout = max(server.start_timeout for server in self._settings.mcp_servers) + _GRACE_SECONDS
-            worker.call("connect", key, call.name, timeout=timeout, setting="an MCP server's start_timeout")
-
         try:
-            result: ToolResult = self._call(worker, "use_tool", key, call.name, call.arguments)
+            result: ToolResult = replayer.call("use_tool", call.name, call.arguments)
         except CallError as error:
             last_line = str(error).strip().splitlines()[-1]
             return error_result(last_line)
@@ -122,7 +136,3 @@ class Environments(PartnerPool):
         if failed:
             return ToolResult(scrubbed(text, self._secrets), failed=True)
         return ToolResult(without_keys(text, self._secrets), failed=False)
-
-    def _call(self, worker: Worker, method: str, *arguments: Any) -> Any:
-        timeout = self._settings.timeout + _GRACE_SECONDS
-        return worker.call(method, *arguments, timeout=timeout, setting="environment.timeout")

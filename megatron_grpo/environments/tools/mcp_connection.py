@@ -10,6 +10,8 @@ from concurrent.futures import Future
 from typing import Any
 
 from megatron_grpo.config.rollout import McpServerConfig
+from megatron_grpo.errors import OutageError
+from megatron_grpo.runtime.network_errors import outage_of_status
 
 # The SDK starts a server in a session of its own, which the end of the worker's process group would not reach. So a
 # subshell kills that session's group when the pipe $0 closes. SLURM sends the ignored signals to a whole job.
@@ -29,6 +31,8 @@ class Connection:
         """The server's tools, once it has answered."""
         self._closing: Future[None] = Future()
         self._ended = False
+        self.bad_reply: Any = None
+        """The latest HTTP reply to a message that had a bad status, since the start or the last call."""
 
         # Only the writing end is kept. The server's subshell opens the pipe again, by its path.
         reader, writer = os.pipe()
@@ -48,15 +52,22 @@ class Connection:
 
     def call(self, name: str, arguments: dict[str, Any]) -> Any:
         """The SDK's `CallToolResult`. If the call is interrupted or the server is gone, the connection closes."""
+        self.bad_reply = None
         try:
             return asyncio.run_coroutine_threadsafe(self._client.call_tool(name, arguments), self._loop).result()
         except BaseException as error:
             is_lost = isinstance(error, (self._mcp.ConnectionClosedError, self._mcp.SessionNotFoundError))
             is_interrupted = not isinstance(error, Exception)
-            if is_lost or is_interrupted:
+            if is_lost or is_interrupted or self.outage("") is not None:
                 self.close()
                 self._tether.close()  # A server that hangs would not see its input end.
             raise
+
+    def outage(self, service: str) -> OutageError | None:
+        """The outage that `bad_reply` may show. The SDK's errors do not tell the status."""
+        if self.bad_reply is None:
+            return None
+        return outage_of_status(self.bad_reply.status_code, self.bad_reply.headers, service)
 
     def close(self) -> None:
         """End the session in the background. A command gets a moment in which to clean up."""
@@ -109,11 +120,16 @@ class Connection:
             else:
                 key = bearer_token(settings)
                 headers = {"Authorization": f"Bearer {key}"} if key else {}
-                client = await stack.enter_async_context(httpx2.AsyncClient(headers=headers, timeout=None))
+                client = httpx2.AsyncClient(headers=headers, timeout=None, event_hooks={"response": [self._note_reply]})
+                await stack.enter_async_context(client)
                 transport = streamable_http_client(settings.url, http_client=client, keep_open_on_network_error=True)
                 streams = await stack.enter_async_context(transport)
             self._launched.set()
             yield streams
+
+    async def _note_reply(self, reply: Any) -> None:
+        if reply.request.method == "POST" and reply.is_error:
+            self.bad_reply = reply
 
 
 async def _list_tools(client: Any) -> list[Any]:

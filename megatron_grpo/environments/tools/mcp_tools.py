@@ -4,18 +4,21 @@ import json
 import os
 import shutil
 from collections import deque
+from http import HTTPStatus
 from typing import Any
 
 from megatron_grpo.config.extras import import_extra
 from megatron_grpo.config.redaction import REDACTED, hidden_values, redacted, scrubbed
 from megatron_grpo.config.rollout import McpServerConfig
 from megatron_grpo.environments.tools.mcp_connection import Connection, bearer_token
-from megatron_grpo.errors import InputError
+from megatron_grpo.errors import InputError, OutageError
+from megatron_grpo.runtime.network_errors import NOT_SERVING
 
 # Processes of a command that start ahead of need, so that conversations do not wait for them one after another.
 _MOST_SPARES = 4
 # Stands for the conversation's key where all conversations share one session.
 _EVERYONE = ""
+_REFUSED_KEY = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
 
 
 class McpTools:
@@ -24,6 +27,7 @@ class McpTools:
     def __init__(self, settings: McpServerConfig) -> None:
         self._mcp = import_extra("mcp", "mcp")
         self._settings = settings
+        self.is_command = bool(settings.command)
         address = redacted(settings.url) or " ".join(redacted(settings.command, "command"))
         self._name = f"the MCP server {address}"
         if settings.command and not shutil.which(settings.command[0]):
@@ -36,10 +40,7 @@ class McpTools:
         """By the key of the conversation that has each."""
         self._spares: deque[Connection] = deque()
         """No tool has been called in these."""
-        try:
-            offered = {tool.name: tool for tool in self._connect_first()}
-        except Exception as error:
-            raise InputError(f"cannot connect to {self._name}: {self._cause(error)}") from None
+        offered = {tool.name: tool for tool in self._connect_first()}
 
         missing = [name for name in settings.tools if name not in offered]
         if missing:
@@ -53,37 +54,36 @@ class McpTools:
     def holds_state(self) -> bool:
         return bool(self._connections) and not self._settings.shared
 
-    def connect(self, key: str) -> Connection:
-        """A conversation's session, once it is ready. Raises if there can be none, or if its state was lost."""
+    def connect(self, key: str) -> Connection | None:
+        """A conversation's session, once it is ready. None if the one that it had was lost, and its state with it."""
         owner = self._owner(key)
         connection = self._connections.get(owner)
         if connection is not None:
             if connection.usable:
                 return connection
+            self._connections.pop(owner).close()
             if not self._settings.shared:
-                raise ConnectionError(
-                    f"its session with {self._name} was lost between two calls, and its state with it"
-                )
-            connection.close()
+                return None
 
         connection = self._unused_connection()
-        try:
-            connection.tools.result()
-        except Exception as error:
-            raise ConnectionError(f"cannot connect to {self._name}: {self._cause(error)}") from None
+        self._await_tools(connection)
         self._connections[owner] = connection
         return connection
 
     def call(self, key: str, name: str, arguments: dict[str, Any]) -> str:
         """Call a tool in a conversation's session. Returns its result as text, or raises its error."""
         connection = self.connect(key)
+        if connection is None:
+            raise ConnectionError(f"its session with {self._name} was lost")
         try:
             result = connection.call(name, arguments)
         except Exception as error:
-            raise RuntimeError(self._cause(error)) from None
+            raise self._call_error(connection, error) from None
         finally:
-            if not connection.usable:  # The next call gets a new session.
+            if not connection.usable:  # The next call gets a new session. What has struck this one may strike spares.
                 del self._connections[self._owner(key)]
+                while self._spares:
+                    self._spares.pop().close()
 
         text = "\n".join(_text(part) for part in result.content)
         if not text and result.structured_content is not None:
@@ -115,7 +115,29 @@ class McpTools:
             self._mode = "auto"
             connection = self._new_connection()
         self._spares.append(connection)
-        return connection.tools.result()
+        return self._await_tools(connection)
+
+    def _await_tools(self, connection: Connection) -> list[Any]:
+        """The model has no part in opening a session, so a failure is an outage, unless the server refuses us."""
+        try:
+            return connection.tools.result()
+        except Exception as error:
+            outage = connection.outage(self._name)
+            if outage is not None:
+                raise outage from None
+            if connection.bad_reply is None:
+                raise OutageError(self._name, self._cause(error)) from None
+            status = connection.bad_reply.status_code
+            raise InputError(f"cannot connect to {self._name}: {self._cause(error)} (status {status})") from None
+
+    def _call_error(self, connection: Connection, error: Exception) -> Exception:
+        status = None if connection.bad_reply is None else connection.bad_reply.status_code
+        if status in _REFUSED_KEY:
+            return InputError(f"{self._name} refuses the key that its key_variable names (status {status})")
+        outage = connection.outage(self._name)
+        if outage is not None and status in NOT_SERVING:
+            return outage
+        return RuntimeError(self._cause(error))
 
     def _new_connection(self) -> Connection:
         return Connection(self._mcp, self._settings, self._mode)

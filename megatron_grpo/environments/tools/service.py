@@ -13,13 +13,15 @@ from megatron_grpo.data.rows import Row, spelt_for
 from megatron_grpo.environments.hosting import allow_many_open_files, as_reward
 from megatron_grpo.environments.tools.mcp_tools import McpTools
 from megatron_grpo.environments.tools.observations import within
-from megatron_grpo.errors import InputError
+from megatron_grpo.errors import InputError, OutageError
 from megatron_grpo.runtime.sandbox import check_python_tool, raise_python_tool_fault
+from megatron_grpo.runtime.service import recognising_outages, time_limits
 from megatron_grpo.text import encodable
 
 # Every other public method of an environment is a tool.
 _NO_TOOLS = ("reset", "step", "get_reward")
 _TOKEN_CHARACTERS = 32  # A result with more for each token of a conversation is cut before it is encoded.
+_CALLER = "the environment"
 _STATE_LOST = ". The tool's server starts again, without what earlier calls did"
 
 
@@ -28,8 +30,8 @@ class Description(NamedTuple):
 
     schemas: list[dict[str, Any]]
     """Each tool's, in OpenAI's form."""
-    mcp_tools: set[str]
-    """The names of the tools that MCP servers have."""
+    mcp_tools: dict[str, int]
+    """For each tool of an MCP server, that server's number."""
     gives_reward: bool
 
 
@@ -37,6 +39,15 @@ class ToolResult(NamedTuple):
     text: str
     """What the model is told."""
     failed: bool
+
+
+class SessionLost(NamedTuple):
+    """A call of an MCP server's tool has ended with the loss of its session."""
+
+    result: ToolResult
+    """What the model is told, if the call is to blame."""
+    is_calls_fault: bool
+    """It has hung a process of its own, as any tool may. For any other loss, the call is made again."""
 
 
 def error_result(message: str) -> ToolResult:
@@ -52,6 +63,13 @@ def _interrupt(*_: Any) -> NoReturn:
     raise _Overdue
 
 
+def _leave_time(seconds: float) -> None:
+    """Put off the interruption of a call that waits for a server, so that a stall shows as that server's."""
+    seconds_left, _ = signal.getitimer(signal.ITIMER_REAL)
+    if 0 < seconds_left < seconds:
+        signal.setitimer(signal.ITIMER_REAL, seconds)
+
+
 class EnvironmentService:
     """Each conversation has its own instance of the environment, and its own session with each MCP server."""
 
@@ -59,6 +77,7 @@ class EnvironmentService:
         self._settings = settings
         self._runner = asyncio.Runner()
         allow_many_open_files()
+        time_limits.append(_leave_time)
 
         self._functions = [import_function(spec, settings.pickled) for spec in settings.tools]
         self._servers = [McpTools(server) for server in settings.mcp_servers]
@@ -95,27 +114,32 @@ class EnvironmentService:
                 if name in schemas:
                     raise InputError(f"two tools are named {name}: leave it out of its MCP server's `tools`")
                 schemas[name] = schema
-        return Description(encodable(list(schemas.values())), set(self._server_of), hasattr(environment, "get_reward"))
+        mcp_tools = {name: self._servers.index(server) for name, server in self._server_of.items()}
+        return Description(encodable(list(schemas.values())), mcp_tools, hasattr(environment, "get_reward"))
 
     def reset(self, key: str, row: Row) -> str | None:
         """Give a conversation its instance of the environment. Returns the text to add to the prompt."""
         if not self._settings.factory:
             return None
-        environment = self._spare.pop() if self._spare else self._factory()
+        with recognising_outages(_CALLER):
+            environment = self._spare.pop() if self._spare else self._factory()
         self._busy[key] = environment
 
         columns = spelt_for(inspect.signature(environment.reset), row)
-        result = self._call(environment.reset, **columns)
+        result = self._call_environment(environment.reset, **columns)
         if not isinstance(result, str | None):
-            raise InputError(f"the environment's reset should return text or None, not {result!r:.80}")
+            raise TypeError(f"the environment's reset should return text or None, not {result!r:.80}")
         return result
 
-    def connect(self, key: str, tool: str) -> None:
-        """Have the conversation's session with this tool's server ready. The model has no part in a failure here."""
-        self._server_of[tool].connect(key)
+    def connect(self, key: str, tool: str) -> bool:
+        """Have the conversation's session with this tool's server ready. Returns False if it had one that is lost."""
+        return self._server_of[tool].connect(key) is not None
 
-    def use_tool(self, key: str, name: str, arguments: dict[str, Any]) -> ToolResult:
-        """Make one of the model's calls. Whatever goes wrong in the tool becomes its result."""
+    def use_tool(self, key: str, name: str, arguments: dict[str, Any]) -> ToolResult | SessionLost:
+        """Make one of the model's calls. Whatever goes wrong in the tool becomes its result, but for an outage.
+
+        A plain error of the network is none here, since the model may have chosen the address.
+        """
         tools = {tool.__name__: tool for tool in self._own_tools(self._environment(key))}
         server = self._server_of.get(name)
         try:
@@ -126,30 +150,33 @@ class EnvironmentService:
             else:
                 raise LookupError(f"there is no tool named {name}")
             result = ToolResult(str(returned), failed=False)
+        except OutageError:
+            raise_python_tool_fault()  # It must not be left for a later call.
+            raise
         except (Exception, SystemExit) as error:
+            if server is not None and isinstance(error, InputError):  # It refuses the key.
+                raise
             message = str(error) or type(error).__name__
             if server is not None and not server.has_session(key):
-                message += _STATE_LOST
+                has_hung = server.is_command and isinstance(error, TimeoutError)
+                return SessionLost(self._fitted(error_result(message + _STATE_LOST)), is_calls_fault=has_hung)
             result = error_result(message)
-        # A broken sandbox is not the model's fault, and must end the run.
+        # A broken sandbox is not the model's fault, even if a tool has caught its error.
         raise_python_tool_fault()
-
-        limit = self._settings.max_observation_characters or _TOKEN_CHARACTERS * self._settings.max_length
-        return ToolResult(encodable(within(result.text, limit)), result.failed)
+        return self._fitted(result)
 
     def step(self, key: str, text: str) -> str | list[Message] | None:
         """The environment's answer to a message: the user's next, a whole new history, or None to end."""
         environment = self._environment(key)
         result = None
         if hasattr(environment, "step"):
-            result = self._call(environment.step, text)
-        raise_python_tool_fault()
+            result = self._call_environment(environment.step, text)
 
         if isinstance(result, str | None):
             return result
         messages = read_messages(result)
         if messages is None:
-            raise InputError(f"the environment's step should return text, messages or None, not {result!r:.80}")
+            raise TypeError(f"the environment's step should return text, messages or None, not {result!r:.80}")
         return messages
 
     def finish(self, key: str) -> float | None:
@@ -157,11 +184,11 @@ class EnvironmentService:
         environment = self._environment(key)
         result = None
         if hasattr(environment, "get_reward"):
-            result = self._call(environment.get_reward)
+            result = self._call_environment(environment.get_reward)
         try:
             reward = as_reward(result)
-        except InputError as error:
-            raise InputError(f"the environment's get_reward {error}") from None
+        except ValueError as error:
+            raise ValueError(f"the environment's get_reward {error}") from None
 
         if self._settings.factory and self._settings.reuse_instances:
             self._spare.append(environment)
@@ -173,6 +200,10 @@ class EnvironmentService:
         self._busy.pop(key, None)
         for server in self._servers:
             server.release(key)
+
+    def _fitted(self, result: ToolResult) -> ToolResult:
+        limit = self._settings.max_observation_characters or _TOKEN_CHARACTERS * self._settings.max_length
+        return ToolResult(encodable(within(result.text, limit)), result.failed)
 
     def _environment(self, key: str) -> Any:
         if self._settings.factory and key not in self._busy:
@@ -190,6 +221,13 @@ class EnvironmentService:
             if inspect.isroutine(getattr(kind, name)):
                 tools.append(getattr(environment, name))
         return tools
+
+    def _call_environment(self, method: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
+        try:
+            with recognising_outages(_CALLER):
+                return self._call(method, *arguments, **options)
+        finally:
+            raise_python_tool_fault()
 
     def _call(self, function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
         """Call the user's code. A signal ends most hangs, and keeps the process. The rank kills it if that fails."""

@@ -10,22 +10,11 @@ from megatron_grpo.rollout.limits import GroupLimits
 from megatron_grpo.state import Stateful
 
 
-class AbandonedError(Exception):
-    """A batch or an evaluation cannot be completed, and the run must save and end. All ranks raise it together.
-
-    The source can then still `sleep` and `close`, and its `state_dict` is what it was before the call that raised.
-    """
-
-    def __init__(self, cause: str, resumable: bool) -> None:
-        """`resumable` says that the cause lies outside the run, as an outage does, so the same command may go on."""
-        super().__init__(cause)
-        self.resumable = resumable
-
-
 class BatchSource(Stateful, abc.ABC):
     """Gives the training loop a scored batch for each step, and evaluates.
 
-    All of the trainer's ranks make the same calls. The defaults suit a source that has no engine.
+    All of the trainer's ranks make the same calls. The defaults suit a source that has no engine. `collect` and
+    `evaluate` may raise `AbandonedError`.
     """
 
     length: RunLength

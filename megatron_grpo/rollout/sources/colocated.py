@@ -1,9 +1,10 @@
 """Batches and evaluations from the engines on these ranks."""
 
+import contextlib
 import functools
 import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -12,8 +13,10 @@ import numpy as np
 
 from megatron_grpo.data.rows import Row
 from megatron_grpo.engine.coordinator import Coordinator, Times
+from megatron_grpo.engine.outage_watch import OutageWatch
 from megatron_grpo.engine.replica import Replica, Task
 from megatron_grpo.engine.request import Decoding, Generated
+from megatron_grpo.errors import AbandonedError, InputError
 from megatron_grpo.job.prepare import Job
 from megatron_grpo.metrics.reporter import Listener
 from megatron_grpo.model.weights.update import WeightUpdate
@@ -28,9 +31,11 @@ from megatron_grpo.rollout.sources.metrics import RolloutMetrics
 from megatron_grpo.rollout.sources.partial_rollouts import PartialRollouts
 from megatron_grpo.rollout.sources.reward_models import load_sharded_reward_models
 from megatron_grpo.rollout.sources.setup import set_up
+from megatron_grpo.rollout.sources.snapshot import snapshot
 from megatron_grpo.rollout.sources.transcripts import Transcripts
 from megatron_grpo.rollout.sources.values import ValueEstimator
 from megatron_grpo.runtime.causes import Tally, by_kind
+from megatron_grpo.runtime.signals import stop_cause
 from megatron_grpo.sampling.controller import Controller, Outcome, plain_controller
 from megatron_grpo.sampling.filter import keep_all
 from megatron_grpo.state import SavedState
@@ -53,6 +58,28 @@ def _never() -> bool:
     return False
 
 
+def _nothing() -> None:
+    pass
+
+
+@contextlib.contextmanager
+def _abandoning_for_wrong_input() -> Iterator[None]:
+    """For a block that does the same on all ranks, so that they can save before its `InputError` ends the job."""
+    try:
+        yield
+    except InputError as error:
+        raise AbandonedError(str(error), resumable=False, wrong_input=True) from None
+
+
+def _why_not_wait(job: Job) -> str | None:
+    """Why a job must stop waiting for a service, and save while it can."""
+    settings = job.config.checkpoint
+    if not job.training or not settings.save:
+        return None
+    # One margin stands for the save, whose duration is not known here.
+    return stop_cause(job.deadline, 2 * 60 * settings.margin_minutes)
+
+
 class ColocatedSource(BatchSource):
     """Generates and scores rollouts on the ranks of `world`, each of which runs a part of an engine.
 
@@ -60,7 +87,8 @@ class ColocatedSource(BatchSource):
     on the engines' ranks, behind an `EngineServer`.
     """
 
-    def __init__(self, job: Job, world: World, report: Listener) -> None:
+    def __init__(self, job: Job, world: World, report: Listener, on_waiting: Callable[[], None] = _nothing) -> None:
+        """All ranks call `on_waiting` together, about once a second while they wait for a service."""
         config = job.config
         rollout = config.rollout
         self._config = config
@@ -70,7 +98,9 @@ class ColocatedSource(BatchSource):
         self._metrics = RolloutMetrics(config)
         self._failures = FailureWatch(config.scoring, config.sampling, config.needs_rewards, report.notice)
 
-        coordinator = Coordinator(world, rollout)
+        why_not_wait = functools.partial(_why_not_wait, job)
+        self._watch = OutageWatch(world, config.scoring.outage_minutes, why_not_wait, report.notice, on_waiting)
+        coordinator = Coordinator(world, rollout, self._watch)
         self._coordinator = coordinator
         self._reward_models = load_sharded_reward_models(job, world)
         resources, prompts, held_out = set_up(job, world, coordinator, report.notice, self._reward_models)
@@ -104,6 +134,8 @@ class ColocatedSource(BatchSource):
 
         self._times: Times | None = None
         """Of the batch under way, if there is one."""
+        self._last_whole_state: dict[str, Any] | None = None
+        """Once a call was abandoned, the `state_dict` from before it."""
         self._has_evaluated = False
         self._awaits_tool_call = bool(resources.conversations and resources.conversations.pool.schemas)
         """Whether there are tools, none has been called, and the user has not been warned of that."""
@@ -116,65 +148,18 @@ class ColocatedSource(BatchSource):
             self._times = Times()
             self._clear_cache_for_repeatability()
         self._replica.resume(step - 1)
-        self._coordinator.generate(self.controller, self._replica, self._times, called)
+        with self._stopping_if_abandoned():
+            self._coordinator.generate(self.controller, self._replica, self._times, called)
         return self.controller.done
 
     def collect(self, step: int) -> tuple[Batch, dict[str, float]]:
-        outcome, times = self._finish_generating(step)
-        # The ranks' costs are summed.
-        costs = {"time/engine_idle": (times.whole - times.working) / self._world.size}
-        self._replica.classify()
-        if self._config.advantage.continuations:
-            costs |= self._values.estimate(self._replica, outcome.fresh, step)
-
-        rows = dict(self._replica.rows)  # `_gather` makes the replica forget them.
-        groups, summaries, causes = self._gather(outcome, self._replica)
-        held = {}
-        for index, position in enumerate(outcome.batch):
-            if position in groups:
-                held[index] = msgspec.structs.replace(groups[position], step=step)
-        if held:
-            first_group = held[min(held)]
-            self._report.sample(self._transcripts.sample(step, first_group))
-        logged = self._logged_completions(outcome, groups, rows)
-
-        metrics = self._metrics.of_step(outcome, summaries)
-        metrics |= self._world.all_reduce(costs)
-        metrics |= self._prompts.metrics()
-        metrics |= self._world.all_reduce({"time/engine": times.whole, "time/controller": times.deciding}, max)
-        self._check_tool_use(metrics, step)
-
-        counted = [summaries[position] for position in outcome.counted]
-        stop_reason = self._failures.check_step(outcome, counted, causes, last=step == self.length.steps)
-        trained = [summaries[position] for position in outcome.batch]
-        return Batch(trained, held, logged=logged, stop_reason=stop_reason), metrics
+        with self._keeping_state(), self._stopping_if_abandoned():
+            return self._collect(step)
 
     def evaluate(self, steps_done: int) -> dict[str, float]:
         """Generate as in training, without a filter. Every evaluation has the same seeds, so they compare well."""
-        start_time = time.perf_counter()
-        config = self._config
-        if not self._has_evaluated:
-            self._explain_what_is_right()
-        self._has_evaluated = True
-
-        # A group's position is the number of its held-out prompt.
-        outcome, replica = self._generate_held_out(steps_done)
-        groups, summaries, causes = self._gather(outcome, replica)
-
-        shown = {}
-        for position, group in groups.items():
-            if position < config.completions.eval_prompts:
-                shown[position] = (group, self._held_out[position])
-        self._report.completions(CompletionLog(steps_done, "eval", self._transcripts.gather(shown)))
-        self._failures.check_evaluation(summaries.values(), causes, steps_done, self._training)
-
-        votes = self._gather_votes(groups)
-        results = []
-        for position in range(len(self._held_out)):
-            results.append((self._held_out.label(position), summaries[position], votes[position]))
-        metrics = evaluation_metrics(results, config.eval, config.deciding_rewards, self._metrics)
-        metrics["time/eval"] = time.perf_counter() - start_time
-        return metrics
+        with self._keeping_state(), self._stopping_if_abandoned():
+            return self._evaluate(steps_done)
 
     def probe(self, step: int) -> list[Group]:
         """A short, unscored group from each replica's current weights. It takes no prompt from the run's stream."""
@@ -204,6 +189,8 @@ class ColocatedSource(BatchSource):
         return [probe for probe in by_rank if probe is not None]
 
     def state_dict(self) -> dict[str, Any]:
+        if self._last_whole_state is not None:
+            return self._last_whole_state
         return self._partial.state_dict() | self._metrics.state_dict() | self._failures.state_dict()
 
     def load_state_dict(self, saved: SavedState) -> None:
@@ -225,6 +212,84 @@ class ColocatedSource(BatchSource):
         self._prompts.close()
         self._held_out.close()
         self._resources.close()
+
+    @contextlib.contextmanager
+    def _keeping_state(self) -> Iterator[None]:
+        """If the block is abandoned, `state_dict` stays what it was before."""
+        before = snapshot(self.state_dict())
+        try:
+            yield
+        except AbandonedError:
+            self._last_whole_state = before
+            raise
+
+    @contextlib.contextmanager
+    def _stopping_if_abandoned(self) -> Iterator[None]:
+        """If the block is abandoned, end the waits and empty the engine, so that it can sleep."""
+        try:
+            yield
+        except AbandonedError:
+            self._watch.outages.cancel()
+            self._engine.abort()
+            raise
+
+    def _collect(self, step: int) -> tuple[Batch, dict[str, float]]:
+        outcome, times = self._finish_generating(step)
+        # The ranks' costs are summed.
+        costs = {"time/engine_idle": (times.whole - times.working) / self._world.size}
+        self._replica.classify()
+        if self._config.advantage.continuations:
+            costs |= self._values.estimate(self._replica, outcome.fresh, step)
+
+        rows = dict(self._replica.rows)  # `_gather` makes the replica forget them.
+        groups, summaries, causes = self._gather(outcome, self._replica)
+        held = {}
+        for index, position in enumerate(outcome.batch):
+            if position in groups:
+                held[index] = msgspec.structs.replace(groups[position], step=step)
+        if held:
+            first_group = held[min(held)]
+            self._report.sample(self._transcripts.sample(step, first_group))
+        logged = self._logged_completions(outcome, groups, rows)
+
+        with _abandoning_for_wrong_input():
+            metrics = self._metrics.of_step(outcome, summaries)
+        metrics |= self._world.all_reduce(costs)
+        metrics |= self._prompts.metrics()
+        metrics |= self._world.all_reduce({"time/engine": times.whole, "time/controller": times.deciding}, max)
+        self._check_tool_use(metrics, step)
+
+        counted = [summaries[position] for position in outcome.counted]
+        stop_reason = self._failures.check_step(outcome, counted, causes, last=step == self.length.steps)
+        trained = [summaries[position] for position in outcome.batch]
+        return Batch(trained, held, logged=logged, stop_reason=stop_reason), metrics
+
+    def _evaluate(self, steps_done: int) -> dict[str, float]:
+        start_time = time.perf_counter()
+        config = self._config
+        if not self._has_evaluated:
+            self._explain_what_is_right()
+        self._has_evaluated = True
+
+        # A group's position is the number of its held-out prompt.
+        outcome, replica = self._generate_held_out(steps_done)
+        groups, summaries, causes = self._gather(outcome, replica)
+
+        shown = {}
+        for position, group in groups.items():
+            if position < config.completions.eval_prompts:
+                shown[position] = (group, self._held_out[position])
+        self._report.completions(CompletionLog(steps_done, "eval", self._transcripts.gather(shown)))
+        self._failures.check_evaluation(summaries.values(), causes, steps_done, self._training)
+
+        votes = self._gather_votes(groups)
+        results = []
+        for position in range(len(self._held_out)):
+            results.append((self._held_out.label(position), summaries[position], votes[position]))
+        with _abandoning_for_wrong_input():
+            metrics = evaluation_metrics(results, config.eval, config.deciding_rewards, self._metrics)
+        metrics["time/eval"] = time.perf_counter() - start_time
+        return metrics
 
     def _finish_generating(self, step: int) -> tuple[Outcome, Times]:
         """Generate what the step's batch still lacks, and end the controller's step."""
@@ -251,7 +316,7 @@ class ColocatedSource(BatchSource):
 
         Groups and summaries go by position. Raises if too many completions have failed.
         """
-        replica.await_scores(outcome.counted)
+        self._watch.wait_for(functools.partial(replica.await_scores, outcome.counted))
         groups = {}
         if self._coordinator.leads:  # Only a replica's first rank has the rewards.
             for position in (*outcome.counted, *outcome.batch):

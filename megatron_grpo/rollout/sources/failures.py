@@ -6,7 +6,7 @@ import msgspec
 
 from megatron_grpo.config.rollout import ScoringConfig
 from megatron_grpo.config.sampling import SamplingConfig
-from megatron_grpo.errors import GRPOError
+from megatron_grpo.errors import AbandonedError, GRPOError
 from megatron_grpo.records import CompletionSummary, GroupSummary, is_scored
 from megatron_grpo.rewards.pool import check_failure_rate
 from megatron_grpo.runtime.causes import FirstOfEachKind, Tally, kind_of
@@ -47,11 +47,14 @@ class FailureWatch:
         self._history = saved.get("rewarded", _History) or _History(rewarded=True)
 
     def check_rate(self, groups: Iterable[GroupSummary], causes: Tally) -> None:
-        """Raise if too many of these completions have failed. An agent that ran into the run's limits is no fault."""
+        """Give up if too many of these completions have failed. An agent that ran into a limit is no fault."""
         completions = _finished(groups)
         faults = sum(completion.is_fault for completion in completions)
         commonest_cause = causes[0][0] if causes else "they failed before the run was resumed"
-        check_failure_rate(faults, len(completions), self._scoring, commonest_cause)
+        try:
+            check_failure_rate(faults, len(completions), self._scoring, commonest_cause)
+        except GRPOError as error:
+            raise AbandonedError(str(error), resumable=False) from None
 
     def show_new_kinds(self, causes: Iterable[str]) -> None:
         """Show each of these messages that is unlike all that were shown before."""

@@ -6,9 +6,14 @@ call to answer. A batch waits with the state that a checkpoint of its step needs
 For each call, all ranks of both sides ring the bridge's bell, and then all-gather the call. The engines ring early, and
 so can see between two of their steps that the trainer is waiting. A call that has a result ends with an all-to-all of
 replies.
+
+Engines that wait for a service cannot take a call or reply to one. So before both, the trainer listens to their ticks
+until they are ready. That keeps it from timing out, and brings their notices to the console.
 """
 
+import contextlib
 from collections import deque
+from collections.abc import Iterator
 from typing import Any, NamedTuple, assert_never
 
 import msgspec
@@ -18,6 +23,7 @@ from megatron_grpo.checkpoint.resume import saved_state
 from megatron_grpo.config.schema import RunLength
 from megatron_grpo.engine.settings import engine_settings
 from megatron_grpo.engine.sync import WeightSync
+from megatron_grpo.errors import AbandonedError
 from megatron_grpo.job.prepare import Job
 from megatron_grpo.metrics.reporter import Listener
 from megatron_grpo.model import kernel_trial
@@ -73,6 +79,20 @@ class _Close(msgspec.Struct, tag=True):
 _Call = _LoadState | _UpdateWeights | _Collect | _Evaluate | _SendState | _Close
 
 
+class _Tick(msgspec.Struct):
+    """The engines are still waiting."""
+
+    notices: list[str]
+
+
+class _Abandoned(NamedTuple):
+    """The arguments of an `AbandonedError`."""
+
+    cause: str
+    resumable: bool
+    wrong_input: bool
+
+
 class _Reply(msgspec.Struct):
     """From one engine rank to one trainer rank. Only the first engine rank sends what all of them know."""
 
@@ -86,6 +106,7 @@ class _Reply(msgspec.Struct):
     logged: list[LoggedCompletion] = []
     """The completions to log, of the batch or of the evaluation."""
     stop_reason: str | None = None
+    abandoned: _Abandoned | None = None
 
 
 class RemoteSource(BatchSource):
@@ -132,11 +153,21 @@ class RemoteSource(BatchSource):
 
     def _send(self, call: _Call) -> None:
         self._bridge.ring().wait()
+        self._await_engines()
         self._bridge.everyone.all_gather_object(call, _Call | None)
+
+    def _await_engines(self) -> None:
+        while True:
+            tick = self._bridge.everyone.all_gather_object(None, _Tick | None)[self._bridge.trainers]
+            if tick is None:
+                return
+            for text in tick.notices:
+                self._report.notice(text)
 
     def _ask(self, call: _Call) -> list[_Reply]:
         """Send a call, and return each engine rank's reply to this rank."""
         self._send(call)
+        self._await_engines()
         everyone = self._bridge.everyone
         from_all_ranks = everyone.all_to_all_object([None] * everyone.size, _Reply | None)
         replies = from_all_ranks[self._bridge.trainers :]
@@ -146,6 +177,8 @@ class RemoteSource(BatchSource):
                 self._report.notice(item)
             else:
                 self._report.sample(item)
+        if replies[0].abandoned:
+            raise AbandonedError(*replies[0].abandoned)
         return replies
 
 
@@ -177,6 +210,11 @@ class _Outbox:
     def completions(self, log: CompletionLog) -> None:
         self.evaluated = log.rows
 
+    def take_notices(self) -> list[str]:
+        notices = [item for item in self._news if isinstance(item, str)]
+        self._news = [item for item in self._news if not isinstance(item, str)]
+        return notices
+
     def take_news(self) -> list[str | Sample]:
         news = self._news
         self._news = []
@@ -199,9 +237,13 @@ class EngineServer:
         """The source's encoded `state_dict`, as it was after the last batch that the trainer took."""
         self._unchecked_batches = 0
         """Batches that the trainer took since one gave the mismatch check something to compare."""
+        self._bell: dist.Work | None = None
+        """Set between calls. During one, the trainer is known to be waiting."""
+        self._abandoned: _Abandoned | None = None
+        """Why the source can make no further batch or evaluation."""
 
         self._sync = WeightSync.from_trainer(engine_settings(job), job.config.parallel, world, bridge)
-        self._source = ColocatedSource(job, world, self._outbox)
+        self._source = ColocatedSource(job, world, self._outbox, self._tick)
         for line in kernel_trial.left_out_lines():
             self._outbox.notice(f"On the engines' devices: {line}")
 
@@ -214,9 +256,13 @@ class EngineServer:
         may_generate = False  # The engines have no weights yet.
         while True:
             bell = self._bridge.ring()
-            if may_generate:
-                self._generate_ahead(bell)
+            if may_generate and not self._abandoned:
+                self._bell = bell
+                with self._noting_abandonment():
+                    self._generate_ahead(bell)
+                self._bell = None
             bell.wait()
+            self._end_ticks()
             call: _Call = self._bridge.everyone.all_gather_object(None, _Call | None)[0]
 
             match call:
@@ -248,8 +294,13 @@ class EngineServer:
         self._source.update_weights(update)
 
     def _collect(self, call: _Collect) -> None:
+        if not self._ready and not self._abandoned:
+            with self._noting_abandonment():
+                self._finish_batch()
         if not self._ready:
-            self._finish_batch()
+            self._reply(_Reply(abandoned=self._abandoned))
+            return
+
         batch, metrics, state, news = self._ready.popleft()
         self._state = state
 
@@ -265,8 +316,31 @@ class EngineServer:
         self._reply(reply)
 
     def _evaluate(self, call: _Evaluate) -> None:
-        metrics = self._source.evaluate(call.steps_done)
-        self._reply(_Reply(metrics=metrics, logged=self._outbox.evaluated))
+        metrics = {}
+        if not self._abandoned:
+            with self._noting_abandonment():
+                metrics = self._source.evaluate(call.steps_done)
+        self._reply(_Reply(metrics=metrics, logged=self._outbox.evaluated, abandoned=self._abandoned))
+
+    @contextlib.contextmanager
+    def _noting_abandonment(self) -> Iterator[None]:
+        """The trainer learns of it only when it asks for what is missing. Until then it gets the batches that wait."""
+        try:
+            yield
+        except AbandonedError as error:
+            self._abandoned = _Abandoned(str(error), error.resumable, error.wrong_input)
+
+    def _tick(self) -> None:
+        """Tell the trainer, if it is waiting, that the engines are waiting too."""
+        if self._bell is None or self._has_rung(self._bell):
+            self._bridge.everyone.all_gather_object(_Tick(self._outbox.take_notices()), _Tick | None)
+
+    def _end_ticks(self) -> None:
+        self._bridge.everyone.all_gather_object(None, _Tick | None)
+
+    def _has_rung(self, bell: dist.Work) -> bool:
+        """The ranks may hear the bell at different times, and must act alike. So the first decides."""
+        return self._world.all_gather_object(bell.is_completed(), bool)[0]
 
     def _generate_ahead(self, bell: dist.Work) -> None:
         """Work on the next steps' batches, until the trainer rings or they would be too stale."""
@@ -275,10 +349,7 @@ class EngineServer:
             if not is_ready:
                 return
             self._finish_batch()
-
-            # The ranks may hear the bell at different times, and must act alike. So the first decides.
-            trainer_waits = self._world.all_gather_object(bell.is_completed(), bool)[0]
-            if trainer_waits:
+            if self._has_rung(bell):
                 return
 
     def _may_work_on_next_batch(self) -> bool:
@@ -300,7 +371,7 @@ class EngineServer:
 
     def _probes_if_due(self, batch: Batch, step: int) -> list[Group]:
         """Count a batch that the trainer takes. Returns probes if too many in a row have had no fresh completion."""
-        if not batch.summaries:
+        if not batch.summaries or self._abandoned:
             return []
         has_fresh_completion = any(
             completion.staleness == 0 for summary in batch.summaries for completion in summary.completions
@@ -328,6 +399,7 @@ class EngineServer:
                 reply.metrics = whole.metrics
                 reply.probes = whole.probes
                 reply.stop_reason = whole.stop_reason
+                reply.abandoned = whole.abandoned
             replies[0].news = whole.news + latest_news
         replies[0].logged = whole.logged
 
@@ -336,5 +408,6 @@ class EngineServer:
         for index, group in whole.held.items():
             replies[index % trainers].held[index] = group
 
+        self._end_ticks()
         to_engines = [None] * self._world.size
         self._bridge.everyone.all_to_all_object([*replies, *to_engines], _Reply | None)

@@ -48,10 +48,11 @@ def set_up(
     config = job.config
     multi_turn = config.environment.active
 
+    outages = coordinator.watch.outages
     rewards = None
     if coordinator.leads:
         models = _load_reward_models(job.reward_models, config.model, config.data.chat_template_kwargs, world.device)
-        rewards = RewardPool(config.workers, job.reward_functions, models)
+        rewards = RewardPool(config.workers, job.reward_functions, models, outages)
     for name in job.reward_models:
         notify(f"The reward model {name} runs whole, through transformers: its family or the layout allows no sharding")
 
@@ -59,7 +60,7 @@ def set_up(
     partners = None
     schemas = []
     if coordinator.leads and multi_turn:
-        partners = start_partners(config.environment, config.workers, notify)
+        partners = start_partners(config.environment, config.workers, notify, outages)
         schemas = partners.schemas
     schemas = world.all_gather_object(schemas, list[dict[str, Any]])[0]
     variables = config.data.template_options
@@ -100,6 +101,7 @@ def set_up(
         multi_turn=multi_turn,
         rewards=rewards,
         conversations=conversations,
+        outages=outages,
         classify=sharded.classify if job.sharded_rewards else None,
         parse_messages=config.scoring.parse_messages,
     )

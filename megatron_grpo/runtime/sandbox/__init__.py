@@ -12,7 +12,7 @@ _TOOL_MODULE = f"{__name__}.python_tool"
 
 
 def check_python_tool(functions: Iterable[Any]) -> None:
-    """Raise a `SandboxError` if the run uses the tool `python` and its sandbox does not work.
+    """Raise if the run uses the tool `python` and its sandbox does not work.
 
     The run uses it if the user's code has imported it, or if one of `functions` will when it is called.
     """
@@ -28,7 +28,7 @@ def _will_import_tool(function: Any) -> bool:
 
 
 def raise_python_tool_fault() -> None:
-    """Raise the set-up error that the tool `python` has met since the last call, even if its caller caught it."""
+    """Raise the sandbox's error that the tool `python` has met since the last call, even if its caller caught it."""
     if _TOOL_MODULE not in sys.modules:
         return
     faults = sys.modules[_TOOL_MODULE].faults

@@ -12,14 +12,18 @@ import signal
 import subprocess
 import sys
 import sysconfig
+import urllib.error
 import urllib.request
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from megatron_grpo.errors import InputError
+from megatron_grpo.config.redaction import redacted
+from megatron_grpo.errors import InputError, OutageError
 from megatron_grpo.runtime.sandbox.seccomp import PROCESSORS, seccomp_filter
+from megatron_grpo.runtime.service import Service
 
 BUBBLEWRAP = "bubblewrap"
 UNCONFINED = "none"
@@ -27,6 +31,7 @@ OUTPUT_BYTES = 2**22
 START_SECONDS = 120
 """What an interpreter may take to start and import libraries, on a busy machine with a slow file system."""
 _SERVER_MARGIN_SECONDS = 30
+_WRONG_ADDRESS_OR_KEY = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND)
 _MOST_OPEN_FILES = 64
 _SYSTEM_LIBRARIES = ("/usr/lib", "/usr/lib64", "/lib", "/lib64", "/etc/ld.so.cache")
 # One hash seed gives a set the same order in the tests' process and the program's, and in every run.
@@ -60,7 +65,7 @@ exec(compile(source, "program.py", "exec"), vars(main))
 
 
 class SandboxError(InputError):
-    """The sandbox itself does not work. That says nothing about the program, and must not reach the model."""
+    """The sandbox is set up wrongly. That says nothing about the program, and must not reach the model."""
 
 
 class Result(NamedTuple):
@@ -85,6 +90,8 @@ class Sandbox:
     output_bytes: int = OUTPUT_BYTES
     may_fork: bool = False
     """Only for trusted code, which applies `seccomp_filter` itself before it runs any other."""
+    is_trial: bool = False
+    """It is started only to see whether it starts."""
 
     @property
     def is_server(self) -> bool:
@@ -93,7 +100,7 @@ class Sandbox:
     def run(self, source: str, given: str = "") -> Result:
         """Run a program to its end, with `given` as its standard input."""
         if self.is_server:
-            return self._run_on_server(source, given)
+            return _server(self.kind, self.seconds).call(self._run_on_server, source, given)
 
         content = given.encode(errors="replace")
         # The sandbox has no /proc, to which /dev/stdin leads, so a program that opens that name needs a copy there.
@@ -116,7 +123,7 @@ class Sandbox:
             try:
                 process = self._spawn(source, named_input, writer, streams)
             except OSError as error:
-                raise SandboxError(f"the sandbox does not start: {error}") from None
+                raise self._start_error(str(error)) from None
             finally:
                 os.close(writer)
 
@@ -124,11 +131,24 @@ class Sandbox:
                 try:
                     has_started = is_readable(started, START_SECONDS) and started.read(1)
                     if not has_started:
-                        raise SandboxError(f"the sandbox does not start: {_complaint(process, streams['stderr'])}")
+                        raise self._start_error(_complaint(process, streams["stderr"]))
                     yield process
                 finally:
                     with contextlib.suppress(ProcessLookupError):
                         os.killpg(process.pid, signal.SIGKILL)
+
+    def _start_error(self, cause: str) -> Exception:
+        """A machine may be short of processes or memory for a while. But no wait cures limits that allow no start."""
+        if not self.is_trial and Sandbox(self.kind)._starts() and not self._starts():
+            return SandboxError(f"the sandbox does not start with these limits and packages: {cause}")
+        return OutageError("the sandbox", f"it does not start: {cause}")
+
+    def _starts(self) -> bool:
+        try:
+            replace(self, is_trial=True).run("pass")
+        except OutageError:
+            return False
+        return True
 
     def _spawn(
         self, source: str, named_input: bytes | None, started_pipe: int, streams: dict[str, Any]
@@ -176,14 +196,30 @@ class Sandbox:
         }
         url = self.kind.rstrip("/").removesuffix("/run_code") + "/run_code"
         request = urllib.request.Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})
-        with urllib.request.urlopen(request, timeout=self.seconds + _SERVER_MARGIN_SECONDS) as response:
-            reply = json.load(response)
+        try:
+            with urllib.request.urlopen(request, timeout=self.seconds + _SERVER_MARGIN_SECONDS) as response:
+                reply = json.load(response)
+        except urllib.error.HTTPError as error:
+            error.close()
+            if error.code in _WRONG_ADDRESS_OR_KEY:
+                raise SandboxError(f"{_server_name(url)} answers with the status {error.code}: check its URL") from None
+            raise
 
         if reply["status"] == "SandboxError":
-            raise RuntimeError(f"the sandbox server failed: {reply.get('message')!s:.300}")
+            raise OutageError(_server_name(url), f"it has failed: {reply.get('message')!s:.300}")
         result = reply["run_result"]
         status = result["return_code"] if result["status"] == "Finished" else None
         return Result(status, result["stdout"] or "", result["stderr"] or "")
+
+
+@functools.cache
+def _server(url: str, seconds: float) -> Service:
+    probe = functools.partial(Sandbox(url, seconds)._run_on_server, "pass", "")
+    return Service(_server_name(url), probe, timeout=seconds + _SERVER_MARGIN_SECONDS)
+
+
+def _server_name(url: str) -> str:
+    return f"the sandbox server at {redacted(url)}"
 
 
 def memory_file(content: bytes = b"") -> BinaryIO:
@@ -225,8 +261,8 @@ def bubblewrap_obstacle() -> str | None:
         return f"there is no filter of system calls for {platform.machine()}"
 
     try:
-        status, output, errors = Sandbox(seconds=60).run("print(6 * 7)")
-    except SandboxError as error:
+        status, output, errors = Sandbox(seconds=60, is_trial=True).run("print(6 * 7)")
+    except OutageError as error:
         return f"bubblewrap cannot run here ({error})"
     if status != 0 or output != "42\n":
         return f"bubblewrap cannot run here ({errors.strip()[-300:]})"
@@ -247,6 +283,16 @@ def require(kind: str, setting: str = "the reward's `sandbox`", suggest_server: 
             f"programs cannot be confined: {obstacle}. Install it and allow user namespaces. Or, in {setting}, "
             f"{server}choose none, which runs the model's code as you"
         )
+
+
+def require_at_start(kind: str, setting: str = "the reward's `sandbox`") -> None:
+    """`require`, for a worker that is loading. If an earlier one has loaded, a failure of bubblewrap is an outage."""
+    try:
+        require(kind, setting)
+    except SandboxError as error:
+        if kind == BUBBLEWRAP:
+            raise OutageError("the sandbox", str(error)) from None
+        raise
 
 
 def _bubblewrap_command(python: str, packages: tuple[Path, ...]) -> list[str]:

@@ -1,14 +1,14 @@
 """The tool `python`. This module is imported only when a user's settings or code ask for the tool."""
 
 import os
-import time
 
-from megatron_grpo.runtime.sandbox.process import BUBBLEWRAP, Result, Sandbox, SandboxError, require
+from megatron_grpo.errors import OutageError
+from megatron_grpo.runtime.sandbox.process import BUBBLEWRAP, Result, Sandbox, SandboxError, require, require_at_start
+from megatron_grpo.runtime.service import RequestError
 
 _VARIABLE = "MEGATRON_GRPO_SANDBOX"
-_PAUSES_SECONDS = (0.5, 2.0)  # A server may be restarting, or the machine short of processes for a moment.
-faults: list[SandboxError] = []
-"""Set-up errors that are yet to be reported. A user's tool that wraps this one may have caught them."""
+faults: list[SandboxError | OutageError] = []
+"""Errors of the sandbox that are yet to be reported. A user's tool that wraps this one may have caught them."""
 
 
 # The model reads this docstring, as the tool's description.
@@ -22,7 +22,7 @@ def python(code: str) -> str:
         raise TypeError("code should be the program's text")
     try:
         status, output, errors = _run(code)
-    except SandboxError as error:
+    except (SandboxError, OutageError) as error:
         faults.append(error)
         raise
 
@@ -32,7 +32,8 @@ def python(code: str) -> str:
 
 
 def check_sandbox() -> None:
-    """Raise a `SandboxError` unless the tool can run a program."""
+    """Raise a `SandboxError` or an `OutageError` unless the tool can run a program."""
+    require_at_start(os.environ.get(_VARIABLE, BUBBLEWRAP), f"the variable {_VARIABLE}")
     _run("pass")
 
 
@@ -40,10 +41,9 @@ def _run(code: str) -> Result:
     kind = os.environ.get(_VARIABLE, BUBBLEWRAP)
     require(kind, f"the variable {_VARIABLE}")
 
-    for pause in (*_PAUSES_SECONDS, 0):  # No pause follows the last attempt.
-        try:
-            return Sandbox(kind).run(code)
-        except Exception as error:  # A program's own faults are all in its result.
-            cause = f"{type(error).__name__}: {error}"
-        time.sleep(pause)
-    raise SandboxError(f"the tool python cannot run programs: {cause}")
+    try:
+        return Sandbox(kind).run(code)
+    except (SandboxError, OutageError, RequestError):
+        raise
+    except Exception as error:  # A program's own faults are all in its result.
+        raise SandboxError(f"the tool python cannot run programs: {type(error).__name__}: {error}") from None
