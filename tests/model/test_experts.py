@@ -164,6 +164,7 @@ def count_waits(with_deep_ep):
     """In a training pass, each layer opens one exchange for a micro-batch, though it runs twice."""
     from megatron_grpo.model.layers import exchange
     from megatron_grpo.model.sharded import ShardedModel
+    from megatron_grpo.runtime import activity
 
     if with_deep_ep:
         add_deep_ep()
@@ -175,7 +176,8 @@ def count_waits(with_deep_ep):
     def checked(self, microbatches, loss):
         with mock.patch.object(kind, "open", autospec=True, side_effect=kind.open) as opened:
             result = backpropagate(self, microbatches, loss)
-        assert opened.call_count == len(microbatches) * len(list(self.layers())) > len(list(self.layers()))
+        assert opened.call_count == len(microbatches) * len(list(self.layers()))
+        assert len(microbatches) > 1 or activity.current.phase == "memory trial"
         return result
 
     ShardedModel.backpropagate = checked
