@@ -1,6 +1,8 @@
 """Live runs whose judge goes down: they wait or save and stop, and end with the weights of an unbroken run."""
 
 import copy
+import os
+import signal
 import threading
 
 import pytest
@@ -20,6 +22,7 @@ from tests.support.runs import (
     read_lines,
     run_command,
     training_steps,
+    wait_until,
     weights_of,
 )
 
@@ -101,3 +104,25 @@ def test_conversations_that_cannot_be_replayed_start_again(tmp_path, tiny, monke
     assert (step["rewards/failures"], step["environment/turns"], step["reward"]) == (0, 3, 3)
     assert step["rollout/logprob_mismatch"] < 1e-3
     assert [fault.kind for fault in read_faults(tmp_path / "run")] == ["worker"]
+
+
+@pytest.mark.slow
+def test_a_signal_ends_the_wait_of_an_evaluation_and_a_job_that_only_evaluates_gives_up(tmp_path, tiny, monkeypatch):
+    monkeypatch.setenv("ORDERS", str(tmp_path))
+    (tmp_path / "evaluation is down").touch()
+    held_out = {"path": str(tmp_path / "prompts.jsonl"), "max_prompts": 2, "on_start": False, "num_generations": 1}
+    settings = live_settings(tmp_path, tiny, max_steps=1, rewards=[f"{SERVICES}:down_in_evaluation"], eval=held_out)
+    run = tmp_path / "run"
+
+    def signal_the_rank():
+        wait_until(lambda: read_faults(run))
+        os.kill(int((tmp_path / "rank").read_text()), signal.SIGUSR1)
+
+    threading.Thread(target=signal_the_rank, daemon=True).start()
+    stopped = run_command(settings)
+    assert stopped.returncode == 75, stopped
+    assert "after step 1, because it got SIGUSR1 and the oracle has been down" in stopped.stdout
+
+    alone = merged(settings, output_dir=str(tmp_path / "alone"), scoring={"outage_minutes": 0})
+    result = run_command(alone, "eval")
+    assert result.returncode == 1 and "the evaluation was given up, because the oracle" in result.stderr, result

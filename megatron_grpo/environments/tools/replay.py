@@ -89,6 +89,7 @@ class Replayer:
                 if not self._restore(call):
                     continue
                 if len(losses.sessions) == 2:  # Its server has just taken a new session, so it is not down.
+                    self.discard()
                     return losses.sessions[-1]
 
                 try:

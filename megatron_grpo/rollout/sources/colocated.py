@@ -44,6 +44,7 @@ from megatron_grpo.state import SavedState
 _ROLLOUTS_WITHOUT_CALLS = 32
 _PROBE_COMPLETIONS = 8
 _PROBE_TOKENS = 16
+_SAVE_SECONDS = 60  # A longer save has the job's margin.
 
 
 class _RankResults(msgspec.Struct):
@@ -76,8 +77,7 @@ def _why_not_wait(job: Job) -> str | None:
     settings = job.config.checkpoint
     if not job.training or not settings.save:
         return None
-    # One margin stands for the save, whose duration is not known here.
-    return stop_cause(job.deadline, 2 * 60 * settings.margin_minutes)
+    return stop_cause(job.deadline, _SAVE_SECONDS + 60 * settings.margin_minutes)
 
 
 class ColocatedSource(BatchSource):
