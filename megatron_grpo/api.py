@@ -1,28 +1,27 @@
-"""Start a job: check it, then launch its ranks, or be one of them."""
+"""Start a job: check it, and hand it to the supervisor of its ranks."""
 
 import contextlib
-import itertools
+import functools
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import cloudpickle
 
 from megatron_grpo.config import Config
+from megatron_grpo.config.locate import tracked_checkpoint
 from megatron_grpo.config.python_inputs import Datasets, Reward, Settings, load_with_objects
 from megatron_grpo.errors import InputError
 from megatron_grpo.job.prepare import Job, prepare_job
 from megatron_grpo.job.user_code import given_functions, read_user_code
+from megatron_grpo.metrics.loggers.abandoned import close_abandoned
 from megatron_grpo.plan.auto import with_best_layout
 from megatron_grpo.runtime.events import Callback, StepEvent
 from megatron_grpo.runtime.lock import folder_lock
 from megatron_grpo.runtime.placement import Placement, die_with_torchrun, external_placement
-from megatron_grpo.runtime.ranks import launch
-from megatron_grpo.runtime.signals import noting_signals
-from megatron_grpo.runtime.watchdog import error_file
-
-_job_numbers = itertools.count(1)
+from megatron_grpo.runtime.signals import deferring_signals, noting_signals
+from megatron_grpo.runtime.supervisor import Attempt, Supervised, Supervisor
 
 
 def train(
@@ -39,8 +38,9 @@ def train(
     added. They are pickled, and run in worker processes. A data set is a `datasets.Dataset`, a list of dicts, or a dict
     of those by name, and takes the place of the config's files. Each callback gets a `StepEvent`, in this process.
 
-    The ranks are child processes: all of them, or under torchrun or srun this process's one. If they fail, this raises
-    `GRPOError`. A run that saves and stops early, for a signal or its time limit, raises `StoppedError`.
+    The ranks are child processes: all of them, or under torchrun or srun this process's one. After a fault they are
+    started again, and if that is of no use, this raises `GRPOError`. A run that saves and stops early, as for a signal
+    or its time limit, raises `StoppedError`.
     """
     for callback in callbacks:
         if not callable(callback):
@@ -70,12 +70,11 @@ def start(
     rewards: Sequence[Reward] = (),
     training: bool = True,
     source: Settings | None = None,
-    callbacks: Sequence[Callback] | None = None,
+    callbacks: Sequence[Callback] = (),
 ) -> None:
     """Check a job and run it to its end. This is what `train`, `evaluate` and the command line share.
 
-    `source` is where the settings came from. The command line gives no `callbacks`, not even an empty list: under
-    torchrun or srun, its process can then be the rank itself.
+    `source` is where the settings came from.
     """
     config_file = None
     if source and not isinstance(source, Mapping):
@@ -89,6 +88,7 @@ def start(
 
         placement = external_placement()
         is_first = placement is None or placement.rank == 0
+        functions = {}
         if training and is_first:
             rewards_by_name = dict(zip(job.reward_functions, rewards, strict=True))
             functions = given_functions(job.config, rewards_by_name, source)
@@ -99,48 +99,67 @@ def start(
 
         if placement is not None:
             die_with_torchrun()
-        with _output_folder(job, is_first):
-            if placement is not None and callbacks is None:
-                _be_rank(job, placement)
-            else:
-                _launch_ranks(job, placement, callbacks or ())
+        # The user's files may be edited between a job's start and a restart. Objects stay as they were pickled.
+        reads_code_again = training and is_first and not functions
+        payload = functools.partial(_payload, replace(job, has_callbacks=bool(callbacks)), placement, reads_code_again)
+        with _output_folder(job, is_first), contextlib.ExitStack() as stack:
+            if training and not config.checkpoint.save:
+                stack.enter_context(deferring_signals())
+            Supervisor(_supervised(job, placement, payload), callbacks).run()
 
 
 @contextlib.contextmanager
 def _output_folder(job: Job, is_first: bool) -> Iterator[None]:
-    """Make the job's folder, keep other training jobs out of it, and remove the record of an earlier job's error."""
+    """Make the job's folder, and keep other training jobs out of it."""
     output_dir = job.config.output_dir
     with contextlib.ExitStack() as stack:
         try:
             job.logs.mkdir(parents=True, exist_ok=True)
             if job.training:
                 stack.enter_context(folder_lock(output_dir, holds=is_first))
-            error_file(job.logs).unlink(missing_ok=True)
         except OSError as error:
             raise InputError(f"cannot write to output_dir {output_dir}: {error.strerror}") from None
         yield
 
 
-def _be_rank(job: Job, placement: Placement) -> None:
-    from megatron_grpo.training.rank import run_rank
+def _supervised(job: Job, placement: Placement | None, payload: Callable[[Attempt], bytes]) -> Supervised:
+    config = job.config
+    return Supervised(
+        module="megatron_grpo.training.rank",
+        payload=payload,
+        size=config.ranks if placement is None else placement.size,
+        placement=placement,
+        output_dir=config.output_dir,
+        logs=job.logs,
+        training=job.training,
+        saves=job.training and config.checkpoint.save,
+        saved_step=functools.partial(_saved_step, job.checkpoints),
+        close_loggers=functools.partial(close_abandoned, config),
+        timeout=config.parallel.timeout,
+        max_restarts=config.parallel.max_restarts,
+        budget=config.parallel.max_tokens_per_microbatch,
+        stop_time=job.deadline - 60 * config.checkpoint.margin_minutes,
+        deadline=job.deadline,
+    )
 
-    run_rank(job, placement, show_errors=True)
 
-
-def _launch_ranks(job: Job, placement: Placement | None, callbacks: Sequence[Callback]) -> None:
-    """Run all of the job's ranks as child processes, or with a `placement` that one rank.
-
-    A script is never a rank itself: it may go on to another job, and vLLM and megatron-core start only once in a
-    process.
-    """
-    if placement is None:
-        ranks = list(range(job.config.ranks))
-    else:
-        ranks = [placement.rank]
-        placement = replace(placement, job_number=next(_job_numbers))
+def _payload(job: Job, placement: Placement | None, reads_code_again: bool, attempt: Attempt) -> bytes:
+    """The job as the ranks of this attempt get it."""
+    config = job.config
+    if attempt.budget != config.parallel.max_tokens_per_microbatch:
+        config = config.changed("parallel", max_tokens_per_microbatch=attempt.budget)
+    if placement is not None:
+        placement = replace(placement, attempt=attempt.name)
+    job = replace(job, config=config, placement=placement, stop_step=attempt.stop_step)
+    if attempt.number and reads_code_again:
+        job = replace(job, user_code=read_user_code(config, {}))
 
     try:
-        payload = cloudpickle.dumps(replace(job, placement=placement, has_callbacks=bool(callbacks)))
+        return cloudpickle.dumps(job)
     except Exception as error:
         raise InputError(f"the data sets cannot be sent to the ranks: {error}") from error
-    launch("megatron_grpo.training.rank", payload, ranks, job.logs, callbacks)
+
+
+def _saved_step(checkpoints: Path) -> int:
+    latest = tracked_checkpoint(checkpoints) or ""
+    return int(latest) if latest.isdecimal() else 0

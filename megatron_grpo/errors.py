@@ -5,12 +5,18 @@ class GRPOError(Exception):
     """A run could not start or could not go on. The message says why."""
 
     exit_status = 1
+    is_echo = False
+    """Under srun or torchrun, another process of the job raises the same error, and shows it."""
 
 
 class InputError(GRPOError, ValueError):
     """A setting, a file or a user's function is wrong."""
 
     exit_status = 2
+
+
+class RetryableError(GRPOError):
+    """A fault that may pass, such as one of the engine or of a file system. The job is started again."""
 
 
 class StoppedError(GRPOError):

@@ -1,6 +1,8 @@
 """Write a run's checkpoints, beside the training."""
 
+import errno
 import math
+import os
 import shutil
 import time
 from collections.abc import Iterable
@@ -14,7 +16,7 @@ from megatron_grpo.checkpoint.stored_weights import Weights
 from megatron_grpo.checkpoint.tensors import write_tensors
 from megatron_grpo.config.locate import iteration_name
 from megatron_grpo.config.training import CheckpointConfig
-from megatron_grpo.errors import GRPOError
+from megatron_grpo.errors import GRPOError, RetryableError
 from megatron_grpo.model.weights.mapping import CheckpointChunk
 from megatron_grpo.parallel.world import World
 from megatron_grpo.serialization import encode_state
@@ -170,7 +172,9 @@ class Saver:
                 if is_first:
                     shutil.rmtree(partial, ignore_errors=True)
                 self._writers.barrier()
-                raise GRPOError(f"cannot write the checkpoint {target}: {failure}. The earlier ones are untouched")
+                is_full = any(os.strerror(number) in failure for number in (errno.ENOSPC, errno.EDQUOT))
+                error = GRPOError if is_full else RetryableError
+                raise error(f"cannot write the checkpoint {target}: {failure}. The earlier ones are untouched")
         self.seconds = max(self.seconds, time.monotonic() - self._last_start)
         if self._settings.background:
             self.background_seconds = time.monotonic() - start

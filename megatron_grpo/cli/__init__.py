@@ -17,6 +17,8 @@ _COMMANDS_WITH_SETTINGS = {"train": train, "eval": evaluate, "plan": plan, "data
 _COMMANDS_WITHOUT_SETTINGS = {"status": status, "report": report, "convert": convert, "doctor": doctor}
 # How long the other ranks of a node wait before they print an error that its first rank prints too.
 _ECHO_DELAY_SECONDS = 10
+# torchrun, and often srun, end all processes once one has failed. The one that shows the error must get there first.
+_ECHO_EXIT_SECONDS = 1.5
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -42,6 +44,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except StoppedError as stop:  # The run has said why.
         return stop.exit_status
     except GRPOError as error:
+        if error.is_echo:
+            time.sleep(_ECHO_EXIT_SECONDS)
+            return error.exit_status
         # Every rank finds the same mistake. torchrun ends the others as soon as the first has reported it.
         if int(os.environ.get("LOCAL_RANK", 0)):
             time.sleep(_ECHO_DELAY_SECONDS)

@@ -114,8 +114,16 @@ class ParallelConfig(Section):
     overlap: bool | None = None
     """The ranks exchange gradients and updated weights while they compute. By default this is on for GPUs."""
     timeout: Positive = 1800.0
-    """The job ends if a rank waits this many seconds for another rank, for one step of the engine, or for a worker
-    process to start."""
+    """A job counts as stuck if a rank makes no progress for this many seconds, as when it waits for another rank or for
+    one step of the engine. A worker process has as long to start."""
+    max_restarts: Natural = 3
+    """After a rank has died or hung, the job starts again from its last checkpoint, up to this many times in a row
+    without reaching a new one. Under torchrun, its `--max-restarts` counts instead."""
+
+    @property
+    def collective_timeout(self) -> float:
+        """torch's own, in seconds. It comes after the launcher's, which can tell whom the waiting ranks wait for."""
+        return self.timeout + 120
 
     @property
     def interleaving(self) -> int | None:

@@ -13,7 +13,7 @@ from megatron_grpo.engine.options import engine_config
 from megatron_grpo.engine.request import Decoding, Generated, GenerationRequest, KeptSets, StopStrings, logprobs_needed
 from megatron_grpo.engine.routes import RouteRecorder
 from megatron_grpo.engine.settings import EngineSettings
-from megatron_grpo.errors import GRPOError, InputError
+from megatron_grpo.errors import InputError, RetryableError
 from megatron_grpo.model.weights.update import WeightUpdate
 from megatron_grpo.records import FinishReason
 from megatron_grpo.runtime import activity
@@ -127,7 +127,7 @@ class Engine:
     def clear_cache(self) -> None:
         """Empty the prefix cache."""
         if not self._engine.reset_prefix_cache():
-            raise GRPOError("vLLM could not clear its prefix cache, which holds results of the old weights")
+            raise RetryableError("vLLM could not clear its prefix cache, which holds results of the old weights")
         if self._routes:
             self._routes.clear_cache()
 
@@ -152,7 +152,7 @@ class Engine:
             for output in outputs:
                 key = output.request_id
                 if not output.new_token_ids:
-                    raise GRPOError(f"vLLM ended a request with the reason {output.finish_reason}")
+                    raise RetryableError(f"vLLM ended a request with the reason {output.finish_reason}")
 
                 request = self._requests[key]
                 request.ids += output.new_token_ids
@@ -202,7 +202,7 @@ def _finish_reason(reason: object) -> FinishReason:
         return "stop"
     if str(reason) == "length":
         return "length"
-    raise GRPOError(f"vLLM ended a request with the reason {reason}")
+    raise RetryableError(f"vLLM ended a request with the reason {reason}")
 
 
 def _check_build(on_gpu: bool) -> None:

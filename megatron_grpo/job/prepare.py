@@ -64,9 +64,11 @@ class Job:
     sharded_rewards: dict[str, FrozenModel] = field(default_factory=dict)
     """The reward models that are split over the ranks, by the reward's name."""
     placement: Placement | None = None
-    """Under torchrun or srun, the place of the one rank that a script's process starts."""
+    """Under torchrun or srun, the place of the one rank that this process starts."""
     has_callbacks: bool = False
     """Whether the caller's process waits for each step's event."""
+    stop_step: int | None = None
+    """In a job that was started again, the step after which a callback had asked it to stop."""
     given: dict[str, Any] = field(default_factory=dict)
     """By section, the settings that the user gave. `config` also has defaults, and what the checks have filled in."""
     user_code: UserCode = field(default_factory=UserCode)

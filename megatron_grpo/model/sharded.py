@@ -158,6 +158,7 @@ class ShardedModel:
         cp_rank = self._cp_group.rank()
         cp_size = self._cp_group.size()
         lengths = [pack_length(microbatch, alignment) // cp_size for microbatch in microbatches]
+        activity.current.microbatch_tokens = max(lengths) * cp_size
 
         def finish(index: int, scores: Scores) -> tuple[Tensor, int, Any]:
             value, kept = loss(index, scores)

@@ -24,9 +24,9 @@ def init_distributed(config: Config, placement: Placement) -> tuple[World, Bridg
 
     In an asynchronous run, the world is this rank's side alone, and the bridge leads to the other.
     """
-    timeout = timedelta(seconds=config.parallel.timeout)
+    timeout = timedelta(seconds=config.parallel.collective_timeout)
     device = _device(placement)
-    store = dist.PrefixStore(str(placement.job_number), _store(placement, timeout))
+    store = dist.PrefixStore(placement.attempt, _store(placement, timeout))
 
     engines = config.rollout.engine_devices
     trainers = placement.size - engines
@@ -58,7 +58,7 @@ def init_model_parallel(parallel: ParallelConfig, seed: int, gloo_groups: bool =
         context_parallel_size=parallel.context,
         expert_model_parallel_size=parallel.expert,
         expert_tensor_parallel_size=1,
-        distributed_timeout_minutes=parallel.timeout / 60,
+        distributed_timeout_minutes=parallel.collective_timeout / 60,
         create_gloo_process_groups=gloo_groups,
     )
     torch.manual_seed(seed)

@@ -1,1 +1,1 @@
-"""Processes: start ranks and workers, and supervise them with signals, a watchdog and the folder's lock. No torch."""
+"""Processes: start ranks and workers, watch them, and start a job again after a fault. No torch."""

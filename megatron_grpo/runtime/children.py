@@ -1,9 +1,11 @@
 """Start processes so that neither they nor what they start outlive this one."""
 
 import contextlib
+import math
 import os
 import signal
 import sys
+import time
 from collections.abc import Sequence
 from subprocess import DEVNULL, PIPE, Popen
 from typing import Any
@@ -34,11 +36,14 @@ class ChildProcesses:
         self.members.append(process)
         return process
 
-    def kill(self) -> None:
-        """Kill the whole group, and return once the members have ended."""
+    def kill(self, patience: float = math.inf) -> None:
+        """Kill the whole group, and return once the members have ended, or after `patience` seconds."""
         # The group may be gone already, if SIGCHLD is ignored and all were killed. Leaving `with` waits for the keeper.
         with self._keeper, contextlib.suppress(ProcessLookupError):
             os.killpg(self.id, signal.SIGKILL)
         for process in self.members:
             process.kill()  # It may have left the group.
-            process.wait()
+
+        deadline = time.monotonic() + patience
+        while any(process.poll() is None for process in self.members) and time.monotonic() < deadline:
+            time.sleep(0.002)

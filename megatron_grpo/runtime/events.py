@@ -7,11 +7,15 @@ connection of its own. If either side dies, the kernel closes it, so the other d
 import contextlib
 import os
 import socket
+import struct
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from multiprocessing.connection import Client, Connection, wait
 from pathlib import Path
+
+# As a C `timeval`. A rank that freezes in mid-message must not hold up the launcher that is to notice it.
+_RECEIVE_TIMEOUT = struct.pack("ll", 30, 0)
 
 
 @dataclass
@@ -44,16 +48,50 @@ class StepEvent:
 Callback = Callable[[StepEvent], object]
 
 
-class CallbackServer:
-    """The launcher's side: it runs the callbacks in the caller's process, where their variables live."""
+class Callbacks:
+    """The caller's callbacks, which run in its own process, where their variables live.
 
-    def __init__(self, folder: Path, callbacks: Sequence[Callback]) -> None:
-        self._callbacks = callbacks
+    They hear of each step once. A job that is started again repeats the steps since its last checkpoint, and gets the
+    answers that those steps got the first time.
+    """
+
+    def __init__(self, functions: Sequence[Callback]) -> None:
+        self.functions = functions
         self.error: Exception | None = None
         """What a callback raised. The run then stops, after a save if it writes checkpoints."""
+        self.stop_step: int | None = None
+        """The step after which one of them has asked to stop."""
+        self._answers: dict[tuple[int, bool], set[str]] = {}
+        """By an event's step, and whether it was that step's own or an evaluation after it."""
 
+    def answer(self, event: StepEvent) -> set[str]:
+        """What they ask for. Once a callback has raised, none is called again."""
+        if self.error is not None:
+            return {"error"}
+        key = (event.step, "loss" in event.metrics)
+        if key in self._answers:
+            return self._answers[key]
+
+        try:
+            for function in self.functions:
+                function(event)
+        except Exception as error:
+            self.error = error
+            return {"error"}
+
+        self._answers[key] = event._requests
+        if "stop" in event._requests:
+            self.stop_step = event.step
+        return event._requests
+
+
+class CallbackServer:
+    """The launcher's end of the socket."""
+
+    def __init__(self, folder: Path, callbacks: Callbacks) -> None:
+        self._callbacks = callbacks
         self._listener: socket.socket | None = None
-        if callbacks:
+        if callbacks.functions:
             self._listener = socket.socket(socket.AF_UNIX)
             with _socket_address(folder) as address:
                 self._listener.bind(address)
@@ -69,26 +107,15 @@ class CallbackServer:
 
         peer, _ = self._listener.accept()
         peer.setblocking(True)  # The caller's script may have set a default timeout for all sockets.
+        peer.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _RECEIVE_TIMEOUT)
         # A rank that has died in mid-conversation needs no answer. The launcher learns of it by its exit status.
         with Connection(peer.detach()) as connection, contextlib.suppress(EOFError, OSError):
             event = connection.recv()
-            connection.send(self._run_callbacks(event))
+            connection.send(self._callbacks.answer(event))
 
     def close(self) -> None:
         if self._listener is not None:
             self._listener.close()
-
-    def _run_callbacks(self, event: StepEvent) -> set[str]:
-        """Once a callback has raised, none is called again."""
-        if self.error is not None:
-            return {"error"}
-        try:
-            for callback in self._callbacks:
-                callback(event)
-        except Exception as error:
-            self.error = error
-            return {"error"}
-        return event._requests
 
 
 def tell_launcher(folder: Path, event: StepEvent) -> set[str]:

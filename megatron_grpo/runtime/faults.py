@@ -6,6 +6,7 @@ Unlike the run's other logs, it is never cut back to a checkpoint. Ranks and lau
 import contextlib
 import fcntl
 import os
+import socket
 import time
 from pathlib import Path
 from typing import Literal
@@ -33,6 +34,20 @@ class Fault(msgspec.Struct, kw_only=True):
     """As the user was told. Its first line stands alone, and a traceback or a stack may follow."""
     action: str = ""
     """What was done about it, in words for the user. Empty if the job just went on."""
+
+    # What a launcher needs to decide on later restarts
+    launch: str = ""
+    saved_step: int = 0
+    """Of the latest checkpoint at that time."""
+    signature: str = ""
+    """The same for errors of one type from one place. Empty for a fault that is not the program's own, as a kill."""
+    budget: int | None = None
+    """The smaller `parallel.max_tokens_per_microbatch` that it called for."""
+
+
+def node_name() -> str:
+    """As SLURM knows this node, if it does."""
+    return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
 
 
 def record_fault(output_dir: Path, fault: Fault) -> None:

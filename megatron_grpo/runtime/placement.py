@@ -33,8 +33,8 @@ class Placement:
     local_size: int
     rendezvous: str = "env://"
     """The `init_method` of torch.distributed."""
-    job_number: int = 0
-    """Counts the jobs of a script under torchrun or srun, which all meet at one address."""
+    attempt: str = ""
+    """Sets this meeting apart from earlier ones at the same address: torchrun's store outlives jobs and restarts."""
 
 
 def external_placement() -> Placement | None:
@@ -109,6 +109,8 @@ def prepare_rank(placement: Placement) -> None:
     _use_node_local_caches()
     # vLLM runs inside this process, and reads its device from there.
     os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", LOCAL_RANK=str(placement.local_rank))
+    # The flight recorder then tells a GPU that waits in a collective from one that has not got there.
+    os.environ.setdefault("TORCH_NCCL_ENABLE_TIMING", "1")
     set_addresses(one_node=placement.local_size == placement.size)
     replace_net_plugin()
 

@@ -1,113 +1,223 @@
-"""Start a job's ranks on this machine, and see that none outlives it."""
+"""A launcher's own ranks: start them, watch them from outside, and see that none outlives it."""
 
 import contextlib
 import os
+import re
 import signal
-import tempfile
 import time
+from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
 from subprocess import Popen
 
-from megatron_grpo.errors import GRPOError, InputError, StoppedError
+import msgspec
+
+from megatron_grpo.errors import StoppedError
+from megatron_grpo.runtime import activity
 from megatron_grpo.runtime.children import ChildProcesses
-from megatron_grpo.runtime.events import Callback, CallbackServer
+from megatron_grpo.runtime.faults import node_name
+from megatron_grpo.runtime.heartbeat import BEAT_SECONDS, STACK_SIGNAL, Beat, RankFiles
 from megatron_grpo.runtime.placement import child_variables
-from megatron_grpo.runtime.signals import received_signal
-from megatron_grpo.runtime.watchdog import DISK_FULL, disk_full, error_file, rank_log
+from megatron_grpo.runtime.rank_error import RankError, rank_log
 
-_POLL_SECONDS = 0.02
-_FIRST_ERROR_SECONDS = 2.0
 # A rank with one of these has finished, or has saved and stopped.
-_ORDERLY_STATUSES = {0, StoppedError.exit_status}
-
-ExitStatuses = dict[int, int | None]
-"""By rank. None stands for a rank that still runs, and a negative number for the signal that killed it."""
-
-
-def launch(module: str, payload: bytes, ranks: Sequence[int], logs: Path, callbacks: Sequence[Callback] = ()) -> None:
-    """Run `python -m module FOLDER RANK LAUNCHER_PID` for each of these ranks, with `payload` in FOLDER/job.
-
-    If they are all of the job's, they meet through a file in that private folder, so no port is needed.
-    Returns once all have finished. If one fails, this kills the others and raises the cause.
-    """
-    environment = child_variables()
-    threads_per_rank = max(1, len(os.sched_getaffinity(0)) // len(ranks))
-    environment.setdefault("OMP_NUM_THREADS", str(threads_per_rank))
-
-    with contextlib.ExitStack() as cleanup:
-        folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="megatron-grpo-"))
-        Path(folder, "job").write_bytes(payload)
-        server = CallbackServer(Path(folder), callbacks)
-        cleanup.callback(server.close)
-        group = ChildProcesses()
-        cleanup.callback(group.kill)
-
-        processes = {rank: group.start(module, (folder, rank), environment) for rank in ranks}
-        statuses = _supervise(processes, server)
-        if error_file(logs).exists():
-            statuses = _wait_for_first_error(processes)
-
-    if server.error is not None:
-        raise server.error
-    if not set(statuses.values()) <= _ORDERLY_STATUSES:
-        cause = _cause(statuses, logs)
-        if InputError.exit_status in statuses.values():
-            raise InputError(cause)
-        raise GRPOError(cause)
-    if StoppedError.exit_status in statuses.values():
-        raise StoppedError("the run saved and stopped early. The same call resumes it")
+ORDERLY_STATUSES = (0, StoppedError.exit_status)
+# A rank that is stopped, or that has done its work and only shuts down, gets at most this long.
+_SHORT_TIMEOUT_SECONDS = 60
+# The launcher itself may have been suspended with its ranks, or in a callback. A longer gap counts as this much.
+_LONGEST_GAP_SECONDS = 2.0
+_INQUIRY_SECONDS = 3.0
+_KILL_SECONDS = 45
 
 
-def _supervise(processes: dict[int, Popen[bytes]], server: CallbackServer) -> ExitStatuses:
-    """Run the callbacks and pass on a signal to stop, until all ranks have ended or one has failed."""
-    signal_was_passed_on = False
-    while True:
-        statuses = _poll(processes)
-        all_ended = None not in statuses.values()
-        any_failed = not set(statuses.values()) <= {None, *_ORDERLY_STATUSES}
-        if all_ended or any_failed:
-            return statuses
+class RankReport(msgspec.Struct, kw_only=True):
+    """What a launcher knows of one of its ranks."""
 
-        received = received_signal()
-        if received and not signal_was_passed_on:
-            processes[min(processes)].send_signal(received)  # One rank is enough: it tells the others.
-            signal_was_passed_on = True
-        server.answer(_POLL_SECONDS)
+    rank: int
+    node: str
+    beat: Beat = msgspec.field(default_factory=Beat)
+    """Its latest."""
+    exit_status: int | None = None
+    """None while it runs. A negative number is the signal that killed it."""
+    error: RankError | None = None
+    killed_for_memory: bool = False
+    """The kernel has killed a process for lack of memory, just as this one died of SIGKILL."""
+    is_stopped: bool = False
+    """By a signal such as SIGSTOP."""
+    silent_seconds: float = 0.0
+    """Since its last beat."""
+    still_seconds: float = 0.0
+    """Since it last made progress."""
+    phase_seconds: float = 0.0
+    stack: str = ""
+    """Of its main thread, if the launcher has asked."""
+    survived_kill: bool = False
+    """As a process does that hangs in a driver or a file system."""
+    told_to_stop: bool = False
+    """Its launcher has got a signal to save and stop."""
 
-
-def _wait_for_first_error(processes: dict[int, Popen[bytes]]) -> ExitStatuses:
-    """Wait a moment for the rank that has recorded the job's error, as only its status tells a refusal from a fault.
-
-    A rank that has only seen the record ends with status 1, and may do so before the rank that wrote it.
-    """
-    deadline = time.monotonic() + _FIRST_ERROR_SECONDS
-    statuses = _poll(processes)
-    while set(statuses.values()) == {None, 1} and time.monotonic() < deadline:
-        time.sleep(_POLL_SECONDS)
-        statuses = _poll(processes)
-    return statuses
-
-
-def _poll(processes: dict[int, Popen[bytes]]) -> ExitStatuses:
-    return {rank: process.poll() for rank, process in processes.items()}
+    @property
+    def has_failed(self) -> bool:
+        return self.error is not None or self.exit_status not in (None, *ORDERLY_STATUSES)
 
 
-def _cause(statuses: ExitStatuses, logs: Path) -> str:
-    """The message for a job that has failed."""
-    # A rank that a signal killed recorded nothing, and the others' errors are only its echo.
-    for rank, status in statuses.items():
-        if status is not None and status < 0:
-            name = signal.Signals(-status).name
-            hint = " (out of memory?)" if name == "SIGKILL" else ""
-            return f"rank {rank} was killed by {name}{hint}. Its log is {rank_log(logs, rank)}"
+class _Rank:
+    """One child process, and the report that is kept on it."""
 
-    if error_file(logs).exists():
-        recorded = error_file(logs).read_text("utf-8")
-        if recorded:
-            return recorded
-    if DISK_FULL in statuses.values():
-        return disk_full(logs)
+    def __init__(self, rank: int, process: Popen[bytes], files: RankFiles) -> None:
+        self.process = process
+        self.files = files
+        self.report = RankReport(rank=rank, node=node_name())
 
-    rank = next(rank for rank, status in statuses.items() if status)
-    return f"rank {rank} ended with exit status {statuses[rank]}. Its log is {rank_log(logs, rank)}"
+    def update(self, seconds: float) -> None:
+        """Look at the process, that many seconds after the last look."""
+        report = self.report
+        report.exit_status = self.process.poll()
+        if report.error is None and self.files.error.exists():
+            report.error = msgspec.json.decode(self.files.error.read_bytes(), type=RankError)
+
+        beat = self.files.read_beat() or report.beat
+        report.silent_seconds = report.silent_seconds + seconds if beat.number == report.beat.number else 0.0
+        report.still_seconds = report.still_seconds + seconds if beat.progress == report.beat.progress else 0.0
+        report.phase_seconds = report.phase_seconds + seconds if beat.phase_start == report.beat.phase_start else 0.0
+        report.beat = beat
+        report.is_stopped = report.exit_status is None and _process_state(self.process.pid) == "T"
+
+
+class LocalRanks:
+    """Runs `python -m module FOLDER RANK LAUNCHER_PID` for each of these ranks. Call `kill` in any case."""
+
+    def __init__(self, module: str, folder: Path, ranks: Sequence[int], logs: Path, timeout: float) -> None:
+        """`folder` is private to the launcher. `timeout` is how long a rank may stand still."""
+        self._module = module
+        self._folder = folder
+        self._numbers = ranks
+        self._logs = logs
+        self._timeout = timeout
+        self._group = ChildProcesses()
+        self._ranks: list[_Rank] = []
+        self._last_look = time.monotonic()
+        self._oom_kills = deque([_oom_kills()], maxlen=40)
+        """The kernel's count at the latest looks. A large process takes seconds to die."""
+
+    @property
+    def reports(self) -> list[RankReport]:
+        return [rank.report for rank in self._ranks]
+
+    def start(self) -> None:
+        environment = child_variables()
+        threads_per_rank = max(1, len(os.sched_getaffinity(0)) // len(self._numbers))
+        environment.setdefault("OMP_NUM_THREADS", str(threads_per_rank))
+        for number in self._numbers:
+            files = RankFiles(self._folder, number)
+            files.create()
+            process = self._group.start(self._module, (self._folder, number), environment)
+            self._ranks.append(_Rank(number, process, files))
+
+    def update(self) -> None:
+        """Bring the reports up to date. Between beats, this only sees whether a rank has ended."""
+        now = time.monotonic()
+        one_has_ended = any(rank.process.poll() != rank.report.exit_status for rank in self._ranks)
+        if now - self._last_look < BEAT_SECONDS and not one_has_ended:
+            return
+
+        seconds = min(now - self._last_look, _LONGEST_GAP_SECONDS)
+        self._last_look = now
+        self._oom_kills.append(_oom_kills())
+        for rank in self._ranks:
+            if rank.report.exit_status is not None:
+                continue
+            rank.update(seconds)
+            if rank.report.exit_status == -signal.SIGKILL:
+                rank.report.killed_for_memory = self._oom_kills[-1] > self._oom_kills[0]
+
+    @property
+    def have_ended(self) -> bool:
+        return all(report.exit_status is not None for report in self.reports)
+
+    @property
+    def in_trouble(self) -> bool:
+        """Whether a rank has failed, or has stood still for too long."""
+        return any(report.has_failed or self._is_stuck(report) for report in self.reports)
+
+    def send_signal(self, number: int) -> None:
+        """To one rank, which tells the others."""
+        for rank in self._ranks:
+            if rank.process.poll() is None:
+                rank.process.send_signal(number)
+                return
+
+    def inquire(self) -> None:
+        """Add the stack and the unfinished collectives of each rank that runs to its report, and to its log.
+
+        A stopped rank must be woken for that, so call this only when the ranks are about to be killed.
+        """
+        running = [rank for rank in self._ranks if rank.report.exit_status is None and rank.report.error is None]
+        for rank in running:
+            with contextlib.suppress(OSError):
+                rank.files.inquiry.touch()
+
+        # The ranks that wait answer first, since waking a stopped rank may end their wait.
+        awake = [rank for rank in running if not rank.report.is_stopped]
+        stopped = [rank for rank in running if rank.report.is_stopped]
+        for ranks in (awake, stopped):
+            for rank in ranks:
+                with contextlib.suppress(ProcessLookupError):
+                    rank.process.send_signal(STACK_SIGNAL)
+                    rank.process.send_signal(signal.SIGCONT)
+            self._collect_answers(ranks)
+
+    def kill(self) -> None:
+        """End all ranks, and what they have started."""
+        self._group.kill(patience=_KILL_SECONDS)
+        for rank in self._ranks:
+            rank.report.survived_kill = rank.process.poll() is None
+
+    def _is_stuck(self, report: RankReport) -> bool:
+        if report.exit_status is not None:
+            return False
+        short_timeout = min(self._timeout, _SHORT_TIMEOUT_SECONDS)
+        if report.is_stopped or report.beat.phase == activity.SHUTDOWN:
+            return report.still_seconds > short_timeout
+        if report.beat.phase == activity.START_UP:  # Loading one library may take longer than a short timeout.
+            return report.still_seconds > max(self._timeout, _SHORT_TIMEOUT_SECONDS)
+        return report.still_seconds > self._timeout
+
+    def _collect_answers(self, ranks: list[_Rank]) -> None:
+        deadline = time.monotonic() + _INQUIRY_SECONDS
+        unanswered = list(ranks)
+        while unanswered and time.monotonic() < deadline:
+            time.sleep(0.05)
+            for rank in list(unanswered):
+                beat = rank.files.read_beat()
+                if beat is not None and beat.collectives is not None:
+                    rank.report.beat.collectives = beat.collectives
+                    unanswered.remove(rank)
+                elif rank.process.poll() is not None:
+                    unanswered.remove(rank)
+
+        for rank in ranks:
+            with contextlib.suppress(OSError):
+                stacks = rank.files.stack.read_text(errors="replace").strip()
+                # faulthandler lists the oldest thread last, under a line with its number.
+                rank.report.stack = stacks.rpartition("\n\n")[2].partition("\n")[2]
+                with rank_log(self._logs, rank.report.rank).open("a") as log:
+                    print("The launcher ends this rank. Its threads and unfinished collectives:", file=log)
+                    print(stacks, *(rank.report.beat.collectives or ()), sep="\n", file=log)
+
+
+def _process_state(pid: int) -> str:
+    """Linux's letter for it, such as T for a process that is stopped. One that a debugger holds has t."""
+    try:
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0].decode()
+    except (OSError, IndexError):  # It has just ended.
+        return ""
+
+
+def _oom_kills() -> int:
+    """The processes that this node's kernel has killed for lack of memory, also within a control group's limit."""
+    try:
+        found = re.search(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE)
+    except OSError:  # Some containers hide it.
+        return 0
+    return int(found[1]) if found else 0

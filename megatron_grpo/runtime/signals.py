@@ -32,6 +32,21 @@ def noting_signals(active: bool) -> Iterator[None]:
         _received.clear()
 
 
+@contextlib.contextmanager
+def deferring_signals() -> Iterator[None]:
+    """Note SIGUSR1 and SIGTERM in the block, so that it can clean up. At its end, they have their usual effect."""
+    received = None
+    try:
+        with noting_signals(active=True):
+            try:
+                yield
+            finally:
+                received = received_signal()
+    finally:
+        if received:
+            signal.raise_signal(received)
+
+
 def _note_signal(number: int, frame: object) -> None:
     _received.append(number)
 

@@ -24,6 +24,8 @@ class RunStatus(msgspec.Struct, kw_only=True):
     pid: int
     """The launcher's."""
     slurm_job: str = ""
+    launch: str = ""
+    """The same in the jobs that torchrun's restarts or SLURM's requeuing start."""
     step: int = 0
     """The step that is under way, or in which the job ended. It is 0 while the ranks start."""
     steps: int = 0

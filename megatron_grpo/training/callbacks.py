@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from megatron_grpo.parallel.world import World
+from megatron_grpo.runtime import activity
 from megatron_grpo.runtime.events import StepEvent, tell_launcher
 
 
@@ -17,11 +18,19 @@ class Callbacks:
     world: World
     launcher: Path | None
     """The folder of a launcher that has callbacks, on the one rank that talks to it."""
+    stop_step: int | None = None
+    """As in `Job`."""
+
+    def have_stopped(self, steps_done: int) -> bool:
+        """Whether any rank's callbacks have ended the run by this step, before a restart."""
+        own = self.stop_step is not None and self.stop_step <= steps_done
+        return any(self.world.all_gather_object(own, bool))
 
     def ask(self, event: StepEvent) -> set[str]:
         """What any rank's callbacks ask for. All ranks call this together."""
         requests: set[str] = set()
         if self.launcher is not None:
-            requests = tell_launcher(self.launcher, event)
+            with activity.phase("callbacks"):
+                requests = tell_launcher(self.launcher, event)
         requests_by_rank = self.world.all_gather_object(requests, set[str])
         return set().union(*requests_by_rank)

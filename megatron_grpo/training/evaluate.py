@@ -18,6 +18,7 @@ from megatron_grpo.parallel.world import World
 from megatron_grpo.rollout.sources.base import BatchSource
 from megatron_grpo.rollout.sources.colocated import ColocatedSource
 from megatron_grpo.rollout.sources.offline import OfflineSource
+from megatron_grpo.runtime import activity
 from megatron_grpo.runtime.events import StepEvent
 from megatron_grpo.training.callbacks import Callbacks
 from megatron_grpo.training.held_out import held_out_loss
@@ -38,7 +39,8 @@ def evaluate(job: Job, world: World, console: TextIO, callbacks: Callbacks) -> N
         shards = LocalShards(weights.reader(settings.finest_dtype))
         source.update_weights(WeightSync.from_files(settings, world).update(shards, version=0))
         try:
-            metrics = source.evaluate(0)
+            with activity.phase("evaluate"):
+                metrics = source.evaluate(0)
         except AbandonedError as error:
             if error.resumable:
                 raise GRPOError(f"the evaluation was given up, because {error}") from None
@@ -57,4 +59,5 @@ def evaluate(job: Job, world: World, console: TextIO, callbacks: Callbacks) -> N
             print(line, file=file)
         print(line, file=console)
     callbacks.ask(StepEvent(0, 0, metrics))
+    activity.begin_shutdown("finished", "")
     source.close()

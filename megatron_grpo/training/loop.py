@@ -129,12 +129,12 @@ class Trainer:
         if end.interruption:
             return self._stop_for_resume(end.interruption)
         if end.failure and self._checkpoints.step == 0:
-            self._close("Stopped before the first step.", "failed")
+            self._close("Stopped before the first step.", "failed", end.failure)
             raise end.error(end.failure)
 
         with activity.phase("export"):
             model_folder = self._checkpoints.export(self._device.weights(), finished=not end.failure)
-        self._close(f"The model is in {model_folder}", "failed" if end.failure else "finished")
+        self._close(f"The model is in {model_folder}", "failed" if end.failure else "finished", end.failure)
         if end.failure:
             raise end.error(f"{end.failure} The model so far is in {model_folder}")
         return None
@@ -151,6 +151,8 @@ class Trainer:
             requests = self._evaluate_at_start(callbacks)
         if "error" in requests:
             return _End(failure="a callback failed before the job's first step, so nothing was trained or saved.")
+        if callbacks.have_stopped(checkpoints.step):
+            return _End()
 
         while checkpoints.step < last_step and "stop" not in requests:
             step = checkpoints.begin_step()
@@ -278,7 +280,8 @@ class Trainer:
         if "save" in requests and not self._config.checkpoint.save:
             self._report.notice("warning: a callback asked for a checkpoint, but checkpoint.save is false")
         wants_checkpoint = bool(requests - {"evaluate"})
-        if event.saving or self._checkpoints.due(scores, last=wants_checkpoint):
+        # `due` comes first, as it also notes that a callback's checkpoint is to be kept.
+        if self._checkpoints.due(scores, last=wants_checkpoint) or event.saving:
             self._save(scores)
         return requests
 
@@ -317,11 +320,12 @@ class Trainer:
         self._close(message, "failed" if cause == _CALLBACK_FAILED else "stopped")
         return message
 
-    def _close(self, message: str, ending: Ending) -> None:
+    def _close(self, message: str, ending: Ending, failure: str | None = None) -> None:
         """Report the end, and shut the engine down. The run's work is on disk, so a failure here is only a warning."""
         self._report.finish(message, ending)
+        self._world.barrier()
+        activity.begin_shutdown(ending, failure or message)
         try:
-            self._world.barrier()  # A script's next job must not start while this one's first rank has the port.
             self._device.close()
         except Exception as error:
             self._report.notice(f"warning: the engine did not shut down cleanly: {type(error).__name__}: {error}")

@@ -13,35 +13,47 @@ from typing import TextIO
 from megatron_grpo.errors import StoppedError
 from megatron_grpo.job.prepare import Job
 from megatron_grpo.runtime import activity
+from megatron_grpo.runtime.heartbeat import Heartbeat, RankFiles
 from megatron_grpo.runtime.placement import Placement, die_with_parent, order_kernel_launches, prepare_rank
+from megatron_grpo.runtime.rank_error import fail, rank_log
 from megatron_grpo.runtime.signals import noting_signals
-from megatron_grpo.runtime.watchdog import Watchdog, rank_log
 
 
-def run_rank(job: Job, placement: Placement, show_errors: bool, launcher: Path | None = None) -> None:
-    """Be one rank of the job, with all output in that rank's log. Any error ends the process, through the watchdog.
-
-    `show_errors` is for a rank that has no launcher to show them. `launcher` is the folder through which this rank
-    reaches its launcher's callbacks. Raises `StoppedError` if the run saved and stopped early.
-    """
+def main(folder: str, rank: str, launcher_pid: str) -> None:
+    """Be one rank of the job that the launcher has left in its private `folder`, with all output in the rank's log."""
+    die_with_parent(int(launcher_pid))
+    activity.current = activity.Activity(int(rank))
+    files = RankFiles(Path(folder), int(rank))
+    heartbeat = Heartbeat(files)
+    job: Job = pickle.loads(Path(folder, "job").read_bytes())
     config = job.config
-    activity.current = activity.Activity(placement.rank, config.output_dir if job.training else None, config.secrets)
-    with _output_to(rank_log(job.logs, placement.rank)) as (console, errors):
-        shown_to = errors if show_errors else None
-        watchdog = Watchdog(job.logs, placement.rank, config.parallel.timeout, config.secrets, shown_to)
+    activity.current.secrets = config.secrets
+    activity.current.output_dir = config.output_dir if job.training else None
+
+    placement = job.placement
+    if placement is None:  # The launcher has started all ranks, on this machine.
+        placement = Placement(int(rank), config.ranks, int(rank), config.ranks, f"file://{folder}/rendezvous")
+
+    # Of the ranks that share a launcher, only the first talks to it.
+    is_launchers_first = job.placement is not None or placement.rank == 0
+    launcher = Path(folder) if job.has_callbacks and is_launchers_first else None
+
+    with noting_signals(job.training and config.checkpoint.save), contextlib.ExitStack() as stack:
         try:
+            console = stack.enter_context(_output_to(rank_log(job.logs, placement.rank)))
             prepare_rank(placement)
             order_kernel_launches(config.parallel)
-            stop_message = _do_job(job, placement, watchdog, console, launcher)
+            stop_message = _do_job(job, placement, console, launcher)
         except BaseException as error:
-            watchdog.fail(error)
-        watchdog.stop()
+            heartbeat.send()
+            fail(error, files.error, job.logs, config.secrets)
+        heartbeat.stop()
 
     if stop_message:
-        raise StoppedError(stop_message)
+        sys.exit(StoppedError.exit_status)
 
 
-def _do_job(job: Job, placement: Placement, watchdog: Watchdog, console: TextIO, launcher: Path | None) -> str | None:
+def _do_job(job: Job, placement: Placement, console: TextIO, launcher: Path | None) -> str | None:
     """Join the other ranks, and evaluate, generate or train. Returns a message if the run saved and stopped early."""
     # The libraries are imported only now, so that what they print on import goes to the log.
     gc.disable()  # While they make their million objects, collecting takes a quarter of the time.
@@ -58,8 +70,8 @@ def _do_job(job: Job, placement: Placement, watchdog: Watchdog, console: TextIO,
     gc.enable()
 
     world, bridge = init_distributed(job.config, placement)
-    watchdog.start()
-    callbacks = Callbacks(world, launcher)
+    activity.current.device = world.device.type
+    callbacks = Callbacks(world, launcher, job.stop_step)
 
     stop_message = None
     if not job.training:
@@ -74,8 +86,8 @@ def _do_job(job: Job, placement: Placement, watchdog: Watchdog, console: TextIO,
 
 
 @contextlib.contextmanager
-def _output_to(log: Path) -> Iterator[tuple[TextIO, TextIO]]:
-    """Send all output, that of C libraries included, to `log`. Yields the real standard output and error."""
+def _output_to(log: Path) -> Iterator[TextIO]:
+    """Send all output, that of C libraries included, to `log`. Yields the real standard output."""
     with (
         open(os.dup(1), "w", buffering=1, errors="replace") as console,
         open(os.dup(2), "w", buffering=1, errors="replace") as errors,
@@ -84,7 +96,7 @@ def _output_to(log: Path) -> Iterator[tuple[TextIO, TextIO]]:
         _redirect(output=log_file.fileno(), errors=log_file.fileno())
         faulthandler.enable(2)
         try:
-            yield console, errors
+            yield console
         finally:
             _redirect(output=console.fileno(), errors=errors.fileno())
 
@@ -95,26 +107,6 @@ def _redirect(output: int, errors: int) -> None:
     sys.stderr.flush()
     os.dup2(output, 1)
     os.dup2(errors, 2)
-
-
-def main(folder: str, rank: str, launcher_pid: str) -> None:
-    """Run the job that the launcher has left in its private `folder`."""
-    die_with_parent(int(launcher_pid))
-    job: Job = pickle.loads(Path(folder, "job").read_bytes())
-
-    placement = job.placement
-    if placement is None:  # The launcher has started all ranks, on this machine.
-        size = job.config.ranks
-        placement = Placement(int(rank), size, int(rank), size, f"file://{folder}/rendezvous")
-
-    # Of the ranks that share a launcher, only the first talks to it.
-    is_launchers_first = job.placement is not None or placement.rank == 0
-    launcher = Path(folder) if job.has_callbacks and is_launchers_first else None
-    try:
-        with noting_signals(job.training and job.config.checkpoint.save):
-            run_rank(job, placement, show_errors=False, launcher=launcher)
-    except StoppedError as stop:
-        sys.exit(stop.exit_status)
 
 
 if __name__ == "__main__":

@@ -8,13 +8,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from megatron_grpo import InputError
+from megatron_grpo import InputError, train
 from megatron_grpo.checkpoint import folder
 from megatron_grpo.checkpoint.origin import Origin, changed_settings
 from megatron_grpo.checkpoint.schedule import SaveSchedule
 from megatron_grpo.config import load_config
 from megatron_grpo.config.secrets import public_settings
 from megatron_grpo.state import SavedState
+from tests.support import forked
 from tests.support.runs import make_config, random_groups, replay_settings, run_command, training_steps
 
 MINUTE = 60
@@ -190,3 +191,15 @@ def test_no_automatic_save_waits_for_the_last_and_keep_null_keeps_one_of_each_ha
     assert run_command(settings, prepare=take_long_steps_and_write_until_step_four).returncode == 0
     assert saved_after(tmp_path / "run") == [1] and kept(tmp_path / "run") == [4, 1]
     assert not folder.read_manifest(tmp_path / "run" / "checkpoints" / "iter_0000001").automatic
+
+
+@pytest.mark.slow
+def test_a_callbacks_checkpoint_is_kept_even_if_an_automatic_one_was_due(tmp_path, tiny, monkeypatch):
+    def save_step_one(event):
+        assert event.saving
+        if event.step == 1:
+            event.save()
+
+    monkeypatch.setattr(forked.Rank, "prepare", take_long_steps)
+    settings = replay_settings(tmp_path, tiny, random_groups(3, 2, 2), checkpoint={"background": False})
+    assert kept(train(settings, callbacks=[save_step_one])) == [3, 1]

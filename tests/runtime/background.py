@@ -17,13 +17,16 @@ from tests.support.runs import command, wait_until
 
 
 class BackgroundJob:
-    """`megatron-grpo train` with these settings, and with these variables added to its environment."""
+    """`megatron-grpo train` with these settings, and with these variables added to its environment.
 
-    def __init__(self, settings, **variables):
+    Each of its ranks first calls `prepare`.
+    """
+
+    def __init__(self, settings, prepare=None, **variables):
         words = command(settings)[-2:]
         descriptor, self._errors = tempfile.mkstemp(".stderr", dir=Path(settings["output_dir"]).parent)
         os.close(descriptor)
-        self._process = forked.fork(_main, words, os.environ | variables, self._errors, forked.stack)
+        self._process = forked.fork(_main, words, os.environ | variables, self._errors, forked.stack, prepare)
         self.pid = self._process.pid
 
     @property
@@ -41,13 +44,14 @@ class BackgroundJob:
         self._process.join()
 
 
-def _main(words, environment, errors, stack):
+def _main(words, environment, errors, stack, prepare):
     os.environ.clear()
     os.environ.update(environment)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     os.dup2(os.open(errors, os.O_WRONLY | os.O_APPEND), 2)
 
     forked.stack = stack
+    forked.Rank.prepare = prepare
     forked.fork = _fork_this_process
     ranks.ChildProcesses = forked.Group
     sys.exit(cli.main(words))

@@ -1,4 +1,4 @@
-"""When one rank fails, all end, the cause is shown once, and no process is left."""
+"""When a job fails for good, all its ranks end, the cause is shown once, and no process is left."""
 
 import contextlib
 import os
@@ -14,7 +14,6 @@ import megatron_grpo
 from megatron_grpo.errors import InputError
 from megatron_grpo.runtime.placement import Placement, prepare_rank
 from megatron_grpo.training.learner import Learner
-from tests.runtime.background import BackgroundJob
 from tests.support.runs import (
     FUNCTIONS,
     command,
@@ -36,20 +35,6 @@ def children(pid):
 
 
 @pytest.fixture
-def background():
-    """Makes a `BackgroundJob` that does not outlast the test."""
-    jobs = []
-
-    def make(settings, **variables):
-        jobs.append(BackgroundJob(settings, **variables))
-        return jobs[-1]
-
-    yield make
-    for job in jobs:
-        job.kill()
-
-
-@pytest.fixture
 def start(background, tmp_path):
     """Start a long job, and return its launcher and its ranks once it has logged a step."""
 
@@ -64,7 +49,7 @@ def start(background, tmp_path):
 
 @pytest.fixture
 def long_replay(tmp_path, tiny):
-    return replay_settings(tmp_path, tiny, random_groups(2000, 2, 2), parallel={"data": 2})
+    return replay_settings(tmp_path, tiny, random_groups(2000, 2, 2), parallel={"data": 2, "max_restarts": 0})
 
 
 def torchruns_variables(rank, size, port):
@@ -76,7 +61,8 @@ def torchruns_variables(rank, size, port):
 @pytest.mark.parametrize("has_launcher", [True, False], ids=["our launcher", "as under torchrun"])
 def test_one_ranks_error_is_shown_once(has_launcher, background, tmp_path, tiny):
     loss = {"function": f"{FUNCTIONS}:raises_on_rank_one"}
-    settings = replay_settings(tmp_path, tiny, random_groups(1, 4, 2), parallel={"data": 2}, loss=loss)
+    parallel = {"data": 2, "max_restarts": 0}
+    settings = replay_settings(tmp_path, tiny, random_groups(1, 4, 2), parallel=parallel, loss=loss)
     if has_launcher:
         processes = [background(settings)]
     else:
@@ -99,10 +85,11 @@ def test_a_killed_rank_ends_the_job(start, long_replay):
 
 @pytest.mark.slow
 def test_a_stuck_replica_ends_the_job_within_the_timeout(start, tmp_path, tiny):
-    launcher, ranks = start(live_settings(tmp_path, tiny, max_steps=9999, parallel={"data": 2, "timeout": 12}))
+    parallel = {"data": 2, "timeout": 12, "max_restarts": 0}
+    launcher, ranks = start(live_settings(tmp_path, tiny, max_steps=9999, parallel=parallel))
     workers = [worker for rank in ranks for worker in children(rank)]
     os.kill(ranks[1], signal.SIGSTOP)
-    assert "parallel.timeout" in launcher.wait()
+    assert "error: rank 1 is stuck" in launcher.wait()
     assert workers
     wait_until(lambda: not any(map(is_running, ranks + workers)))
 
@@ -116,11 +103,12 @@ def test_no_rank_outlives_a_killed_launcher(torchrun_ranks, long_replay, tmp_pat
         try:
             wait_until(lambda: all(log.exists() for log in logs) or launcher.poll() is not None)
             ranks = children(launcher.pid)
+            everything = [process.pid for process in psutil.Process(launcher.pid).children(recursive=True)]
         finally:
             launcher.kill()
 
     assert len(ranks) == 2
-    wait_until(lambda: not any(map(is_running, ranks)), seconds=30)
+    wait_until(lambda: not any(map(is_running, everything)), seconds=30)
     assert not (tmp_path / "run" / "logs" / "error.txt").exists()  # They did not go on, and fail for another reason.
     assert not (tmp_path / "run" / "hf").exists()
 
@@ -133,6 +121,7 @@ def test_programs_that_users_functions_started_end_with_the_job(fault, start, tm
     rewards = [{"name": "r", "function": f"{FUNCTIONS}:reward_with_program"}]
     advantage = {"function": f"{FUNCTIONS}:advantage_with_program"}
     settings = live_settings(tmp_path, tiny, max_steps=9999, rewards=rewards, advantage=advantage)
+    settings = merged(settings, parallel={"max_restarts": 0})
     launcher, (rank,) = start(settings, PROGRAMS=str(folder))
     programs = [int(path.name) for path in folder.iterdir()]
     assert list(map(is_running, programs)) == [True, True]  # The worker's and the rank's.
@@ -173,7 +162,7 @@ def test_a_killed_engine_ends_the_job_and_nothing_saved_is_lost(start, tmp_path,
     settings = live_settings(
         tmp_path, tiny, max_steps=9999, rollout={"engine_devices": 1}, checkpoint={"save_steps": 1}
     )
-    launcher, ranks = start(settings)
+    launcher, ranks = start(merged(settings, parallel={"max_restarts": 0}))
     workers = children(ranks[1])
     tracker = tmp_path / "run" / "checkpoints" / "latest_checkpointed_iteration.txt"
     wait_until(tracker.exists)
@@ -207,8 +196,8 @@ def test_the_rendezvous_of_one_node_is_on_loopback_and_a_port_in_use_is_named(ba
     assert refused.status == 2 and "Address already in use" in errors and "MASTER_PORT" in errors
 
     # A process that another test forked meanwhile may still hold that port.
-    rank, _ = start(settings, **torchruns_variables(0, 1, free_port()))
-    assert listening([rank.pid]) == {"127.0.0.1"}
+    launcher, ranks = start(settings, **torchruns_variables(0, 1, free_port()))
+    assert listening([launcher.pid, *ranks]) == {"127.0.0.1"}
 
 
 @pytest.mark.slow

@@ -127,9 +127,6 @@ class Rank:
     def kill(self):
         self._process.kill()
 
-    def wait(self):
-        self._process.join()
-
 
 def _run(group, folder, rank, environment, console, prepare):
     import torch
