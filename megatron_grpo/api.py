@@ -138,6 +138,7 @@ def _supervised(job: Job, placement: Placement | None, payload: Callable[[Attemp
         timeout=config.parallel.timeout,
         max_restarts=config.parallel.max_restarts,
         budget=config.parallel.max_tokens_per_microbatch,
+        has_own_loss=bool(config.loss.function),
         stop_time=job.deadline - 60 * config.checkpoint.margin_minutes,
         deadline=job.deadline,
     )

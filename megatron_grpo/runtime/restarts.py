@@ -47,6 +47,8 @@ class Circumstances:
     """It has been told to, or its time is nearly over."""
     torchrun_restarts_left: int | None = None
     """None unless torchrun has started it."""
+    has_own_loss: bool = False
+    """The user has given a `loss.function`."""
 
 
 def decide(diagnosis: Diagnosis, earlier: Sequence[Fault], now: Circumstances) -> Verdict:
@@ -85,6 +87,8 @@ def decide(diagnosis: Diagnosis, earlier: Sequence[Fault], now: Circumstances) -
     if fault.budget:
         fault.action += f", with parallel.max_tokens_per_microbatch {fault.budget} in place of {now.budget}"
     fault.action += "."
+    if fault.budget and now.has_own_loss:
+        fault.action += " That changes no gradient, unless loss.function takes a mean over its whole micro-batch."
     return Verdict(outcome, f"{fault.message}\n{fault.action}", fault.budget)
 
 

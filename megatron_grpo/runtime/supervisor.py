@@ -100,6 +100,7 @@ class Supervised:
     max_restarts: int
     budget: int
     """`parallel.max_tokens_per_microbatch`"""
+    has_own_loss: bool
     stop_time: float
     """From when a restart is of no use, as the job's time is nearly over. In seconds since the epoch."""
     deadline: float
@@ -311,6 +312,7 @@ class Supervisor:
             can_resume=job.saves,
             must_stop=any(report.told_to_stop for report in reports) or time.time() > job.stop_time,
             torchrun_restarts_left=torchrun_restarts_left(),
+            has_own_loss=job.has_own_loss,
         )
         verdict = decide(diagnosis, self._faults_of(self._launch.name), circumstances)
         if verdict.outcome != "refused":
