@@ -8,7 +8,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megatron_grpo.config.data import DatasetConfig
-from megatron_grpo.job.token_budget import least_useful_budget
 from megatron_grpo.model.packing.planner import Item, plan_for_layout, token_count
 from megatron_grpo.model.packing.tree import PrefixTree
 from megatron_grpo.records import Group, Turn
@@ -114,17 +113,17 @@ def test_the_longest_usable_prompt_is_found_without_tokenising_all(rows, tmp_pat
 
 
 @pytest.mark.parametrize(
-    "sections",
+    ("sections", "longest"),
     [
-        {"rollout": {"max_completion_length": 100}},
-        {"rollout": {"max_completion_length": 100}, "loss": {"loss_type": "dpo", "beta": 0.1}},
-        {"environment": {"tools": ["tools.py:add"], "max_length": 300}},
-        {"environment": {"tools": ["tools.py:add"], "max_length": 2 * CONTEXT}},
+        ({"rollout": {"max_completion_length": 100}}, 100),
+        ({"rollout": {"max_completion_length": 100}, "loss": {"loss_type": "dpo", "beta": 0.1}}, 199),
+        ({"environment": {"tools": ["tools.py:add"], "max_length": 300}}, 299),
+        ({"environment": {"tools": ["tools.py:add"], "max_length": 2 * CONTEXT}}, CONTEXT - 1),
     ],
 )
-def test_a_smaller_budget_saves_memory_down_to_the_floor_and_no_further(sections):
+def test_a_smaller_budget_saves_memory_down_to_the_longest_sequence_and_no_further(sections, longest):
+    """A sequence's last token is no input, and the prompt has one token."""
     config = make_config(**sections)
-    floor = least_useful_budget(config, CONTEXT)
-    budgets = (floor + 1, floor, floor // 2)
+    budgets = (longest + 1, longest, longest // 2)
     tried = [made_up(config.changed("parallel", max_tokens_per_microbatch=each), 1).tokens for each in budgets]
-    assert tried == [floor + 1, floor, floor]
+    assert tried == [longest + 1, longest, longest]
