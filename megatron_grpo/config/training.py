@@ -56,6 +56,9 @@ class CheckpointConfig(Section):
     """A checkpoint is saved after any step that ends this many minutes or more after the last save, and with `null`
     none is saved by time. With `auto`, the run measures what a save costs, and saves as often as it can in under 2% of
     its time, but at most every 2 minutes."""
+    auto_only_adds: bool = False
+    """The checkpoints of `save_minutes: auto` come on top of those that `null` would give, and none is kept for good.
+    One that is saved for a signal or a time limit then counts toward `keep`. A TRL script sets this."""
     keep: Count | None = 2
     """This many of the newest checkpoints are kept, and `null` keeps all. Those of `save_minutes: auto` make way
     for the others, but for the newest. If you leave it out, a resumed run goes on with the value that it had."""

@@ -148,7 +148,7 @@ class Checkpoints:
             return False
 
         # Where the number of checkpoints is limited, one for an `interruption` must not take the place of another.
-        is_only_to_resume = self._must_stop and self._settings.keep is not None
+        is_only_to_resume = self._must_stop and self._settings.keep is not None and not self._settings.auto_only_adds
         self._must_stop = False  # A second call for this step is for the callbacks.
         by_settings = self.saver.due(self.step, scores.get("eval/reward"))
         if by_settings or (last and not is_only_to_resume):
@@ -239,7 +239,7 @@ class Checkpoints:
         """Whether the checkpoint that is about to be saved is only there to resume from."""
         settings = self._settings
         now = time.monotonic()
-        keeps_timed_saves = settings.keep is None and settings.save_steps is None
+        keeps_timed_saves = settings.keep is None and settings.save_steps is None and not settings.auto_only_adds
         is_kept_by_time = keeps_timed_saves and now - self._last_kept_time >= _KEPT_EVERY_SECONDS
         if settings.save_minutes == "auto" and self.step != self._asked_step and not is_kept_by_time:
             return True

@@ -10,12 +10,17 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+import msgspec
+
 from megatron_grpo.checkpoint.disk import partial_name, write_whole
-from megatron_grpo.checkpoint.folder import saved_steps
+from megatron_grpo.checkpoint.folder import DamagedError, read_manifest, saved_steps
 from megatron_grpo.config.files import HISTORY
 from megatron_grpo.config.locate import TRACKER, iteration_name
 from megatron_grpo.errors import InputError
+from megatron_grpo.runtime.faults import node_name
 from megatron_grpo.runtime.lock import folder_lock
+from megatron_grpo.runtime.restarts import launch_name
+from megatron_grpo.runtime.status import STATUS_FILE, RunStatus
 
 
 def new_folder(output: Path, kind: str) -> Path:
@@ -46,6 +51,32 @@ def resumed_run(output: Path, checkpoint: str | os.PathLike[str] | bool) -> tupl
         f"resume_from_checkpoint is {str(checkpoint)!r}, but no run in {output} has such a checkpoint. "
         "To start from one of TRL's, or of another output_dir, give it as the model"
     )
+
+
+def checkpoint_before_restart(output: Path) -> Path | None:
+    """If torchrun or a requeue has started the script again, the newest checkpoint of the run that it was making.
+
+    There is none for a script that makes several runs in `output`, as nothing says which call has made which.
+    """
+    launch = launch_name()
+    processes = {(node_name(), os.getpid())}
+    latest = None
+    for _, run in sorted(_numbered(output, "run").items()):
+        try:
+            status = msgspec.json.decode((run / STATUS_FILE).read_bytes(), type=RunStatus)
+        except (OSError, msgspec.DecodeError, UnicodeDecodeError):
+            continue
+        if status.launch != launch:
+            continue
+        if status.state == "finished" or (status.node, status.pid) in processes:
+            return None
+        processes.add((status.node, status.pid))
+        latest = run
+
+    if latest is None:
+        return None
+    steps = saved_steps(latest / "checkpoints")
+    return checkpoint_of(latest, max(steps)) if steps else None
 
 
 @contextlib.contextmanager
@@ -114,13 +145,21 @@ def checkpoint_of(run: Path, step: int) -> Path:
     return run / "checkpoints" / iteration_name(step)
 
 
+def is_linked(run: Path, step: int) -> bool:
+    """Whether a rollout step has a checkpoint that a script gets to see, which an automatic one is not."""
+    try:
+        return not read_manifest(checkpoint_of(run, step)).automatic
+    except DamagedError:
+        return False
+
+
 def link_checkpoints(run: Path, updates_per_step: int, coming: int | None = None) -> None:
-    """Link `checkpoint-STEP` to each of this run's checkpoints, and remove our links to any others.
+    """Link `checkpoint-STEP` to each of this run's checkpoints but the automatic ones, and remove our other links.
 
     `coming` is a rollout step whose checkpoint is about to be written. transformers' `get_last_checkpoint` finds these
     links, and passes over one whose checkpoint is not whole yet.
     """
-    steps = saved_steps(run / "checkpoints")
+    steps = [step for step in saved_steps(run / "checkpoints") if is_linked(run, step)]
     if coming:
         steps = [*steps, coming]
     if not steps:  # An earlier run's links are better than none.

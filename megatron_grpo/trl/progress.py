@@ -11,14 +11,14 @@ from typing import Any
 
 from transformers.trainer_callback import CallbackHandler, TrainerControl, TrainerState
 
-from megatron_grpo.checkpoint.disk import partial_name
 from megatron_grpo.errors import InputError
 from megatron_grpo.runtime.events import StepEvent
+from megatron_grpo.runtime.signals import received_signal
 from megatron_grpo.trl.config import GRPOConfig
-from megatron_grpo.trl.folders import checkpoint_of, link_checkpoints
+from megatron_grpo.trl.folders import is_linked, link_checkpoints
 from megatron_grpo.trl.settings import Schedule
+from megatron_grpo.trl.state import STATE_FILE, best_metric_name, note_best, rewind, write_state
 
-STATE_FILE = "trainer_state.json"
 _LATEST = ("grad_norm", "learning_rate")  # TRL logs the last update's, and the mean of all else.
 # The metrics that TRL has under another name.
 _TRL_NAMES = {
@@ -78,13 +78,15 @@ class Progress:
         self._unlogged: defaultdict[str, list[float]] = defaultdict(list)
         """Each metric's values since the last entry in the log."""
         self._pending_saves: list[int] = []
-        """The rollout steps whose checkpoints are being written."""
+        """The rollout steps whose checkpoints were begun, and have had no `on_save`. An automatic one gets none."""
+        self._linked_ahead: int | None = None
+        """The latest of them that has got its link before it was whole."""
 
         saved_state = None
         if resumed_step and (run / STATE_FILE).exists():
             saved_state = TrainerState.load_from_json(run / STATE_FILE)
         log.reset(saved_state)
-        self._go_to(resumed_step * schedule.per_generation)
+        self._go_to(resumed_step)
 
         log.state.max_steps = schedule.total
         log.state.num_train_epochs = math.ceil(schedule.total / schedule.per_epoch)
@@ -95,7 +97,7 @@ class Progress:
     def __call__(self, event: StepEvent) -> None:
         """Take in a rollout step, or an evaluation, which is an event without a loss."""
         log = self._log
-        self._announce_saves()
+        self.announce_saves()
 
         wants_evaluation = True
         wants_save = False
@@ -114,15 +116,16 @@ class Progress:
         elif log.control.should_epoch_stop:
             raise InputError("a callback set should_epoch_stop, but an epoch's other prompts cannot be passed over")
 
-        will_save = wants_save or wants_stop or event.saving or event.step in self._pending_saves
-        if will_save and event.step and log.args.save_strategy != "no":
-            if event.step not in self._pending_saves:
-                self._pending_saves.append(event.step)
-            self._write_state(coming=event.step)
+        if event.step and log.args.save_strategy != "no":
+            self._write_state()
+            # After a signal, the job may be killed between its last save and its end.
+            is_stopping = event.saving and received_signal() is not None
+            if wants_save or wants_stop or event.saving:
+                self._expect_save(event.step, link_now=wants_save or wants_stop or is_stopping)
 
     def finish(self) -> dict[str, float]:
         """Log the run's summary, and return it."""
-        self._announce_saves()
+        self.announce_saves()
         log = self._log
         seconds = time.monotonic() - self._started
         updates = len(self._losses)
@@ -141,8 +144,24 @@ class Progress:
 
         log.add(metrics)
         self._write_state()
+        self._link()
         log.call("on_train_end")
         return metrics
+
+    def announce_saves(self) -> None:
+        """Checkpoints are written in the background, so `on_save` comes once one is whole, with its step."""
+        log = self._log
+        written = [step for step in self._pending_saves if is_linked(self._run, step)]
+        for step in written:
+            # An earlier one is automatic, or has been deleted to make room, and will not come.
+            self._pending_saves = [later for later in self._pending_saves if later > step]
+            self._link()
+
+            updates = step * self._schedule.per_generation
+            if updates == log.state.best_global_step:
+                log.state.best_model_checkpoint = str(self._run.parent / f"checkpoint-{updates}")
+            state_at_save = dataclasses.replace(log.state, global_step=updates)
+            log.control = log.handler.on_save(log.args, state_at_save, log.control)
 
     def _evaluate(self, event: StepEvent) -> None:
         """Log the event's evaluation, or ask the run for one if it has none."""
@@ -154,20 +173,29 @@ class Progress:
         else:
             raise InputError("a callback asked for an evaluation, but the trainer has no eval_dataset")
 
-    def _write_state(self, coming: int | None = None) -> None:
-        """Keep the log for a resume, and link the checkpoints, with that of the rollout step `coming`."""
-        if not self._log.args.should_save:
-            return
-        partial = partial_name(self._run / STATE_FILE)
-        self._log.state.save_to_json(partial)
-        partial.replace(self._run / STATE_FILE)
-        link_checkpoints(self._run, self._schedule.per_generation, coming)
+    def _expect_save(self, step: int, link_now: bool) -> None:
+        """Note that a rollout step's checkpoint is coming. One that may be automatic must wait for its link."""
+        if step not in self._pending_saves:
+            self._pending_saves.append(step)
+        if link_now:
+            self._linked_ahead = step
+            self._link()
+
+    def _link(self) -> None:
+        if self._log.args.should_save:
+            coming = self._linked_ahead if self._linked_ahead in self._pending_saves else None
+            link_checkpoints(self._run, self._schedule.per_generation, coming)
+
+    def _write_state(self) -> None:
+        if self._log.args.should_save:
+            write_state(self._log.state, self._run)
 
     def _retell(self, event: StepEvent) -> tuple[bool, bool]:
         """Call the hooks for a step's updates. Returns whether any asked for an evaluation, and for a checkpoint."""
         log = self._log
         # A damaged checkpoint sends a resumed run further back than was asked for.
-        self._go_to((event.step - 1) * self._schedule.per_generation)
+        if log.state.global_step != (event.step - 1) * self._schedule.per_generation:
+            self._go_to(event.step - 1)
         log.state.total_flos += event.metrics.get("train_flops", 0)
 
         wants_evaluation = False
@@ -205,16 +233,10 @@ class Progress:
         self._log.state.global_step = updates
         self._log.state.epoch = updates / self._schedule.per_epoch
 
-    def _go_to(self, updates: int) -> None:
-        """Set the state to that after this many updates, and forget what a stopped run logged later."""
-        state = self._log.state
-        if updates < state.global_step:
-            state.log_history = [entry for entry in state.log_history if entry["step"] <= updates]
-        if updates < (state.best_global_step or 0):
-            state.best_metric = None
-            state.best_global_step = None
-            state.best_model_checkpoint = None
-        self._set_step(updates)
+    def _go_to(self, step: int) -> None:
+        """Set the state to that after this rollout step, and forget what a stopped run logged later."""
+        rewind(self._log.state, self._log.args, self._run, step, self._schedule.per_generation)
+        self._set_step(step * self._schedule.per_generation)
 
     def _log_if_due(self) -> None:
         if self._log.control.should_log and self._unlogged:
@@ -229,38 +251,11 @@ class Progress:
         return means
 
     def _note_best(self, metrics: Mapping[str, float]) -> None:
-        """Keep the best value of `metric_for_best_model` in the state, with its step."""
         args = self._log.args
-        state = self._log.state
-        if not args.metric_for_best_model:
-            return
-        value = metrics.get(f"eval_{args.metric_for_best_model.removeprefix('eval_')}")
-        if value is None:
+        name = best_metric_name(args)
+        if name and name not in metrics:
             raise InputError(f"metric_for_best_model is {args.metric_for_best_model!r}, none of {', '.join(metrics)}")
-
-        if state.best_metric is None:
-            is_best = True
-        elif args.greater_is_better:
-            is_best = value > state.best_metric
-        else:
-            is_best = value < state.best_metric
-        if is_best:
-            state.best_metric = value
-            state.best_global_step = state.global_step
-
-    def _announce_saves(self) -> None:
-        """Checkpoints are written in the background, so `on_save` comes once one is whole, with its step."""
-        log = self._log
-        written = [step for step in self._pending_saves if checkpoint_of(self._run, step).exists()]
-        for step in written:
-            # An earlier one that is missing has been deleted to make room, and will not come.
-            self._pending_saves = [later for later in self._pending_saves if later > step]
-
-            updates = step * self._schedule.per_generation
-            if updates == log.state.best_global_step:
-                log.state.best_model_checkpoint = str(self._run.parent / f"checkpoint-{updates}")
-            state_at_save = dataclasses.replace(log.state, global_step=updates)
-            log.control = log.handler.on_save(log.args, state_at_save, log.control)
+        note_best(self._log.state, args, metrics, self._log.state.global_step)
 
 
 def _metrics_by_update(event: StepEvent, count: int) -> list[dict[str, float]]:

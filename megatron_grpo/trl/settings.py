@@ -330,7 +330,7 @@ def _reference(args: GRPOConfig) -> Settings:
 
 
 def _checkpoints(args: GRPOConfig) -> Settings:
-    """When to save is left to transformers' own callback."""
+    """transformers' own callback asks for the checkpoints that a script sees. The automatic ones come on top."""
     if args.save_strategy == "no":
         return {"checkpoint": {"save": False}}
 
@@ -341,7 +341,7 @@ def _checkpoints(args: GRPOConfig) -> Settings:
     keeps_best = bool(limit and args.metric_for_best_model)
     if keeps_best and not (args.metric_for_best_model in ("reward", "eval_reward") and args.greater_is_better):
         raise InputError("with save_total_limit, metric_for_best_model must be 'reward', and greater_is_better true")
-    return {"checkpoint": {"save_minutes": None, "keep": limit, "keep_best": keeps_best}}
+    return {"checkpoint": {"auto_only_adds": True, "keep": limit, "keep_best": keeps_best}}
 
 
 def _loggers(args: GRPOConfig) -> Settings:

@@ -21,13 +21,13 @@ from megatron_grpo.config.files import HISTORY
 from megatron_grpo.config.locate import model_folder, read_json
 from megatron_grpo.config.paths import anchored_path
 from megatron_grpo.config.python_inputs import load_with_objects
-from megatron_grpo.errors import InputError, StoppedError
+from megatron_grpo.errors import GRPOError, InputError, StoppedError
 from megatron_grpo.runtime.first_process import from_first_process
 from megatron_grpo.runtime.placement import disable_telemetry
 from megatron_grpo.trl import folders, models
 from megatron_grpo.trl.config import GRPOConfig
 from megatron_grpo.trl.functions import Function
-from megatron_grpo.trl.progress import STATE_FILE, Log, Progress
+from megatron_grpo.trl.progress import Log, Progress
 from megatron_grpo.trl.prompts import rows, training_rows
 from megatron_grpo.trl.rewards import Rewards
 from megatron_grpo.trl.saving import copy_trained
@@ -41,6 +41,7 @@ from megatron_grpo.trl.settings import (
     schedule,
     translate,
 )
+from megatron_grpo.trl.state import STATE_FILE
 
 # The hooks of a callback that cannot be called, since updates run in other processes.
 _INSIDE_AN_UPDATE = ("on_substep_end", "on_pre_optimizer_step", "on_optimizer_step")
@@ -187,7 +188,11 @@ class GRPOTrainer:
             try:
                 run = api.train(settings, self._rewards.functions(length), prompts, held_out, [progress])
             except StoppedError:
+                progress.announce_saves()
                 raise StoppedError(folders.stop_message(Path(folder), length.per_generation)) from None
+            except GRPOError:
+                progress.announce_saves()
+                raise
 
         self._run = run
         self._inputs = inputs
@@ -344,6 +349,7 @@ class GRPOTrainer:
 
         Only the first process calls this. If the job then fails to begin, `undo` puts a resumed run back as it was.
         """
+        checkpoint = folders.checkpoint_before_restart(self._output) or checkpoint
         if checkpoint:
             run, step = folders.resumed_run(self._output, checkpoint)
             undo.enter_context(folders.resuming(run, step))

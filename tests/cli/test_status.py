@@ -180,8 +180,17 @@ def test_a_folder_that_is_no_run_is_refused(run, capsys):
     causes = {"missing": "No such file", "metrics.jsonl": "Not a directory", "empty": "is no run's folder"}
     for name, cause in causes.items():
         assert cli.main(["status", str(run / name)]) == 2 and cause in capsys.readouterr().err
-    (run / "empty" / "run-1" / "checkpoints").mkdir(parents=True)
-    assert cli.main(["status", str(run / "empty")]) == 2 and "empty/run-1" in capsys.readouterr().err
+    (run / "empty" / "first" / "checkpoints").mkdir(parents=True)
+    assert cli.main(["status", str(run / "empty")]) == 2 and "empty/first" in capsys.readouterr().err
+
+
+def test_a_trl_scripts_output_dir_stands_for_the_run_that_was_last_at_work(tmp_path, ask):
+    for name, age in {"run-1": 300, "run-2": 100, "run-3": 200, "eval-1": 0}.items():
+        folder = tmp_path / "out" / name
+        folder.mkdir(parents=True)
+        say(folder, state="stopped")
+        os.utime(folder / "status.json", (time.time() - age,) * 2)
+    assert ask(tmp_path / "out")["run"] == str(tmp_path / "out" / "run-2")
 
 
 @pytest.mark.parametrize("name", ["status.json", "faults.jsonl", "metrics.jsonl", "config.yaml", "run_history.json"])

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -59,8 +60,8 @@ class _Line(msgspec.Struct):
 
 
 def summarise(folder: Path, notify: Callable[[str], None]) -> Summary:
-    """`notify` gets warnings. A folder that is no run's is refused."""
-    _check_is_run(folder)
+    """`notify` gets warnings. A TRL script's `output_dir` stands for its latest run. Any other folder is refused."""
+    folder = _find_run(folder, notify)
     liveness = find_liveness(folder, notify)
     summary = Summary(run=str(folder), state=liveness.state, checkpoint_step=_checkpoint_step(folder))
 
@@ -108,19 +109,31 @@ def summarise(folder: Path, notify: Callable[[str], None]) -> Summary:
     return summary
 
 
-def _check_is_run(folder: Path) -> None:
+def _find_run(folder: Path, notify: Callable[[str], None]) -> Path:
     try:
         entries = sorted(folder.iterdir())
     except OSError as error:
         raise InputError(f"cannot read {folder}: {error.strerror}. Give a run's output_dir") from None
     if _is_run(folder):
-        return
+        return folder
 
     runs = [path for path in entries if _is_run(path)]
-    if runs:  # As in TRL's output_dir
-        newest = max(runs, key=os.path.getmtime)
+    trl_runs = [path for path in runs if re.fullmatch(r"run-\d+", path.name)]
+    if trl_runs:  # The highest number may not be the latest, since a script can resume an earlier run.
+        latest = max(trl_runs, key=_last_activity)
+        notify(f"This is {latest}, the latest run in {folder}. Its steps are generations.")
+        return latest
+    if runs:
+        newest = max(runs, key=_last_activity)
         raise InputError(f"{folder} is no run's folder, but holds {len(runs)}. Give one of them, such as {newest}")
     raise InputError(f"{folder} is no run's folder, or its first job has not started. Give a run's output_dir")
+
+
+def _last_activity(run: Path) -> float:
+    try:
+        return (run / STATUS_FILE).stat().st_mtime
+    except OSError:
+        return run.stat().st_mtime
 
 
 def _is_run(folder: Path) -> bool:
