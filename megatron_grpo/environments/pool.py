@@ -34,20 +34,22 @@ class PartnerPool(abc.ABC):
     A conversation is known by a key. It stays with one worker, which holds its state and takes its calls in order.
     """
 
-    def __init__(self, workers: Sequence[Worker], outages: Outages) -> None:
-        """The first worker starts now, so that code which does not load is reported before the engine starts."""
+    def __init__(self, workers: Sequence[Worker], outages: Outages, has_worked: bool) -> None:
+        """The first worker starts now, so that code which does not load is reported before the engine starts.
+
+        If an earlier job `has_worked` with these settings, a service that is down meanwhile is waited for.
+        """
         self.schemas: list[dict[str, Any]] = []
         """The tools that every prompt shows to the model, in OpenAI's form."""
         self._lanes = [_Lane(worker, ThreadPoolExecutor(1)) for worker in workers]
         self._outages = outages
+        self._has_worked = has_worked
         self._new_starts: Counter[str] = Counter()
         """By the key of a conversation that has had to begin anew."""
         try:
-            self._submit(Worker.start).result()
-        except BaseException as error:
+            self._submit(self._start_first).result()
+        except BaseException:
             PartnerPool.close(self)
-            if isinstance(error, OutageError):  # Nothing has worked yet, so its address may well be wrong.
-                raise InputError(f"cannot connect to {error.service}: {error.problem}") from None
             raise
 
     @abc.abstractmethod
@@ -77,6 +79,15 @@ class PartnerPool(abc.ABC):
     def forget_new_starts(self, key: str) -> None:
         """Call when a conversation is over. The next evaluation has the same keys."""
         self._new_starts.pop(key, None)
+
+    def _start_first(self, worker: Worker) -> None:
+        if self._has_worked:
+            self._outages.wait_out("start", worker.start)
+            return
+        try:
+            worker.start()
+        except OutageError as error:  # Nothing has worked yet, so its address may well be wrong.
+            raise InputError(f"cannot connect to {error.service}: {error.problem}") from None
 
     def _submit(self, action: Callable[[Worker], _Result], key: str | None = None) -> Future[_Result]:
         """Run `action` with the worker of this conversation, or without a `key` with the first worker."""

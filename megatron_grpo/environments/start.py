@@ -15,13 +15,20 @@ from megatron_grpo.runtime.outages import Outages
 
 
 def start_partners(
-    settings: EnvironmentConfig, workers: WorkerSettings, notify: Callable[[str], None], outages: Outages | None = None
+    settings: EnvironmentConfig,
+    workers: WorkerSettings,
+    notify: Callable[[str], None],
+    outages: Outages | None = None,
+    has_worked: bool = False,
 ) -> PartnerPool:
-    """Load the user's agent, or else the environment and its tools, in worker processes."""
+    """Load the user's agent, or else the environment and its tools, in worker processes.
+
+    If an earlier job `has_worked` with these settings, a service that is down meanwhile is waited for.
+    """
     outages = outages or Outages()
     if settings.agent:
-        return Agents(settings, workers, notify, outages)
-    return Environments(settings, workers, outages)
+        return Agents(settings, workers, notify, outages, has_worked)
+    return Environments(settings, workers, outages, has_worked)
 
 
 def check_template(tokenizer: Tokenizer, settings: EnvironmentConfig, schemas: list[dict[str, Any]]) -> None:

@@ -15,7 +15,7 @@ from typing import Any
 from megatron_grpo.compat.verifiers import registered_executors
 from megatron_grpo.config.extras import import_extra
 from megatron_grpo.errors import InputError
-from megatron_grpo.runtime.network_errors import certain_outage
+from megatron_grpo.runtime.network_errors import certain_outage, possible_outage
 
 # What the policy did wrong. The rubric scores such a rollout, and any other error leaves it without a reward.
 _POLICY_ERRORS = ("EmptyModelResponseError", "ToolParseError", "ToolCallError")
@@ -29,7 +29,8 @@ class VerifiersEnvironment:
     """An environment's data sets as `rows`, and its rollouts and rubric as `agent`, for `environment.agent`.
 
     `source` is an installed environment's name, or a `load_environment` function, and `arguments` go to that. A reward
-    function that raises fails its rollout. With `errors_score_zero` it gives 0, as it does in the library.
+    function that raises fails its rollout. With `errors_score_zero` it gives 0, as it does in the library, unless
+    the error may be that of a server which is down.
     """
 
     def __init__(
@@ -83,11 +84,7 @@ class VerifiersEnvironment:
         with _own_process_pools(), _rubric_errors() as rubric_errors:
             output = asyncio.run(self._roll_out(base_url, api_key, row))
 
-        for record in rubric_errors:
-            cause = record.exc_info and record.exc_info[1]
-            outage = cause and certain_outage(cause, f"a server that {self._name} calls")
-            if outage:
-                raise outage
+        self._refuse_outages(rubric_errors)
 
         error = output["error"]
         if error and error["error"] not in _POLICY_ERRORS:
@@ -95,6 +92,23 @@ class VerifiersEnvironment:
         if rubric_errors and not self._errors_score_zero:
             raise RuntimeError(f"{self._name} failed: {rubric_errors[0].getMessage()}. See errors_score_zero")
         return float(output["reward"])
+
+    def _refuse_outages(self, rubric_errors: list[logging.LogRecord]) -> None:
+        """The library gives 0 where a reward function's server is down. Even `errors_score_zero` must not keep that."""
+        server = f"a server that {self._name} calls"
+        causes = []
+        for record in rubric_errors:
+            if record.levelno >= logging.ERROR and record.exc_info and record.exc_info[1]:
+                causes.append(record.exc_info[1])
+
+        for cause in causes:
+            outage = certain_outage(cause, server)
+            if outage:
+                raise outage
+        for cause in causes:
+            outage = possible_outage(cause, server)
+            if outage:  # The completion may have caused it, so a wait might never end.
+                raise RuntimeError(f"{self._name} failed: a reward function's server may be down, as {outage.problem}")
 
     async def _roll_out(self, base_url: str, api_key: str, row: dict[str, Any]) -> Any:
         import openai

@@ -56,10 +56,12 @@ class RewardPool:
         supplied: Mapping[str, bytes],
         models: Mapping[str, Scorer] = {},
         outages: Outages | None = None,
+        has_worked: bool = False,
     ) -> None:
         """`supplied` has the pickled functions of rewards that name none. A function that does not load fails here.
 
-        `models` score in this process, by their reward's name.
+        `models` score in this process, by their reward's name. If an earlier job `has_worked` with these settings, a
+        service that is down as the functions load is waited for.
         """
         self._settings = settings
         self._models = models
@@ -85,7 +87,10 @@ class RewardPool:
         """The message of the first call that failed, even if its completions were then scored one by one."""
 
         try:
-            self._threads.submit(self._worker).result()
+            if has_worked:
+                self._threads.submit(self._outages.wait_out, "start", self._worker).result()
+            else:
+                self._threads.submit(self._worker).result()
         except OutageError as error:
             self.close()
             raise InputError(f"cannot load the reward functions: {error}") from None

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import threading
 import time
+import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -156,4 +157,19 @@ def recognising_outages(caller: str) -> Iterator[None]:
         outage = certain_outage(error, f"a server that {caller} calls")
         if outage is None:
             raise
+        raise outage from None
+
+
+@contextlib.contextmanager
+def recognising_outages_of_loading() -> Iterator[None]:
+    """The same while the user's code loads, where its errors may come as the cause of an `InputError`."""
+    try:
+        yield
+    except Exception as error:
+        cause = error.__cause__ if isinstance(error, InputError) else error
+        outage = cause and certain_outage(cause, "a server that your code calls as it loads")
+        if outage is None:
+            raise
+        if not isinstance(cause, OutageError):  # The rank's log then shows which line has called it.
+            traceback.print_exception(cause)
         raise outage from None

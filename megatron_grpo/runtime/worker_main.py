@@ -14,7 +14,7 @@ from typing import Any
 
 from megatron_grpo.errors import InputError, OutageError
 from megatron_grpo.runtime.placement import die_with_parent
-from megatron_grpo.runtime.service import time_limits
+from megatron_grpo.runtime.service import recognising_outages_of_loading, time_limits
 from megatron_grpo.runtime.signals import noting_signals
 from megatron_grpo.text import encodable, shortened
 
@@ -51,7 +51,8 @@ def serve(connection: Connection) -> None:
         reply: tuple[str, Any]
         try:
             if service is None:
-                service = target(*arguments)
+                with recognising_outages_of_loading():
+                    service = target(*arguments)
                 reply = ("ok", None)
             else:
                 method = getattr(service, target)

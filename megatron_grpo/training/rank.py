@@ -10,13 +10,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
-from megatron_grpo.errors import StoppedError
+from megatron_grpo.errors import AbandonedError, StoppedError
 from megatron_grpo.job.prepare import Job
 from megatron_grpo.runtime import activity
 from megatron_grpo.runtime.heartbeat import Heartbeat, RankFiles
 from megatron_grpo.runtime.placement import Placement, die_with_parent, order_kernel_launches, prepare_rank
 from megatron_grpo.runtime.rank_error import fail, rank_log
 from megatron_grpo.runtime.signals import noting_signals
+from megatron_grpo.text import printable
 
 
 def main(folder: str, rank: str, launcher_pid: str) -> None:
@@ -74,12 +75,18 @@ def _do_job(job: Job, placement: Placement, console: TextIO, launcher: Path | No
     callbacks = Callbacks(world, launcher, job.stop_step)
 
     stop_message = None
-    if not job.training:
-        evaluate(job, world, console, callbacks)
-    elif bridge and placement.rank >= bridge.trainers:
-        EngineServer(job, world, bridge).serve()
-    else:
-        stop_message = Trainer(job, world, bridge, console).train(callbacks)
+    try:
+        if not job.training:
+            evaluate(job, world, console, callbacks)
+        elif bridge and placement.rank >= bridge.trainers:
+            EngineServer(job, world, bridge).serve()
+        else:
+            stop_message = Trainer(job, world, bridge, console).train(callbacks)
+    except AbandonedError as outage:  # Only a source that waits for a service as it is built lets this through.
+        stop_message = f"Stopped before the job's first step, because {outage}. The same command resumes the run."
+        if placement.rank == 0:
+            print(printable(stop_message), file=console)
+        activity.begin_shutdown("stopped", stop_message)
 
     destroy_distributed()
     return stop_message

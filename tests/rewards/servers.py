@@ -14,7 +14,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         server = self.server
         messages = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["messages"]
-        said = json.loads(messages[1]["content"])["response"] if messages else ""
+        said = json.loads(messages[1]["content"])["response"] if len(messages) > 1 else ""
         server.seen.append((time.monotonic(), said))
 
         fault = server.fault(said)

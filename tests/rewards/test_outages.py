@@ -6,6 +6,7 @@ import os
 import signal
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -131,6 +132,21 @@ def test_a_refused_connection_in_a_users_function_is_an_outage(orders):  # noqa:
         wait_until(lambda: outages.has_news, 60)
         with judge_server(port):
             assert rewards_of(scores) == [1] * 8
+
+
+def test_an_outage_while_a_function_is_imported_refuses_a_new_run_and_holds_up_one_that_has_worked(orders):  # noqa: F811
+    workers = make_config(rewards=[f"{SERVICES}:counts"]).workers
+    (orders / "import is down").touch()
+    with pytest.raises(InputError, match="the oracle is unavailable"):
+        RewardPool(workers, {})
+
+    outages = Outages()
+    with ThreadPoolExecutor(1) as thread:
+        pool = thread.submit(RewardPool, workers, {}, outages=outages, has_worked=True)
+        wait_until(lambda: outages.has_news or pool.done(), 60)
+        (orders / "import is down").unlink()
+        pool.result().close()
+    assert [(report.service, report.is_over) for report in outages.take_news()] == [("the oracle", True)]
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """Live runs whose judge goes down: they wait or save and stop, and end with the weights of an unbroken run."""
 
 import copy
+import json
 import os
 import signal
 import threading
@@ -9,12 +10,15 @@ import pytest
 import torch
 
 from megatron_grpo.records import Group
+from megatron_grpo.rollout.sources.engine_activity import await_trainer
 from megatron_grpo.rollout.sources.snapshot import snapshot
+from megatron_grpo.runtime import activity
 from megatron_grpo.runtime.faults import read_faults
 from megatron_grpo.serialization import encode_state
 from tests.rewards.servers import judge_server, judge_settings
-from tests.runtime.striking import SERVICES
+from tests.runtime.striking import SERVICES, orders  # noqa: F401
 from tests.support.runs import (
+    USER_CODE,
     ints,
     live_settings,
     make_completion,
@@ -90,6 +94,62 @@ def test_engines_on_other_devices_tell_the_trainer_of_an_outage_and_it_saves(tmp
     assert stopped.returncode == 75 and stopped.stdout.count("is down") == 1, stopped
     assert (run / "checkpoints" / f"iter_{steps_logged(run):07}").is_dir()
     assert not any(step["rewards/failures"] for step in training_steps(run))
+    assert [(fault.kind, fault.phase, fault.step) for fault in read_faults(run)] == [
+        ("outage", "generate", steps_logged(run) + 1)
+    ]
+
+
+def test_an_engine_that_waits_for_the_trainer_does_not_stand_still(orders):  # noqa: F811
+    bell = threading.Event()
+    engine = threading.Thread(target=await_trainer, args=(bell, 7), daemon=True)
+    engine.start()
+    wait_until(lambda: activity.current.advances > 3, 60)
+    assert (activity.current.phase, activity.current.step) == ("wait for the trainer", 7)
+    bell.set()
+    engine.join()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("engine_devices", [0, 1])
+def test_a_run_whose_time_runs_out_in_an_outage_stops_and_its_next_jobs_wait_as_they_start(
+    tmp_path, tiny, monkeypatch, engine_devices
+):
+    monkeypatch.setenv("ORDERS", str(tmp_path))
+    run = tmp_path / "run"
+    rollout = {"engine_devices": engine_devices, "prompts_per_step": 1, "num_generations": 2}
+    sections = {"environment": {"factory": f"{SERVICES}:Booked", "workers": 1}, "rollout": rollout}
+    sections["parallel"] = {"data": 1 if engine_devices else 2}
+    rewards = ["environment", f"{SERVICES}:counts"]
+    settings = live_settings(tmp_path, tiny, max_steps=1, rewards=rewards, **sections)
+
+    (tmp_path / "reward is down").touch()
+    stopped = run_command(merged(settings, checkpoint={"time_limit_minutes": 60, "margin_minutes": 59.5}))
+    assert stopped.returncode == 75, stopped
+    assert "because its time limit is near and the oracle has been down" in stopped.stdout
+
+    (tmp_path / "reward is down").rename(tmp_path / "building is down")
+
+    def once_it_waits(action):
+        earlier = len(read_faults(run))
+
+        def act():
+            wait_until(lambda: len(read_faults(run)) > earlier)
+            action()
+
+        threading.Thread(target=act, daemon=True).start()
+
+    once_it_waits(lambda: os.kill(int((tmp_path / "rank").read_text()), signal.SIGUSR1))
+    stopped = run_command(settings)
+    assert stopped.returncode == 75 and "warning: the oracle is down" in stopped.stdout, stopped
+    assert "before the job's first step, because it got SIGUSR1 and the oracle has been down" in stopped.stdout
+    assert json.loads((run / "status.json").read_text())["state"] == "stopped"
+    if engine_devices:
+        once_it_waits((tmp_path / "building is down").unlink)
+        finished = run_command(settings)
+        assert finished.returncode == 0 and "the oracle is back" in finished.stdout, finished
+    else:
+        refused = run_command(merged(settings, environment={"tools": [f"{USER_CODE / 'user_functions.py'}:double"]}))
+        assert refused.returncode == 2 and "cannot connect to the oracle" in refused.stderr, refused
 
 
 @pytest.mark.slow

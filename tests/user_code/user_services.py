@@ -78,6 +78,20 @@ class Diary:
         return float("nan") if "nan" in self.heard else len(self.heard)
 
 
+class Booked:
+    """Needs the oracle to be built, and gives a reward without another turn."""
+
+    def __init__(self):
+        (orders() / "rank").write_text(str(os.getppid()))
+        obey("building")
+
+    def reset(self, **_):
+        pass
+
+    def get_reward(self):
+        return 1
+
+
 class Chatty:
     """Takes three turns, and begins otherwise in each process. On order, it kills its worker and the standby."""
 

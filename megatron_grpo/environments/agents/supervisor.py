@@ -46,7 +46,12 @@ class Agents(PartnerPool):
     """
 
     def __init__(
-        self, settings: EnvironmentConfig, workers: WorkerSettings, notify: Callable[[str], None], outages: Outages
+        self,
+        settings: EnvironmentConfig,
+        workers: WorkerSettings,
+        notify: Callable[[str], None],
+        outages: Outages,
+        has_worked: bool,
     ) -> None:
         self._timeout = settings.timeout
         self._workers = workers
@@ -60,7 +65,7 @@ class Agents(PartnerPool):
 
         self._endpoint = Endpoint(settings.host, self._by_api_key)
         worker = Worker(workers, "agent", "environment.agent", AgentService, settings, self._endpoint.url)
-        super().__init__([worker], outages)
+        super().__init__([worker], outages, has_worked)
         self._closing = threading.Event()
         self._watcher = threading.Thread(target=self._watch, daemon=True)
         self._watcher.start()

@@ -20,12 +20,14 @@ from megatron_grpo.runtime.worker import CallError, Worker, WorkerLostError
 class Environments(PartnerPool):
     """The user's environment and tools. Each method asks a conversation's worker, and returns without waiting."""
 
-    def __init__(self, settings: EnvironmentConfig, workers: WorkerSettings, outages: Outages) -> None:
+    def __init__(
+        self, settings: EnvironmentConfig, workers: WorkerSettings, outages: Outages, has_worked: bool
+    ) -> None:
         what = "the environment and its tools"
         processes = [
             Worker(workers, "environment", what, EnvironmentService, settings) for _ in range(settings.workers)
         ]
-        super().__init__(processes, outages)
+        super().__init__(processes, outages, has_worked)
         self._replayers: dict[str, Replayer] = {}
         """By the conversation's key. Only the thread of its worker touches each."""
         self._settings = settings
@@ -34,7 +36,7 @@ class Environments(PartnerPool):
         """Whether tools' results are cut to the room that is left. If the user has set a limit, only that cuts."""
 
         def describe(worker: Worker) -> Description:
-            worker.start()
+            self._start_first(worker)
             return worker.call("describe", timeout=workers.start_timeout, setting="parallel.timeout")
 
         try:

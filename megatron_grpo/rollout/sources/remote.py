@@ -8,7 +8,8 @@ so can see between two of their steps that the trainer is waiting. A call that h
 replies.
 
 Engines that wait for a service cannot take a call or reply to one. So before both, the trainer listens to their ticks
-until they are ready. That keeps it from timing out, and brings their notices to the console.
+until they are ready. That keeps it from timing out, and brings their notices to the console. It does the same while
+they start.
 """
 
 import contextlib
@@ -34,6 +35,8 @@ from megatron_grpo.records import Batch, CompletionLog, Group, GroupSummary, Log
 from megatron_grpo.rollout.limits import GroupLimits
 from megatron_grpo.rollout.sources.base import BatchSource
 from megatron_grpo.rollout.sources.colocated import ColocatedSource
+from megatron_grpo.rollout.sources.engine_activity import await_trainer, doing
+from megatron_grpo.runtime import activity
 from megatron_grpo.serialization import encode_state
 from megatron_grpo.state import SavedState
 
@@ -115,6 +118,11 @@ class RemoteSource(BatchSource):
     def __init__(self, bridge: Bridge, report: Listener) -> None:
         self._bridge = bridge
         self._report = report
+        self._await_engines()
+        abandoned = bridge.everyone.all_gather_object(None, _Abandoned | None)[-1]
+        if abandoned:
+            raise AbandonedError(*abandoned)
+
         # The engines read the data. The last rank is one of theirs.
         self.length = bridge.everyone.all_gather_object(None, RunLength | None)[-1]
         self.digest = bridge.everyone.all_gather_object(None, str | None)[-1]
@@ -233,6 +241,8 @@ class EngineServer:
         self._outbox = _Outbox()
         self._ready: deque[_ReadyBatch] = deque()
         self._last_generated_step = 0
+        self._last_taken_step = 0
+        """Of the last batch that the trainer took, in this job or an earlier one."""
         self._state: dict[str, bytes] = {}
         """The source's encoded `state_dict`, as it was after the last batch that the trainer took."""
         self._unchecked_batches = 0
@@ -243,7 +253,13 @@ class EngineServer:
         """Why the source can make no further batch or evaluation."""
 
         self._sync = WeightSync.from_trainer(engine_settings(job), job.config.parallel, world, bridge)
-        self._source = ColocatedSource(job, world, self._outbox, self._tick)
+        with self._noting_abandonment():
+            self._source = ColocatedSource(job, world, self._outbox, self._tick)
+        self._end_ticks()
+        bridge.everyone.all_gather_object(self._abandoned, _Abandoned | None)
+        if self._abandoned:
+            raise AbandonedError(*self._abandoned)
+
         for line in kernel_trial.left_out_lines():
             self._outbox.notice(f"On the engines' devices: {line}")
 
@@ -253,15 +269,15 @@ class EngineServer:
 
     def serve(self) -> None:
         """Answer calls until the trainer closes its source."""
+        activity.current.phase = activity.BETWEEN_PHASES
         may_generate = False  # The engines have no weights yet.
         while True:
             bell = self._bridge.ring()
-            if may_generate and not self._abandoned:
+            if may_generate:
                 self._bell = bell
-                with self._noting_abandonment():
-                    self._generate_ahead(bell)
+                self._generate_ahead(bell)
                 self._bell = None
-            bell.wait()
+            await_trainer(bell, self._last_taken_step)
             self._end_ticks()
             call: _Call = self._bridge.everyone.all_gather_object(None, _Call | None)[0]
 
@@ -277,7 +293,8 @@ class EngineServer:
                 case _SendState():
                     self._reply(_Reply(state=self._state))
                 case _Close():
-                    self._source.close()
+                    with activity.phase("close"):
+                        self._source.close()
                     return
                 case _:
                     assert_never(call)
@@ -287,15 +304,18 @@ class EngineServer:
 
     def _load_state(self, call: _LoadState) -> None:
         self._last_generated_step = call.step
+        self._last_taken_step = call.step
         self._source.load_state_dict(saved_state(self._job, call.step, call.edited))
 
     def _update_weights(self, call: _UpdateWeights) -> None:
-        update = self._sync.update(None, call.version, base=call.has_base)
-        self._source.update_weights(update)
+        step = min(self._last_taken_step + 1, self._source.length.steps)
+        with doing("sync", step):
+            update = self._sync.update(None, call.version, base=call.has_base)
+            self._source.update_weights(update)
 
     def _collect(self, call: _Collect) -> None:
         if not self._ready and not self._abandoned:
-            with self._noting_abandonment():
+            with doing("generate", call.step), self._noting_abandonment():
                 self._finish_batch()
         if not self._ready:
             self._reply(_Reply(abandoned=self._abandoned))
@@ -303,13 +323,16 @@ class EngineServer:
 
         batch, metrics, state, news = self._ready.popleft()
         self._state = state
+        self._last_taken_step = call.step
+        with doing("generate", call.step):
+            probes = self._probes_if_due(batch, call.step)
 
         reply = _Reply(
             summaries=batch.summaries,
             held=batch.held,
             metrics=metrics,
             news=news,
-            probes=self._probes_if_due(batch, call.step),
+            probes=probes,
             logged=batch.logged,
             stop_reason=batch.stop_reason,
         )
@@ -318,7 +341,7 @@ class EngineServer:
     def _evaluate(self, call: _Evaluate) -> None:
         metrics = {}
         if not self._abandoned:
-            with self._noting_abandonment():
+            with doing("evaluate", call.steps_done), self._noting_abandonment():
                 metrics = self._source.evaluate(call.steps_done)
         self._reply(_Reply(metrics=metrics, logged=self._outbox.evaluated, abandoned=self._abandoned))
 
@@ -344,13 +367,15 @@ class EngineServer:
 
     def _generate_ahead(self, bell: dist.Work) -> None:
         """Work on the next steps' batches, until the trainer rings or they would be too stale."""
-        while self._may_work_on_next_batch():
-            is_ready = self._source.generate(self._last_generated_step + 1, bell.is_completed)
-            if not is_ready:
-                return
-            self._finish_batch()
-            if self._has_rung(bell):
-                return
+        while not self._abandoned and self._may_work_on_next_batch():
+            step = self._last_generated_step + 1
+            with doing("generate", step), self._noting_abandonment():
+                is_ready = self._source.generate(step, bell.is_completed)
+                if not is_ready:
+                    return
+                self._finish_batch()
+                if self._has_rung(bell):
+                    return
 
     def _may_work_on_next_batch(self) -> bool:
         """Back-pressure: a batch starts only if its tokens will be within the bound when it is trained on."""

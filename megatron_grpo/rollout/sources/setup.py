@@ -23,15 +23,15 @@ from megatron_grpo.engine.resources import RolloutResources
 from megatron_grpo.engine.settings import engine_settings
 from megatron_grpo.engine.vllm_engine import Engine
 from megatron_grpo.environments.scheduler import Conversations
-from megatron_grpo.environments.start import check_template, start_partners
+from megatron_grpo.environments.start import check_template
 from megatron_grpo.environments.turns import TurnReader
 from megatron_grpo.errors import InputError
 from megatron_grpo.job.prepare import Job
 from megatron_grpo.model import kernel_trial
 from megatron_grpo.parallel.world import World
 from megatron_grpo.rewards.classifier import RewardModel
-from megatron_grpo.rewards.pool import RewardPool
 from megatron_grpo.rollout.sources.reward_models import ShardedRewardModels
+from megatron_grpo.rollout.sources.workers import start_workers
 
 # A dataset of training prompts with more rows than this is tokenised as it is drawn, but for a sample.
 _TOKENISED_ROWS = 20_000
@@ -48,20 +48,15 @@ def set_up(
     config = job.config
     multi_turn = config.environment.active
 
-    outages = coordinator.watch.outages
-    rewards = None
+    models = {}
     if coordinator.leads:
         models = _load_reward_models(job.reward_models, config.model, config.data.chat_template_kwargs, world.device)
-        rewards = RewardPool(config.workers, job.reward_functions, models, outages)
     for name in job.reward_models:
         notify(f"The reward model {name} runs whole, through transformers: its family or the layout allows no sharding")
 
     # The tools are part of every prompt, so all ranks' tokenizers need them. Only the leaders load the user's code.
-    partners = None
-    schemas = []
-    if coordinator.leads and multi_turn:
-        partners = start_partners(config.environment, config.workers, notify, outages)
-        schemas = partners.schemas
+    rewards, partners = start_workers(job, coordinator, models, notify)
+    schemas = partners.schemas if partners else []
     schemas = world.all_gather_object(schemas, list[dict[str, Any]])[0]
     variables = config.data.template_options
     if schemas:
@@ -101,7 +96,7 @@ def set_up(
         multi_turn=multi_turn,
         rewards=rewards,
         conversations=conversations,
-        outages=outages,
+        outages=coordinator.watch.outages,
         classify=sharded.classify if job.sharded_rewards else None,
         parse_messages=config.scoring.parse_messages,
     )
