@@ -14,7 +14,7 @@ from megatron_grpo.config.locate import tracked_checkpoint
 from megatron_grpo.config.python_inputs import Datasets, Reward, Settings, load_with_objects
 from megatron_grpo.errors import InputError
 from megatron_grpo.job.prepare import Job, prepare_job
-from megatron_grpo.job.user_code import given_functions, read_user_code
+from megatron_grpo.job.user_code import given_functions, read_named_code_again, read_user_code
 from megatron_grpo.metrics.loggers.abandoned import close_abandoned
 from megatron_grpo.plan.auto import with_best_layout
 from megatron_grpo.runtime.events import Callback, StepEvent
@@ -99,9 +99,7 @@ def start(
 
         if placement is not None:
             die_with_torchrun()
-        # The user's files may be edited between a job's start and a restart. Objects stay as they were pickled.
-        reads_code_again = training and is_first and not functions
-        payload = functools.partial(_payload, replace(job, has_callbacks=bool(callbacks)), placement, reads_code_again)
+        payload = functools.partial(_payload, replace(job, has_callbacks=bool(callbacks)), placement, list(functions))
         with _output_folder(job, is_first), contextlib.ExitStack() as stack:
             if training and not config.checkpoint.save:
                 stack.enter_context(deferring_signals())
@@ -144,16 +142,16 @@ def _supervised(job: Job, placement: Placement | None, payload: Callable[[Attemp
     )
 
 
-def _payload(job: Job, placement: Placement | None, reads_code_again: bool, attempt: Attempt) -> bytes:
-    """The job as the ranks of this attempt get it."""
+def _payload(job: Job, placement: Placement | None, given: list[str], attempt: Attempt) -> bytes:
+    """The job as the ranks of this attempt get it. `given` are the settings whose functions came from Python."""
     config = job.config
     if attempt.budget != config.parallel.max_tokens_per_microbatch:
         config = config.changed("parallel", max_tokens_per_microbatch=attempt.budget)
     if placement is not None:
         placement = replace(placement, attempt=attempt.name)
     job = replace(job, config=config, placement=placement, stop_step=attempt.stop_step)
-    if attempt.number and reads_code_again:
-        job = replace(job, user_code=read_user_code(config, {}))
+    if attempt.number and job.user_code.functions:
+        job = replace(job, user_code=read_named_code_again(config, job.user_code, given))
 
     try:
         return cloudpickle.dumps(job)

@@ -40,15 +40,14 @@ esac
 terminated=
 trap 'terminated=1' TERM
 status=0
-# A job that has lost a task or a node makes this file, as srun's status is then the lost task's.
-export MEGATRON_GRPO_REQUEUE_FILE=$PWD/slurm-$SLURM_JOB_ID.requeue
+# The job writes its exit status here. srun's own would be that of a task that was lost, or of a rank that was restarted.
+export MEGATRON_GRPO_EXIT_FILE=$PWD/slurm-$SLURM_JOB_ID.status
+rm -f "$MEGATRON_GRPO_EXIT_FILE"
 # The tasks start their ranks again after a fault, and end each other. SLURM's own killing would hide their exit status.
 srun --kill-on-bad-exit=0 --wait=120 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" "${container[@]}" \
     megatron-grpo "$@" || status=$?
-if [[ -e $MEGATRON_GRPO_REQUEUE_FILE ]]; then
-    rm "$MEGATRON_GRPO_REQUEUE_FILE"
-    status=75
-fi
+if [[ -s $MEGATRON_GRPO_EXIT_FILE ]]; then status=$(<"$MEGATRON_GRPO_EXIT_FILE"); fi
+rm -f "$MEGATRON_GRPO_EXIT_FILE"
 if [[ $status == 75 && -z $terminated ]]; then
     exec scontrol requeue "$SLURM_JOB_ID"
 fi

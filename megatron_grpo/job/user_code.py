@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -71,6 +71,14 @@ def read_user_code(config: Config, given: Mapping[str, object]) -> UserCode:
         functions={key: function.digest() for key, function in functions.items()},
         files={str(path): file_digest(path) for path in sorted(named_files)},
     )
+
+
+def read_named_code_again(config: Config, earlier: UserCode, given: Collection[str]) -> UserCode:
+    """For a restart, whose ranks import the user's files anew. The functions `given` from Python stay as pickled."""
+    now = read_user_code(config, dict.fromkeys(given))
+    pickled = {key: earlier.functions[key] for key in given}
+    files = {path: file_digest(Path(path)) for path in earlier.files}
+    return UserCode(now.functions | pickled, files | now.files)
 
 
 def file_digest(path: Path) -> str:

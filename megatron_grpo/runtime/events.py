@@ -55,11 +55,11 @@ class Callbacks:
     answers that those steps got the first time.
     """
 
-    def __init__(self, functions: Sequence[Callback]) -> None:
+    def __init__(self, functions: Sequence[Callback], stop_step: int | None = None) -> None:
         self.functions = functions
         self.error: Exception | None = None
         """What a callback raised. The run then stops, after a save if it writes checkpoints."""
-        self.stop_step: int | None = None
+        self.stop_step = stop_step
         """The step after which one of them has asked to stop."""
         self._answers: dict[tuple[int, bool], set[str]] = {}
         """By an event's step, and whether it was that step's own or an evaluation after it."""

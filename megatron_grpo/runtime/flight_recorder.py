@@ -13,7 +13,9 @@ def waits_in_nccl() -> bool:
     """Whether the GPU has reached a collective that has not ended. This asks nothing of CUDA, so it is always safe."""
     groups = _dump("_dump_nccl_trace_json", with_entries=False).get("pg_status", {})
     for status in groups.values():
-        if int(status["last_started_collective"]) > int(status["last_completed_collective"]):
+        completed = int(status["last_completed_collective"])
+        # Sends and collectives have numbers of their own, so the highest that has started may be of the other kind.
+        if int(status["last_enqueued_collective"]) != completed and int(status["last_started_collective"]) > completed:
             return True
     return False
 

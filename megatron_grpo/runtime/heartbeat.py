@@ -6,6 +6,7 @@ too. A signal then still gets its stack.
 
 import contextlib
 import faulthandler
+import gc
 import linecache
 import os
 import signal
@@ -73,17 +74,24 @@ class RankFiles:
         self.error = folder / f"rank{rank}.error"
         self.inquiry = folder / f"rank{rank}.inquiry"
         """Once this exists, the rank reads its flight recorder."""
+        self._descriptor: int | None = None
 
     def create(self) -> None:
         """A beat overwrites its file in place, so a disk that fills up later cannot silence it."""
         self.beat.write_bytes(_padded(Beat()))
 
     def read_beat(self) -> Beat | None:
-        """None if the file was caught in mid-write."""
+        """None if the file was caught in mid-write. It stays open, in case the temporary folder is swept."""
+        if self._descriptor is None:
+            self._descriptor = os.open(self.beat, os.O_RDONLY)
         try:
-            return msgspec.json.decode(self.beat.read_bytes(), type=Beat)
+            return msgspec.json.decode(os.pread(self._descriptor, _BEAT_BYTES, 0), type=Beat)
         except (msgspec.DecodeError, UnicodeDecodeError):
             return None
+
+    def close(self) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)
 
 
 class Heartbeat:
@@ -98,7 +106,9 @@ class Heartbeat:
         self._main_thread = threading.get_ident()
         self._beat = Beat()
         self._position: object = None
+        self._moves = 0
         self._waits: deque[bool] = deque(maxlen=_WAITING_SAMPLES)
+        self._has_failed = False
         self._lock = threading.Lock()
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._run, name="heartbeat", daemon=True)
@@ -111,6 +121,7 @@ class Heartbeat:
         with self._lock:
             beat = self._beat
             beat.number += 1
+            beat.progress = current.advances + self._moves
             beat.step = current.step
             beat.steps = current.steps
             beat.phase = current.phase
@@ -120,7 +131,7 @@ class Heartbeat:
             beat.on_gpu = current.device == "cuda"
             beat.microbatch_tokens = current.microbatch_tokens
             beat.ending = current.ending
-            beat.last_words = current.last_words[:2000]
+            beat.last_words = current.last_words[:1000]
             with contextlib.suppress(OSError):
                 os.pwrite(self._descriptor, _padded(beat), 0)
 
@@ -132,16 +143,22 @@ class Heartbeat:
 
     def _run(self) -> None:
         while not self._stopped.wait(BEAT_SECONDS):
-            self._look_at_threads()
-            self.send()
-            if self._beat.collectives is None and self._files.inquiry.exists():
-                self._read_flight_recorder()
+            try:
+                self._look_at_threads()
+                self.send()
+                if self._beat.collectives is None and self._files.inquiry.exists():
+                    self._read_flight_recorder()
+                    self.send()
+            except Exception:  # Without its beats, a healthy rank would be taken for a stuck one.
+                if not self._has_failed:
+                    traceback.print_exc()
+                self._has_failed = True
                 self.send()
 
     def _look_at_threads(self) -> None:
         """Note whether the rank has moved since the last beat, and whether it waits for others."""
         current = activity.current
-        frames = sys._current_frames()
+        frames = _current_frames()
         del frames[threading.get_ident()]
         stack = [(frame.f_code, line) for frame, line in traceback.walk_stack(frames.get(self._main_thread))]
         waits = any(map(_waits_for_ranks, frames.values()))
@@ -158,14 +175,24 @@ class Heartbeat:
         # An endless loop in a library or in the user's code is no progress. At start-up, a long compilation is.
         if current.phase != activity.START_UP:
             stack = [(code, line) for code, line in stack if code.co_filename.startswith(_PACKAGE)]
-        position = (current.advances, stack)
-        if position != self._position:
-            self._beat.progress += 1
-        self._position = position
+        if stack != self._position:
+            self._moves += 1
+        self._position = stack
 
     def _read_flight_recorder(self) -> None:
         device = activity.current.device
         self._beat.collectives = flight_recorder.unfinished_collectives(device == "cuda")[:20] if device else []
+
+
+def _current_frames() -> dict[int, FrameType]:
+    """Each thread's innermost frame. Python 3.11 can deadlock if it collects garbage during that call."""
+    if sys.version_info >= (3, 12) or not gc.isenabled():
+        return sys._current_frames()
+    gc.disable()
+    try:
+        return sys._current_frames()
+    finally:
+        gc.enable()
 
 
 def _waits_for_ranks(frame: FrameType) -> bool:

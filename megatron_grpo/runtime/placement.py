@@ -137,9 +137,21 @@ def order_kernel_launches(parallel: ParallelConfig) -> None:
         os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
 
 
+def under_torchrun() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ
+
+
+def torchrun_restarts_left() -> int | None:
+    """How often torchrun would still start this process again, or None if it has not started it."""
+    if not under_torchrun():
+        return None
+    used = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
+    return max(0, int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)) - used)
+
+
 def die_with_torchrun() -> None:
     """torchrun leaves its processes running when it is killed."""
-    if "TORCHELASTIC_RUN_ID" in os.environ:
+    if under_torchrun():
         die_with_parent(os.getppid())
 
 

@@ -172,12 +172,15 @@ class LocalRanks:
         self._group.kill(patience=_KILL_SECONDS)
         for rank in self._ranks:
             rank.report.survived_kill = rank.process.poll() is None
+            rank.files.close()
 
     def _is_stuck(self, report: RankReport) -> bool:
         if report.exit_status is not None:
             return False
         short_timeout = min(self._timeout, _SHORT_TIMEOUT_SECONDS)
-        if report.is_stopped or report.beat.phase == activity.SHUTDOWN:
+        if report.is_stopped:
+            return report.silent_seconds > short_timeout
+        if any(each.beat.ending for each in self.reports):  # The job only shuts down.
             return report.still_seconds > short_timeout
         if report.beat.phase == activity.START_UP:  # Loading one library may take longer than a short timeout.
             return report.still_seconds > max(self._timeout, _SHORT_TIMEOUT_SECONDS)

@@ -1,8 +1,5 @@
 """Decide what follows a fault: a restart, one with a smaller token budget, a new job, or the end."""
 
-import os
-import socket
-import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -12,10 +9,7 @@ import msgspec
 from megatron_grpo.runtime.diagnosis import Diagnosis
 from megatron_grpo.runtime.faults import Fault
 
-Outcome = Literal["finished", "stopped", "restart", "torchrun restarts", "requeue", "refused", "failed"]
-
-REQUEUE_FILE = "MEGATRON_GRPO_REQUEUE_FILE"
-"""launch.sh names a file to make if a node is lost. srun's status is then that of the lost task, and not 75."""
+Outcome = Literal["finished", "stopped", "restart", "torchrun restarts", "refused", "failed"]
 
 # The phases whose memory the token budget decides.
 _TRAINING_PHASES = ("train", "memory trial")
@@ -76,7 +70,7 @@ def decide(diagnosis: Diagnosis, earlier: Sequence[Fault], now: Circumstances) -
         outcome = "torchrun restarts"
         fault.action = f"torchrun starts the job again, {start}"
     elif fault.kind == "node lost" or now.must_stop:
-        outcome = "requeue" if fault.kind == "node lost" else "stopped"
+        outcome = "stopped"
         fault.action = f"The job stops, and the same command resumes the run {start}"
     elif fault.budget:
         fault.action = f"Starting again {start}"
@@ -104,12 +98,19 @@ def _obstacle(diagnosis: Diagnosis, earlier: Sequence[Fault], now: Circumstances
     if fault.budget:  # Each such restart halves the budget, so there cannot be many.
         return None
 
-    for other in earlier:
-        if fault.signature and (other.signature, other.step) == (fault.signature, fault.step) and not other.budget:
-            return "the same error has come before at the same step"
+    if any(_is_same_error(fault, other) for other in earlier):
+        return "the same error has come before at the same step"
     if now.torchrun_restarts_left is None and _restarts_without_progress(fault, earlier) >= now.max_restarts:
         return f"it has reached no new checkpoint in {now.max_restarts} restart(s) (parallel.max_restarts)"
     return None
+
+
+def _is_same_error(fault: Fault, other: Fault) -> bool:
+    if not fault.signature or other.signature != fault.signature or other.budget:
+        return False
+    if fault.step == 0:  # At start-up, the checkpoint tells where the run is.
+        return other.step == 0 and other.saved_step == fault.saved_step
+    return other.step == fault.step
 
 
 def _restarts_without_progress(fault: Fault, earlier: Sequence[Fault]) -> int:
@@ -133,26 +134,3 @@ def _has_long_sequence(diagnosis: Diagnosis, budget: int) -> bool:
     """Whether the largest micro-batch was a single sequence, which no budget makes smaller."""
     culprit = diagnosis.culprit
     return culprit is not None and culprit.beat.phase in _TRAINING_PHASES and culprit.beat.microbatch_tokens > budget
-
-
-def launch_name() -> str:
-    """A name for what the user has started: the same in torchrun's restarts, and in a job that launch.sh requeues.
-
-    Faults count against each other only within a launch. A person who starts the run again may have mended something.
-    """
-    if under_torchrun():
-        return f"torchrun {os.getppid()} on {socket.gethostname()}, run {os.environ['TORCHELASTIC_RUN_ID']}"
-    if REQUEUE_FILE in os.environ:
-        return f"SLURM job {os.environ.get('SLURM_JOB_ID')}"
-    return uuid.uuid4().hex
-
-
-def under_torchrun() -> bool:
-    return "TORCHELASTIC_RUN_ID" in os.environ
-
-
-def torchrun_restarts_left() -> int | None:
-    if not under_torchrun():
-        return None
-    used = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
-    return max(0, int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)) - used)

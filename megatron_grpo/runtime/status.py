@@ -39,6 +39,18 @@ class RunStatus(msgspec.Struct, kw_only=True):
     message: str = ""
     """Why the job ended, unless it finished."""
 
+    # For the launch's next job, as in `Launch`
+    stop_step: int | None = None
+    idle_jobs: int = 0
+
+
+def read_status(output_dir: Path) -> RunStatus | None:
+    """None if the file is missing or damaged."""
+    try:
+        return msgspec.json.decode((output_dir / STATUS_FILE).read_bytes(), type=RunStatus)
+    except (OSError, msgspec.DecodeError, UnicodeDecodeError):
+        return None
+
 
 def write_status(output_dir: Path, status: RunStatus) -> None:
     """Replace the file at once. A full disk leaves the old one, and does not end the job."""

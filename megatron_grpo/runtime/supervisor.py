@@ -7,7 +7,6 @@ started it: under torchrun, a launcher decides whether a restart is of use, and 
 
 import contextlib
 import itertools
-import math
 import os
 import signal
 import sys
@@ -17,7 +16,6 @@ import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 import msgspec
 
@@ -25,41 +23,25 @@ from megatron_grpo.errors import GRPOError, InputError, StoppedError
 from megatron_grpo.runtime.board import Board
 from megatron_grpo.runtime.diagnosis import diagnose, explain_slowness, is_slow
 from megatron_grpo.runtime.events import Callback, Callbacks, CallbackServer
-from megatron_grpo.runtime.faults import Fault, node_name, read_faults, record_fault
+from megatron_grpo.runtime.faults import Fault
 from megatron_grpo.runtime.first_process import from_first_process
-from megatron_grpo.runtime.placement import Placement
+from megatron_grpo.runtime.job_record import EXIT_FILE, JobRecord, Launch, find_launch, write_exit_status
+from megatron_grpo.runtime.placement import Placement, torchrun_restarts_left
 from megatron_grpo.runtime.rank_error import disk_full
 from megatron_grpo.runtime.ranks import LocalRanks, RankReport
-from megatron_grpo.runtime.restarts import (
-    REQUEUE_FILE,
-    Circumstances,
-    Outcome,
-    Verdict,
-    decide,
-    launch_name,
-    torchrun_restarts_left,
-    under_torchrun,
-)
+from megatron_grpo.runtime.restarts import Circumstances, Outcome, Verdict, decide
 from megatron_grpo.runtime.signals import received_signal
-from megatron_grpo.runtime.status import STATUS_FILE, STATUS_SECONDS, Ending, RunStatus, write_status
+from megatron_grpo.runtime.status import Ending
 from megatron_grpo.text import printable
 
 _POLL_SECONDS = 0.02
 # Long enough for the rank whose death another has noticed to be seen dead.
 _SETTLE_SECONDS = 1.0
 _SURVEY_SECONDS = 5.0
-_STATUS_SECONDS = STATUS_SECONDS / 5
 # For the other launchers' reports. It covers a rank that takes its time to die.
-_PATIENCE_SECONDS = 70.0
+_PATIENCE_SECONDS = 60.0
 # torchrun kills a worker 30 s after its SIGTERM, and by default so does SLURM.
 _HURRIED_PATIENCE_SECONDS = 8.0
-_ENDING_OF_OUTCOME: dict[str, Ending] = {
-    "finished": "finished",
-    "stopped": "stopped",
-    "requeue": "stopped",
-    "refused": "failed",
-    "failed": "failed",
-}
 
 
 @dataclass(frozen=True)
@@ -106,43 +88,37 @@ class Supervised:
     deadline: float
 
 
-class _Launch(msgspec.Struct):
-    """What the first launcher tells the others as the job starts."""
-
-    name: str
-    job: str
-    """Apart from that of any other job, also of the same launch."""
-    budget: int
-    earlier_end: RunStatus | None
-    """Of the job that torchrun has started again, if that has ended for good."""
-
-
 def error_file(logs: Path) -> Path:
     """The message of the error that ended the latest job."""
     return logs / "error.txt"
 
 
 class Supervisor:
-    """Runs a job to its end. It owns the attempts, `status.json`, and the record of the faults that end ranks."""
+    """Runs a job to its end: it owns the attempts, and acts on the verdict that follows each."""
 
     def __init__(self, job: Supervised, callbacks: Sequence[Callback] = ()) -> None:
+        """All of a job's launchers call this together."""
         self._job = job
-        self._callbacks = Callbacks(callbacks)
         self._ranks = list(range(job.size)) if job.placement is None else [job.placement.rank]
         self._decides = self._ranks[0] == 0
-        self._first_report: RankReport | None = None
-        self._status_time = -math.inf
+        """Whether this launcher speaks for the job. The next one takes over if the first is lost."""
+        self._launch = msgspec.convert(from_first_process(self._find_launch, job.logs, job.timeout), Launch)
+        self._budget = min(job.budget, self._launch.budget or job.budget)
+        self._callbacks = Callbacks(callbacks, self._launch.stop_step)
+        self._record = JobRecord(job.output_dir, self._launch, job.deadline, job.saved_step)
+        self._ending: Ending | None = None
+
+    @property
+    def _keeps_record(self) -> bool:
+        return self._decides and self._job.training
 
     def run(self) -> None:
         """Returns if the job has finished. Raises `StoppedError` if it is to be resumed, and else its error."""
-        job = self._job
-        self._launch = msgspec.convert(from_first_process(self._begin, job.logs, job.timeout), _Launch)
         earlier_end = self._launch.earlier_end
         if earlier_end is not None:
             outcome: Outcome = "stopped" if earlier_end.state == "stopped" else "failed"
             self._raise(Verdict(outcome, f"torchrun's restart is of no use: {earlier_end.message}"))
 
-        self._budget = self._launch.budget
         try:
             for number in itertools.count():
                 name = f"{self._launch.job}-{number}"
@@ -151,39 +127,26 @@ class Supervisor:
                     break
                 self._budget = verdict.budget or self._budget
         except KeyboardInterrupt:
-            self._end("interrupted", "interrupted")
+            self._end("interrupted", "interrupted", 128 + signal.SIGINT)
             raise
+        except BaseException as error:  # Such as a callback's `sys.exit`
+            self._end("failed", f"the launcher ended with {type(error).__name__}", GRPOError.exit_status)
+            raise
+        finally:
+            if self._ending is not None:
+                self._job.close_loggers(self._ending, _say)
 
         if self._callbacks.error is not None:
             raise self._callbacks.error
         self._raise(verdict)
 
-    def _begin(self) -> dict[str, object]:
-        """On the first launcher, find out what earlier jobs of the same launch have left. Returns a `_Launch`."""
+    def _find_launch(self) -> object:
+        """A `Launch`, as plain values. Only the first launcher calls this."""
         job = self._job
-        name = launch_name()
-        budgets = [job.budget]
-        earlier_end = None
-        if job.training:
-            budgets += [fault.budget for fault in self._faults_of(name) if fault.budget]
-            earlier_end = self._end_before_torchruns_restart(name)
-        if earlier_end is None:
+        launch = find_launch(job.output_dir, job.saved_step()) if job.training else Launch("", uuid.uuid4().hex)
+        if launch.earlier_end is None:
             error_file(job.logs).unlink(missing_ok=True)
-        return msgspec.to_builtins(_Launch(name, uuid.uuid4().hex[:12], min(budgets), earlier_end))
-
-    def _end_before_torchruns_restart(self, launch: str) -> RunStatus | None:
-        """torchrun starts its workers again after any status but 0, so they must find out why they have ended."""
-        status = self._read_status()
-        if not under_torchrun() or status is None:
-            return None
-        is_restart = status.launch == launch and status.pid != os.getpid()
-        return status if is_restart and status.state in ("failed", "stopped") else None
-
-    def _read_status(self) -> RunStatus | None:
-        try:
-            return msgspec.json.decode((self._job.output_dir / STATUS_FILE).read_bytes(), type=RunStatus)
-        except (OSError, msgspec.DecodeError, UnicodeDecodeError):
-            return None
+        return msgspec.to_builtins(launch)
 
     def _attempt(self, attempt: Attempt) -> Verdict:
         """Start the ranks once. Returns when they are dead and all launchers know what follows."""
@@ -216,7 +179,8 @@ class Supervisor:
         slow_step = 0
         while True:
             ranks.update()
-            self._first_report = ranks.reports[0]
+            self._record.report = ranks.reports[0]
+            self._record.stop_step = self._callbacks.stop_step
             if ranks.in_trouble or (board is not None and board.look(ranks.reports[0])):
                 break
             if ranks.have_ended:
@@ -229,8 +193,8 @@ class Supervisor:
                 ranks.send_signal(received)
                 signal_was_passed_on = True
 
-            if self._decides:
-                self._keep_status_fresh()
+            if self._keeps_record:
+                self._record.refresh()
                 slow_step = self._warn_if_slow(ranks.reports, board, slow_step)
             server.answer(_POLL_SECONDS)
 
@@ -253,8 +217,7 @@ class Supervisor:
         if board is not None:
             reports = board.survey(reports[0], _SURVEY_SECONDS)
         fault = explain_slowness(slow[0], reports, job.size)
-        self._record(fault)
-        _say(f"warning: {fault.message}")
+        self._note(fault, fault.message)
         return slow[0].beat.step
 
     def _agree(self, board: Board, own: RankReport) -> Verdict:
@@ -263,8 +226,8 @@ class Supervisor:
             return self._conclude(Verdict("failed", disk_full(self._job.logs)))
 
         if not self._decides:
-            # The first launcher has its own patience, and may then wait for the trackers.
-            verdict = board.await_verdict(lambda: self._patience() + (60 if received_signal() is None else 5))
+            # The first launcher may first have to notice the alarm, and to use up its own patience.
+            verdict = board.await_verdict(lambda: 1.5 * self._patience() + 5)
             if verdict is not None:
                 return verdict
             reports = board.last_reports(own, lambda: 0.0)
@@ -292,7 +255,7 @@ class Supervisor:
 
         received = received_signal()
         if received and not job.saves:
-            self._end("interrupted", f"it got {received.name}")
+            self._end("interrupted", f"it got {received.name}", 128 + received)
             return Verdict("failed", f"the job got {received.name}")
 
         diagnosis = diagnose(reports, job.size, job.logs)
@@ -301,8 +264,7 @@ class Supervisor:
         last_beat = max((report.beat for report in reports), key=lambda beat: beat.ending is not None)
         if last_beat.ending is not None and diagnosis.error_kind not in ("refusal", "final"):
             fault.action = "The job had done its work, and only its shutdown has failed."
-            self._record(fault)
-            self._announce(f"warning: {fault.message}\n{fault.action}")
+            self._note(fault, f"{fault.message}\n{fault.action}")
             outcome: Outcome = "failed" if last_beat.ending == "interrupted" else last_beat.ending
             return self._conclude(Verdict(outcome, last_beat.last_words))
 
@@ -314,84 +276,64 @@ class Supervisor:
             torchrun_restarts_left=torchrun_restarts_left(),
             has_own_loss=job.has_own_loss,
         )
-        verdict = decide(diagnosis, self._faults_of(self._launch.name), circumstances)
+        verdict = decide(diagnosis, self._record.faults(), circumstances)
         if verdict.outcome != "refused":
-            self._record(fault)
-        if verdict.outcome in ("restart", "stopped", "requeue"):
-            self._announce(f"warning: {verdict.message}")
+            self._note(fault, verdict.message if verdict.outcome in ("restart", "stopped") else None)
         return self._conclude(verdict)
 
     def _conclude(self, verdict: Verdict) -> Verdict:
-        """If the verdict ends the job, say so in its folder and to its trackers."""
-        ending = _ENDING_OF_OUTCOME.get(verdict.outcome)
-        if ending is None or not self._decides:
+        """If the verdict ends this job, write that down."""
+        if verdict.outcome == "restart" or not self._decides:
+            return verdict
+        if verdict.outcome == "torchrun restarts":
+            self._record.write("running", verdict.message)
             return verdict
 
         if verdict.outcome in ("refused", "failed"):
             with contextlib.suppress(OSError):
                 error_file(self._job.logs).write_text(verdict.message, "utf-8")
-        if verdict.outcome == "requeue" and os.environ.get(REQUEUE_FILE):
-            with contextlib.suppress(OSError):
-                Path(os.environ[REQUEUE_FILE]).touch()
 
-        error = self._callbacks.error
-        if error is not None:
-            self._end("failed", f"a callback raised {type(error).__name__}")
+        if self._callbacks.error is not None:
+            self._end("failed", f"a callback raised {type(self._callbacks.error).__name__}", GRPOError.exit_status)
+        elif verdict.outcome == "finished":
+            self._end("finished", "", 0)
+        elif verdict.outcome == "stopped":
+            self._end("stopped", verdict.message, self._status_of_a_stop())
         else:
-            self._end(ending, "" if ending == "finished" else verdict.message)
+            error = InputError if verdict.outcome == "refused" else GRPOError
+            self._end("failed", verdict.message, error.exit_status)
         return verdict
 
-    def _end(self, ending: Ending, message: str) -> None:
-        if self._decides and self._job.training:
-            self._write_status(ending, message)
-            self._job.close_loggers(ending, _say)
+    def _status_of_a_stop(self) -> int:
+        """For launch.sh, which would else requeue a job for ever while a service is down or a node keeps failing."""
+        idle_jobs = self._record.idle_jobs
+        if EXIT_FILE not in os.environ or idle_jobs <= self._job.max_restarts:
+            return StoppedError.exit_status
+        _say(f"The job is not requeued: {idle_jobs} in a row have reached no new checkpoint (parallel.max_restarts).")
+        return GRPOError.exit_status
+
+    def _end(self, ending: Ending, message: str, exit_status: int) -> None:
+        if self._keeps_record:
+            self._ending = ending
+            self._record.write(ending, message)
+            write_exit_status(exit_status)
 
     def _raise(self, verdict: Verdict) -> None:
         """Raise the error that the verdict stands for, unless the job has finished."""
         if verdict.outcome == "finished":
             return
-        if verdict.outcome in ("stopped", "requeue"):
+        if verdict.outcome == "stopped":
             raise StoppedError("the run saved and stopped early. The same call resumes it")
         error = InputError(verdict.message) if verdict.outcome == "refused" else GRPOError(verdict.message)
         error.is_echo = not self._decides
         raise error
 
-    def _faults_of(self, launch: str) -> list[Fault]:
-        """Those that have ended the launch's ranks."""
-        return [fault for fault in read_faults(self._job.output_dir) if fault.launch == launch and fault.kind != "slow"]
-
-    def _record(self, fault: Fault) -> None:
-        fault.launch = self._launch.name
-        if self._decides and self._job.training:
-            record_fault(self._job.output_dir, fault)
-
-    def _announce(self, text: str) -> None:
-        if self._decides:
-            _say(text)
-
-    def _keep_status_fresh(self) -> None:
-        if self._job.training and time.monotonic() - self._status_time > _STATUS_SECONDS:
-            self._status_time = time.monotonic()
-            self._write_status("running", "")
-
-    def _write_status(self, state: Literal["running"] | Ending, message: str) -> None:
-        job = self._job
-        report = self._first_report or RankReport(rank=0, node="")
-        status = RunStatus(
-            state=state,
-            time=time.time(),
-            node=node_name(),
-            pid=os.getpid(),
-            slurm_job=os.environ.get("SLURM_JOB_ID", ""),
-            launch=self._launch.name,
-            step=report.beat.step,
-            steps=report.beat.steps,
-            phase=report.beat.phase,
-            phase_seconds=report.phase_seconds,
-            deadline=job.deadline if math.isfinite(job.deadline) else None,
-            message=message,
-        )
-        write_status(job.output_dir, status)
+    def _note(self, fault: Fault, warning: str | None) -> None:
+        """Record a fault, and tell the user of one that does not end the job with an error."""
+        if self._keeps_record:
+            self._record.add(fault)
+        if self._decides and warning:
+            _say(f"warning: {warning}")
 
 
 def _has_first_cause(reports: list[RankReport]) -> bool:

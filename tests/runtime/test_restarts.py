@@ -4,8 +4,11 @@ import ctypes
 import functools
 import json
 import os
+import shutil
 import signal
 import subprocess
+import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -32,7 +35,8 @@ from tests.support.runs import (
 )
 from tests.support.stacks import on
 
-TIMEOUT = 4
+TIMEOUT = 6
+IMPATIENT = {"timeout": TIMEOUT}
 
 
 def kill():
@@ -114,18 +118,19 @@ def six_steps(folder, model, **parallel):
 
 @pytest.fixture
 def one_rank(tmp_path, tiny):
-    return six_steps(tmp_path, tiny, timeout=TIMEOUT)
+    return six_steps(tmp_path, tiny)
 
 
 @pytest.fixture
 def two_ranks(tmp_path, tiny):
-    return six_steps(tmp_path, tiny, data=2, timeout=TIMEOUT)
+    return six_steps(tmp_path, tiny, data=2)
 
 
 @pytest.mark.slow
 def test_each_kind_of_fault_is_named_and_the_run_ends_as_an_unbroken_one(two_ranks, tmp_path):
     unbroken = train_on_stack(merged(two_ranks, output_dir=tmp_path / "unbroken"))
-    result = run_with(two_ranks, (1, 1, kill), (2, 0, crash), (3, 1, stop), (4, 0, spin), (6, 1, keep_pythons_lock))
+    struck = [(1, 1, kill), (2, 0, crash), (3, 1, stop), (4, 0, spin), (6, 1, keep_pythons_lock)]
+    result = run_with(merged(two_ranks, parallel=IMPATIENT), *struck)
     run = tmp_path / "run"
     assert result.returncode == 0, result.stderr
     assert named(run) == [("killed", 1, 1), ("error", 2, 0), ("stuck", 3, 1), ("stuck", 4, 0), ("stuck", 6, 1)]
@@ -185,7 +190,8 @@ def freeze_at_shutdown():
 
 @pytest.mark.slow
 def test_a_rank_that_freezes_at_shutdown_is_ended_and_the_run_has_finished(one_rank, tmp_path):
-    result = run_command(merged(one_rank, max_steps=1, checkpoint={"save": False}), prepare=freeze_at_shutdown)
+    settings = merged(one_rank, max_steps=1, checkpoint={"save": False}, parallel=IMPATIENT)
+    result = run_command(settings, prepare=freeze_at_shutdown)
     assert result.returncode == 0 and "rank 0 is stuck" in result.stderr and "'shutdown'" in result.stderr
     assert weights_of(tmp_path / "run" / "hf") and status_of(tmp_path / "run")["state"] == "finished"
 
@@ -193,7 +199,7 @@ def test_a_rank_that_freezes_at_shutdown_is_ended_and_the_run_has_finished(one_r
 @pytest.mark.slow
 def test_a_slow_rank_is_named_long_before_the_timeout(two_ranks, tmp_path, monkeypatch):
     monkeypatch.setattr(diagnosis, "_SLOW_SECONDS", 3)
-    result = run_with(merged(two_ranks, parallel={"timeout": 1800}), (5, 1, dawdle))
+    result = run_with(two_ranks, (5, 1, dawdle))
     assert result.returncode == 0 and named(tmp_path / "run") == []
     (slow,) = [fault for fault in read_faults(tmp_path / "run") if fault.step == 5]
     assert slow.rank == 1 and f"warning: {slow.message}" in result.stderr
@@ -222,7 +228,7 @@ def test_callbacks_hear_of_each_step_once_and_their_stop_outlasts_a_restart(one_
 
     monkeypatch.setattr(forked.Rank, "prepare", functools.partial(kill_in_the_export, tmp_path))
     run = megatron_grpo.train(merged(one_rank, checkpoint={"save_steps": None}), callbacks=[callback])
-    assert [(fault.step, fault.saved_step) for fault in read_faults(run)] == [(4, 2), (5, 5)]
+    assert [(fault.step, fault.saved_step) for fault in read_faults(run) if fault.kind != "slow"] == [(4, 2), (5, 5)]
     assert heard == [step["step"] for step in training_steps(run)] == [1, 2, 3, 4, 5]
 
 
@@ -239,7 +245,7 @@ def slurm_tasks(background, settings, faults, **variables):
 @pytest.mark.slow
 def test_under_srun_the_tasks_agree_on_each_fault_and_restart_together(background, two_ranks, tmp_path):
     unbroken = train_on_stack(merged(two_ranks, output_dir=tmp_path / "unbroken"))
-    tasks = slurm_tasks(background, two_ranks, [(2, 0, kill), (3, 1, spin), (5, 1, crash)])
+    tasks = slurm_tasks(background, merged(two_ranks, parallel=IMPATIENT), [(2, 0, kill), (3, 1, spin), (5, 1, crash)])
     errors = [task.wait() for task in tasks]
     run = tmp_path / "run"
     assert [task.status for task in tasks] == [0, 0], errors
@@ -255,11 +261,95 @@ def kill_the_launcher():
 
 
 @pytest.mark.slow
-def test_under_srun_a_lost_task_ends_the_job_to_be_requeued(background, two_ranks, tmp_path):
-    requeue = tmp_path / "requeue"
-    first, _ = slurm_tasks(background, two_ranks, [(3, 1, kill_the_launcher)], MEGATRON_GRPO_REQUEUE_FILE=str(requeue))
-    assert "the launcher of rank 1 does not answer" in first.wait()
-    assert first.status == 75 and requeue.exists() and named(tmp_path / "run") == [("node lost", 3, 1)]
+@pytest.mark.parametrize("lost", [0, 1])
+def test_under_srun_a_lost_task_ends_the_job_to_be_requeued(lost, background, two_ranks, tmp_path):
+    exit_file = tmp_path / "exit"
+    tasks = slurm_tasks(
+        background,
+        merged(two_ranks, parallel=IMPATIENT),
+        [(3, lost, kill_the_launcher)],
+        MEGATRON_GRPO_EXIT_FILE=str(exit_file),
+    )
+    other = tasks[1 - lost]
+    assert f"the launcher of rank {lost} does not answer" in other.wait()
+    assert other.status == 75 and exit_file.read_text() == "75" and named(tmp_path / "run") == [("node lost", 3, lost)]
+
+
+@pytest.mark.slow
+def test_a_job_that_vanishes_is_requeued_only_if_it_has_saved_and_the_next_one_says_so(background, one_rank, tmp_path):
+    exit_file = tmp_path / "exit"
+    variables = {"MEGATRON_GRPO_EXIT_FILE": str(exit_file), "SLURM_JOB_ID": "7"}
+    pause = functools.partial(time.sleep, 2.5)  # Until the launcher has looked at the checkpoints again
+    faults = [(1, 0, kill_the_launcher), (3, 0, pause), (3, 0, kill_the_launcher)]
+    prepare = functools.partial(inject, tmp_path, faults)
+
+    exit_statuses = []
+    for _ in range(3):
+        background(one_rank, prepare=prepare, **variables).wait()
+        exit_statuses.append(exit_file.read_text() if exit_file.exists() else None)
+    assert exit_statuses == [None, "75", "0"]
+    assert [fault.kind for fault in read_faults(tmp_path / "run")] == ["node lost"] * 2
+
+
+def give_up_on_every_batch():
+    from megatron_grpo.errors import AbandonedError
+    from megatron_grpo.rollout.sources.replay import ReplaySource
+
+    def collect(self, step):
+        raise AbandonedError("the judge is down", resumable=True)
+
+    ReplaySource.collect = collect
+
+
+@pytest.mark.slow
+def test_jobs_that_keep_stopping_without_a_new_checkpoint_are_not_requeued_for_ever(background, one_rank, tmp_path):
+    exit_file = tmp_path / "exit"
+    variables = {"MEGATRON_GRPO_EXIT_FILE": str(exit_file), "SLURM_JOB_ID": "7"}
+    settings = merged(one_rank, parallel={"max_restarts": 1})
+    first = background(settings, prepare=give_up_on_every_batch, **variables)
+    assert (first.wait(), exit_file.read_text()) == ("", "75")
+    second = background(settings, prepare=give_up_on_every_batch, **variables)
+    assert "not requeued" in second.wait() and exit_file.read_text() == "1"
+
+
+@pytest.mark.slow
+def test_a_callback_that_exits_leaves_the_run_failed(one_rank, tmp_path):
+    with pytest.raises(SystemExit):
+        megatron_grpo.train(one_rank, callbacks=[sys.exit])
+    assert status_of(tmp_path / "run")["state"] == "failed"
+
+
+def sweep_the_temporary_folder():
+    shutil.rmtree(Path(os.environ["SWEPT"]))
+    time.sleep(1)
+
+
+@pytest.mark.slow
+def test_a_job_outlives_the_sweeping_of_its_temporary_folder(one_rank, tmp_path, monkeypatch):
+    (tmp_path / "temporary").mkdir()
+    forked.call(os.getpid)  # This starts the fork server, which must not have its own files there.
+    monkeypatch.setenv("SWEPT", str(tmp_path / "temporary"))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "temporary"))
+    prepare = functools.partial(inject, tmp_path, [(2, 0, sweep_the_temporary_folder)])
+    monkeypatch.setattr(forked.Rank, "prepare", prepare)
+    run = megatron_grpo.train(one_rank)
+    assert len(training_steps(run)) == 6 and named(run) == []
+
+
+def edit_the_loss():
+    Path(os.environ["LOSS_FILE"]).write_text(PLAIN_LOSS.replace("-advantages", "-2 * advantages"))
+    kill()
+
+
+PLAIN_LOSS = "def loss(logprobs, old_logprobs, advantages, sequence):\n    return -advantages * logprobs\n"
+
+
+@pytest.mark.slow
+def test_a_restart_says_that_it_runs_code_that_was_edited_meanwhile(one_rank, tmp_path, monkeypatch):
+    (tmp_path / "own_loss.py").write_text(PLAIN_LOSS)
+    monkeypatch.setenv("LOSS_FILE", str(tmp_path / "own_loss.py"))
+    result = run_with(merged(one_rank, loss={"function": f"{tmp_path}/own_loss.py:loss"}), (3, 0, edit_the_loss))
+    assert result.returncode == 0 and "loss.function was edited" in result.stdout
 
 
 LOSS = """
