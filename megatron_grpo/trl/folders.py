@@ -10,17 +10,15 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-import msgspec
-
 from megatron_grpo.checkpoint.disk import partial_name, write_whole
 from megatron_grpo.checkpoint.folder import DamagedError, read_manifest, saved_steps
 from megatron_grpo.config.files import HISTORY
 from megatron_grpo.config.locate import TRACKER, iteration_name
 from megatron_grpo.errors import InputError
 from megatron_grpo.runtime.faults import node_name
+from megatron_grpo.runtime.job_record import launch_name
 from megatron_grpo.runtime.lock import folder_lock
-from megatron_grpo.runtime.restarts import launch_name
-from megatron_grpo.runtime.status import STATUS_FILE, RunStatus
+from megatron_grpo.runtime.status import read_status
 
 
 def new_folder(output: Path, kind: str) -> Path:
@@ -62,11 +60,8 @@ def checkpoint_before_restart(output: Path) -> Path | None:
     processes = {(node_name(), os.getpid())}
     latest = None
     for _, run in sorted(_numbered(output, "run").items()):
-        try:
-            status = msgspec.json.decode((run / STATUS_FILE).read_bytes(), type=RunStatus)
-        except (OSError, msgspec.DecodeError, UnicodeDecodeError):
-            continue
-        if status.launch != launch:
+        status = read_status(run)
+        if status is None or status.launch != launch:
             continue
         if status.state == "finished" or (status.node, status.pid) in processes:
             return None

@@ -12,7 +12,7 @@ import transformers
 from megatron_grpo import cli
 from megatron_grpo.errors import GRPOError, StoppedError
 from megatron_grpo.runtime.faults import read_faults
-from megatron_grpo.runtime.restarts import REQUEUE_FILE, launch_name
+from megatron_grpo.runtime.job_record import EXIT_FILE, launch_name
 from megatron_grpo.runtime.status import RunStatus, write_status
 from megatron_grpo.trl import GRPOConfig, GRPOTrainer
 from megatron_grpo.trl.folders import checkpoint_before_restart
@@ -91,7 +91,7 @@ def test_restarts_use_automatic_checkpoints_that_the_script_does_not_see(tmp_pat
 @pytest.mark.parametrize("requeued", [False, True])
 def test_a_resume_takes_an_automatic_checkpoint_and_a_stop_saves_an_ordinary_one(requeued, tmp_path, tiny, monkeypatch):
     if requeued:
-        monkeypatch.setenv(REQUEUE_FILE, str(tmp_path / "requeue"))
+        monkeypatch.setenv(EXIT_FILE, str(tmp_path / "exit"))
     faults = [(6, 0, kill), (7, 0, signal_own_rank)]
     monkeypatch.setattr(forked.Rank, "prepare", functools.partial(prepare, tmp_path, (4,), faults))
     output = tmp_path / "out"
