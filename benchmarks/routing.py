@@ -5,17 +5,17 @@ python benchmarks/routing.py
 One live step on a random Qwen3-MoE records the routes. Its rollouts are then replayed without them.
 """
 
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 import megatron_grpo
-from megatron_grpo import cli
+from megatron_grpo import api
 from megatron_grpo.compat import processor
 
 sys.path.append(str(Path(__file__).resolve().parents[1]))
-from tests.support.runs import command, live_settings, make_model, merged, training_steps
+from megatron_grpo.training import rank
+from tests.support.runs import live_settings, make_model, merged, training_steps
 
 SHAPE = {
     "hidden_size": 256,
@@ -48,7 +48,7 @@ def main() -> None:
         model = make_model(folder / "model", family="qwen3_moe", **SHAPE)
         sections = {"model": {"dtype": "bfloat16"}, "checkpoint": {"save": False}}
         live = live_settings(folder, model, max_steps=1, rollout=ROLLOUT, **sections)
-        subprocess.run(command(live, ranks=1, program=[__file__]), check=True)
+        megatron_grpo.train(live)
 
         replayed = {"routing_replay": False, "replay": folder / "run" / "rollouts.jsonl"}
         megatron_grpo.train(merged(live, output_dir=folder / "without", rollout=replayed))
@@ -58,14 +58,14 @@ def main() -> None:
 
 
 def run_as_rank() -> None:
-    """The command line, with an engine that runs in bfloat16 also on a processor that is slow at it."""
+    """A rank whose engine runs in bfloat16 also on a processor that is slow at it."""
     processor.lacks_bfloat16 = lambda: False
-    sys.exit(cli.main())
+    rank.main(*sys.argv[1:])
 
 
 if __name__ == "__main__":
-    # The live step starts this file again, with the arguments of `megatron-grpo`.
     if sys.argv[1:]:
         run_as_rank()
     else:
+        api.RANK_MODULE = Path(__file__).stem
         main()

@@ -23,6 +23,8 @@ from megatron_grpo.runtime.placement import Placement, die_with_torchrun, extern
 from megatron_grpo.runtime.signals import deferring_signals, noting_signals
 from megatron_grpo.runtime.supervisor import Attempt, Supervised, Supervisor
 
+RANK_MODULE = "megatron_grpo.training.rank"
+
 
 def train(
     config: Settings,
@@ -123,7 +125,7 @@ def _output_folder(job: Job, is_first: bool) -> Iterator[None]:
 def _supervised(job: Job, placement: Placement | None, payload: Callable[[Attempt], bytes]) -> Supervised:
     config = job.config
     return Supervised(
-        module="megatron_grpo.training.rank",
+        module=RANK_MODULE,
         payload=payload,
         size=config.ranks if placement is None else placement.size,
         placement=placement,

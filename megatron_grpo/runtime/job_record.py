@@ -20,7 +20,7 @@ from megatron_grpo.errors import StoppedError
 from megatron_grpo.runtime.faults import Fault, node_name, read_faults, record_fault
 from megatron_grpo.runtime.placement import under_torchrun
 from megatron_grpo.runtime.ranks import RankReport
-from megatron_grpo.runtime.status import STATUS_SECONDS, Ending, RunStatus, read_status, write_status
+from megatron_grpo.runtime.status import STATUS_FILE, STATUS_SECONDS, Ending, RunStatus, read_status, write_status
 
 EXIT_FILE = "MEGATRON_GRPO_EXIT_FILE"
 """launch.sh names a file for the job's exit status. srun's own is that of any task that was lost, and stands for "out
@@ -97,6 +97,7 @@ class JobRecord:
         self._first_saved_step = saved_step()
         self._last_refresh = -math.inf
         self._may_requeue = False
+        self._earlier = read_status(output_dir)
         self.report = RankReport(rank=0, node="")
         """The latest on the launcher's first rank."""
         self.stop_step = launch.stop_step
@@ -125,6 +126,18 @@ class JobRecord:
         if not self._may_requeue and self.idle_jobs == 0:
             self._may_requeue = True
             write_exit_status(StoppedError.exit_status)
+
+    def end(self, ending: Ending, message: str, was_refused: bool) -> None:
+        """Write the job's last word, unless it has neither trained nor failed to go on with an unfinished run."""
+        earlier = self._earlier
+        has_done_nothing = not self.report.beat.step and not self.faults() and not under_torchrun()
+        if has_done_nothing and earlier is None and was_refused:  # The folder may be no run's at all.
+            with contextlib.suppress(OSError):
+                (self._output_dir / STATUS_FILE).unlink()
+        elif has_done_nothing and earlier and earlier.state == "finished" and (was_refused or ending == "finished"):
+            write_status(self._output_dir, earlier)
+        else:
+            self.write(ending, message)
 
     def write(self, state: Literal["running"] | Ending, message: str) -> None:
         beat = self.report.beat

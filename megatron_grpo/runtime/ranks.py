@@ -194,7 +194,8 @@ class LocalRanks:
             for rank in list(unanswered):
                 beat = rank.files.read_beat()
                 if beat is not None and beat.collectives is not None:
-                    rank.report.beat.collectives = beat.collectives
+                    if not rank.report.is_stopped:  # Once woken, it has gone on to other collectives.
+                        rank.report.beat.collectives = beat.collectives
                     unanswered.remove(rank)
                 elif rank.process.poll() is not None:
                     unanswered.remove(rank)

@@ -315,7 +315,7 @@ class Supervisor:
     def _end(self, ending: Ending, message: str, exit_status: int) -> None:
         if self._keeps_record:
             self._ending = ending
-            self._record.write(ending, message)
+            self._record.end(ending, message, was_refused=exit_status == InputError.exit_status)
             write_exit_status(exit_status)
 
     def _raise(self, verdict: Verdict) -> None:

@@ -65,6 +65,8 @@ def kill_at(where, call):
 
 
 def run_with_kills(settings, moments):
+    """Each kill ends a job, and the next is started by hand."""
+    settings = merged(settings, parallel={"max_restarts": 0})
     for moment in moments:
         result = run_command(settings, prepare=functools.partial(kill_at, *moment))
         assert "killed by SIGKILL" in result.stderr, (moment, result.stderr)
@@ -159,7 +161,7 @@ def test_carried_groups_move_to_other_replicas_and_are_dropped_when_their_settin
     (tmp_path / "helper.py").write_text("from tests.user_code.user_functions import by_kind")
     (tmp_path / "reward.py").write_text("from helper import by_kind")
     settings["rewards"] = [{"name": "r", "function": f"{tmp_path}/reward.py:by_kind"}]
-    run_command(merged(settings, parallel={"data": 2}), prepare=functools.partial(kill_at, LEARN, 3))
+    run_command(merged(settings, parallel={"data": 2, "max_restarts": 0}), prepare=functools.partial(kill_at, LEARN, 3))
     run = tmp_path / "run"
     results = {}
     (tmp_path / "other.jsonl").write_text(json.dumps({"prompt": "99", "kind": "mixed"}))

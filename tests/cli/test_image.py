@@ -54,7 +54,12 @@ def test_a_container_is_writable_and_gets_the_login_token(container, tmp_path):
     token.parent.mkdir(parents=True)
     token.write_text("hf_secret")
     variables = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "HOME": str(tmp_path / "home"), "CONTAINER": container}
-    variables |= {"SLURM_JOB_NODELIST": "node", "SLURM_JOB_END_TIME": "1", "CC": "/apps/gcc/bin/gcc"}
+    variables |= {
+        "SLURM_JOB_ID": "1",
+        "SLURM_JOB_NODELIST": "node",
+        "SLURM_JOB_END_TIME": "1",
+        "CC": "/apps/gcc/bin/gcc",
+    }
     output = subprocess.check_output(
         [ROOT / "examples/slurm/launch.sh", "doctor"], cwd=tmp_path, env=variables, text=True
     )

@@ -169,7 +169,8 @@ def test_delayed_scaling_resumes_bit_for_bit(tmp_path, tiny):
         checkpoint={"save_steps": 1, "background": False},
     )
     unbroken = megatron_grpo.train(merged(settings, output_dir=tmp_path / "unbroken"))
-    assert run_command(settings, prepare=functools.partial(kill_at, "training.learner:Learner.learn", 3)).returncode
+    kill = functools.partial(kill_at, "training.learner:Learner.learn", 3)
+    assert run_command(merged(settings, parallel={"max_restarts": 0}), prepare=kill).returncode
     assert_same_run(megatron_grpo.train(settings), unbroken)
 
 

@@ -27,6 +27,7 @@ def srun_words(script, variables, settings, folder):
     job = {
         "PATH": f"{folder}:{os.environ['PATH']}",
         "HF_HOME": str(folder),
+        "SLURM_JOB_ID": "1",
         "SLURM_JOB_NODELIST": "node",
         "SLURM_JOB_END_TIME": "1",
     }

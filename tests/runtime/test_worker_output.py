@@ -3,7 +3,7 @@
 import os
 import threading
 
-from megatron_grpo.runtime import worker
+from megatron_grpo.runtime import worker_output
 
 KEY = "made-up-key-2718"
 
@@ -19,6 +19,6 @@ def test_a_key_that_two_reads_share_is_not_logged(capfd):
             pipe.write(printed)
 
     threading.Thread(target=write).start()
-    worker._copy_to_log(reader, (KEY,))
+    worker_output._copy_to_log(reader, (KEY,))
     os.close(reader)
     assert capfd.readouterr().err == f"{first_line}the key is <redacted> here\nno line end"
