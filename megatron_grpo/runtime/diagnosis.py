@@ -64,7 +64,7 @@ def diagnose(reports: Sequence[RankReport], size: int, logs: Path) -> Diagnosis:
 def is_slow(report: RankReport, timeout: float) -> bool:
     """Whether the rank's phase takes far longer than usual, or it has stood still for a good part of the timeout."""
     beat = report.beat
-    if report.exit_status is not None or not beat.step:
+    if report.exit_status is not None or not beat.step or beat.ending is not None:
         return False
     if report.still_seconds > timeout / 4:
         return True
@@ -95,7 +95,7 @@ def explain_slowness(slow: RankReport, reports: Sequence[RankReport], size: int)
     busy = [report for report in reports if _is_frozen(report)]
     if not busy and (size == 1 or most_waiting > 0.5):
         busy = [report for report in reports if report.beat.waiting <= most_waiting / 3]
-    if not busy:
+    if not busy or len(busy) == size > 1:
         message += f". No rank holds up the others. Rank {slow.rank} is at {beat.place}"
         return Fault(kind="slow", step=beat.step, phase=beat.phase, message=message)
 

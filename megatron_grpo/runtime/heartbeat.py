@@ -28,6 +28,7 @@ STACK_SIGNAL = signal.SIGRTMIN + 7
 _BEAT_BYTES = 2**14
 _WAITING_SAMPLES = 12
 _PACKAGE = str(Path(__file__).parents[1]) + os.sep
+_STANDARD_LIBRARY = os.path.dirname(os.__file__)
 # A thread that is in one of these files, or just below, waits for other ranks.
 _COMMUNICATION = (
     "/torch/distributed/distributed_c10d.py",
@@ -56,7 +57,7 @@ class Beat(msgspec.Struct):
     """The share of the last few seconds in which it waited for other ranks."""
     waits_now: bool = False
     place: str = ""
-    """The line that its main thread runs."""
+    """The line that its main thread runs, or from which it has called the standard library."""
     on_gpu: bool = False
     microbatch_tokens: int = 0
     ending: Ending | None = None
@@ -166,7 +167,7 @@ class Heartbeat:
         if current.device == "cuda" and not waits:
             waits = flight_recorder.waits_in_nccl()
 
-        code, line = stack[0]
+        code, line = next((each for each in stack if not _is_standard(each[0].co_filename)), stack[0])
         self._beat.place = f"{code.co_filename}:{line} in {code.co_name}"
         self._beat.waits_now = waits
         self._waits.append(waits)
@@ -193,6 +194,10 @@ def _current_frames() -> dict[int, FrameType]:
         return sys._current_frames()
     finally:
         gc.enable()
+
+
+def _is_standard(path: str) -> bool:
+    return path.startswith(_STANDARD_LIBRARY) and "-packages/" not in path
 
 
 def _waits_for_ranks(frame: FrameType) -> bool:

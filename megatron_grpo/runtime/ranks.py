@@ -22,7 +22,7 @@ from megatron_grpo.runtime.rank_error import RankError, rank_log
 
 # A rank with one of these has finished, or has saved and stopped.
 ORDERLY_STATUSES = (0, StoppedError.exit_status)
-# A rank that is stopped, or that has done its work and only shuts down, gets at most this long.
+# A rank that is stopped, or that has done its work and only shuts down, gets no longer than this.
 _SHORT_TIMEOUT_SECONDS = 60
 # The launcher itself may have been suspended with its ranks, or in a callback. A longer gap counts as this much.
 _LONGEST_GAP_SECONDS = 2.0
@@ -177,11 +177,10 @@ class LocalRanks:
     def _is_stuck(self, report: RankReport) -> bool:
         if report.exit_status is not None:
             return False
-        short_timeout = min(self._timeout, _SHORT_TIMEOUT_SECONDS)
         if report.is_stopped:
-            return report.silent_seconds > short_timeout
+            return report.silent_seconds > min(self._timeout, _SHORT_TIMEOUT_SECONDS)
         if any(each.beat.ending for each in self.reports):  # The job only shuts down.
-            return report.still_seconds > short_timeout
+            return report.still_seconds > _SHORT_TIMEOUT_SECONDS
         if report.beat.phase == activity.START_UP:  # Loading one library may take longer than a short timeout.
             return report.still_seconds > max(self._timeout, _SHORT_TIMEOUT_SECONDS)
         return report.still_seconds > self._timeout

@@ -20,7 +20,7 @@ from megatron_grpo.errors import InputError
 from megatron_grpo.runtime import diagnosis
 from megatron_grpo.runtime.faults import read_faults
 from tests.checkpoint.test_resume import STATEFUL, assert_same_run
-from tests.support import forked
+from tests.support import forked, skips
 from tests.support.runs import (
     command,
     environment,
@@ -406,7 +406,7 @@ def hold_up_the_gpu_before_a_collective(meeting):
 @on("cuda")
 def test_nccls_flight_recorder_tells_a_busy_gpu_from_one_that_waits(stack, tmp_path):
     if not stack.cards:
-        pytest.skip("NCCL needs a GPU")
+        skips.hardware_lacks("a GPU, for NCCL")
     during, after = forked.call(hold_up_the_gpu_before_a_collective, tmp_path / "meeting")
     assert during == (False, ["nccl:all_reduce number 2 of group 0 (default_pg), which its GPU has not reached"])
     assert after == (False, [])
