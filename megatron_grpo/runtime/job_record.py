@@ -46,8 +46,12 @@ class Launch(msgspec.Struct):
 
 
 def launch_name() -> str:
+    """The same for all jobs of this launch. A job that nothing starts again is a launch of its own."""
     if under_torchrun():
-        return f"torchrun {os.getppid()} on {socket.gethostname()}, run {os.environ['TORCHELASTIC_RUN_ID']}"
+        # In a container, each torchrun may have the same process id, host name and run id. Its start tells them apart.
+        agent = os.getppid()
+        start_ticks = Path(f"/proc/{agent}/stat").read_bytes().rpartition(b")")[2].split()[19].decode()
+        return f"torchrun {agent}-{start_ticks} on {socket.gethostname()}, run {os.environ['TORCHELASTIC_RUN_ID']}"
     if EXIT_FILE in os.environ:
         return f"SLURM job {os.environ.get('SLURM_JOB_ID')}"
     return uuid.uuid4().hex
