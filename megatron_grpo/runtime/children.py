@@ -7,6 +7,7 @@ import signal
 import sys
 import time
 from collections.abc import Sequence
+from pathlib import Path
 from subprocess import DEVNULL, PIPE, Popen
 from typing import Any
 
@@ -47,3 +48,24 @@ class ChildProcesses:
         deadline = time.monotonic() + patience
         while any(process.poll() is None for process in self.members) and time.monotonic() < deadline:
             time.sleep(0.002)
+
+
+def process_state(pid: int) -> str:
+    """`dead`, `frozen` if a signal has stopped it, or else `alive`, as is one that a debugger holds."""
+    try:
+        letter = _stat_fields(pid)[0]
+    except (FileNotFoundError, ProcessLookupError):
+        return "dead"
+    if letter in (b"Z", b"X"):
+        return "dead"
+    return "frozen" if letter == b"T" else "alive"
+
+
+def start_ticks(pid: int) -> int:
+    """When the process started, in clock ticks since the machine did."""
+    return int(_stat_fields(pid)[19])
+
+
+def _stat_fields(pid: int) -> list[bytes]:
+    """The fields of Linux's record that follow the program's name, which may hold any character."""
+    return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()

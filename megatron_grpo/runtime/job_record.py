@@ -17,6 +17,7 @@ from typing import Literal
 import msgspec
 
 from megatron_grpo.errors import StoppedError
+from megatron_grpo.runtime.children import start_ticks
 from megatron_grpo.runtime.faults import Fault, node_name, read_faults, record_fault
 from megatron_grpo.runtime.placement import under_torchrun
 from megatron_grpo.runtime.ranks import RankReport
@@ -49,9 +50,8 @@ def launch_name() -> str:
     """The same for all jobs of this launch. A job that nothing starts again is a launch of its own."""
     if under_torchrun():
         # In a container, each torchrun may have the same process id, host name and run id. Its start tells them apart.
-        agent = os.getppid()
-        start_ticks = Path(f"/proc/{agent}/stat").read_bytes().rpartition(b")")[2].split()[19].decode()
-        return f"torchrun {agent}-{start_ticks} on {socket.gethostname()}, run {os.environ['TORCHELASTIC_RUN_ID']}"
+        agent = f"{os.getppid()}-{start_ticks(os.getppid())}"
+        return f"torchrun {agent} on {socket.gethostname()}, run {os.environ['TORCHELASTIC_RUN_ID']}"
     if EXIT_FILE in os.environ:
         return f"SLURM job {os.environ.get('SLURM_JOB_ID')}"
     return uuid.uuid4().hex

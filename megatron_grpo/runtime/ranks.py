@@ -14,7 +14,7 @@ import msgspec
 
 from megatron_grpo.errors import StoppedError
 from megatron_grpo.runtime import activity
-from megatron_grpo.runtime.children import ChildProcesses
+from megatron_grpo.runtime.children import ChildProcesses, process_state
 from megatron_grpo.runtime.faults import node_name
 from megatron_grpo.runtime.heartbeat import BEAT_SECONDS, STACK_SIGNAL, Beat, RankFiles
 from megatron_grpo.runtime.placement import child_variables
@@ -81,7 +81,7 @@ class _Rank:
         report.still_seconds = report.still_seconds + seconds if beat.progress == report.beat.progress else 0.0
         report.phase_seconds = report.phase_seconds + seconds if beat.phase_start == report.beat.phase_start else 0.0
         report.beat = beat
-        report.is_stopped = report.exit_status is None and _process_state(self.process.pid) == "T"
+        report.is_stopped = report.exit_status is None and process_state(self.process.pid) == "frozen"
 
 
 class LocalRanks:
@@ -207,14 +207,6 @@ class LocalRanks:
                 with rank_log(self._logs, rank.report.rank).open("a") as log:
                     print("The launcher ends this rank. Its threads and unfinished collectives:", file=log)
                     print(stacks, *(rank.report.beat.collectives or ()), sep="\n", file=log)
-
-
-def _process_state(pid: int) -> str:
-    """Linux's letter for it, such as T for a process that is stopped. One that a debugger holds has t."""
-    try:
-        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0].decode()
-    except (OSError, IndexError):  # It has just ended.
-        return ""
 
 
 def _oom_kills() -> int:

@@ -28,7 +28,7 @@ from megatron_grpo.runtime.first_process import from_first_process
 from megatron_grpo.runtime.job_record import EXIT_FILE, JobRecord, Launch, find_launch, write_exit_status
 from megatron_grpo.runtime.placement import Placement, torchrun_restarts_left
 from megatron_grpo.runtime.rank_error import disk_full
-from megatron_grpo.runtime.ranks import LocalRanks, RankReport
+from megatron_grpo.runtime.ranks import ORDERLY_STATUSES, LocalRanks, RankReport
 from megatron_grpo.runtime.restarts import Circumstances, Outcome, Verdict, decide
 from megatron_grpo.runtime.signals import received_signal
 from megatron_grpo.runtime.status import Ending
@@ -250,7 +250,7 @@ class Supervisor:
         """Decide what follows from the last reports on the ranks, and record any fault."""
         job = self._job
         statuses = {report.exit_status for report in reports}
-        if len(reports) == job.size and statuses <= {0, StoppedError.exit_status}:
+        if len(reports) == job.size and statuses.issubset(ORDERLY_STATUSES):
             return self._conclude(Verdict("finished" if statuses == {0} else "stopped", reports[0].beat.last_words))
 
         received = received_signal()

@@ -15,7 +15,7 @@ from megatron_grpo.config.redaction import scrubbed
 from megatron_grpo.config.rollout import WorkerSettings
 from megatron_grpo.errors import InputError, OutageError
 from megatron_grpo.runtime import activity
-from megatron_grpo.runtime.children import ChildProcesses
+from megatron_grpo.runtime.children import ChildProcesses, process_state
 from megatron_grpo.runtime.placement import child_variables
 from megatron_grpo.runtime.worker_output import output_pipe
 
@@ -249,18 +249,6 @@ class Worker:
         except OSError:  # It has just died.
             return 0.0
         return resident_pages * os.sysconf("SC_PAGE_SIZE") / 2**30
-
-
-def process_state(pid: int) -> str:
-    """`dead`, `frozen` if a signal has stopped it, or else `alive`."""
-    try:
-        # The state follows the program's name, which may hold any character.
-        letter = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0]
-    except (FileNotFoundError, ProcessLookupError):
-        return "dead"
-    if letter in (b"Z", b"X"):
-        return "dead"
-    return "frozen" if letter == b"T" else "alive"
 
 
 def note_lost_worker(kind: str, pid: int, fate: str) -> None:
