@@ -4,7 +4,6 @@ import contextlib
 import errno
 import fcntl
 import os
-import socket
 import sys
 import time
 from collections.abc import Iterator
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from megatron_grpo.errors import InputError
+from megatron_grpo.runtime.faults import node_name
 
 # Long enough for a killed job's processes to go, and for this job's first rank to sign the file.
 _PATIENCE_SECONDS = 5
@@ -71,7 +71,7 @@ def signature_of(pid: int, node: str) -> str:
 
 
 def own_signature() -> str:
-    return signature_of(os.getpid(), socket.gethostname())
+    return signature_of(os.getpid(), node_name())
 
 
 def read_signature(folder: Path) -> str:

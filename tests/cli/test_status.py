@@ -15,8 +15,10 @@ import pytest
 
 from megatron_grpo import cli
 from megatron_grpo.cli.status import liveness
+from megatron_grpo.cli.status.liveness import find_liveness
 from megatron_grpo.runtime import lock
 from megatron_grpo.runtime.faults import Fault, record_fault
+from megatron_grpo.runtime.lock import folder_lock
 from megatron_grpo.runtime.status import RunStatus, write_status
 from tests.support.runs import ROOT, write_lines
 
@@ -217,3 +219,12 @@ def test_it_imports_no_torch_and_reads_only_the_end_of_the_metrics(run):
     command = [sys.executable, "-X", "importtime", "-m", "megatron_grpo", "status", run, "--json"]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     assert json.loads(result.stdout)["seconds_per_step"] == 60 and " torch\n" not in result.stderr
+
+
+def test_a_live_job_is_shown_where_slurm_names_its_node_otherwise_than_the_host(tmp_path, monkeypatch):
+    monkeypatch.setenv("SLURMD_NODENAME", "gpu-017")
+    with folder_lock(tmp_path, holds=True):
+        write_status(tmp_path, RunStatus(state="running", time=time.time(), node="gpu-017", pid=os.getpid(), step=7))
+        monkeypatch.delenv("SLURMD_NODENAME")  # The question comes from a login shell.
+        liveness = find_liveness(tmp_path, print)
+    assert liveness.state == "running" and liveness.status.step == 7

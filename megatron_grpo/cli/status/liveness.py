@@ -4,7 +4,6 @@ No one sign is enough. A killed job cannot say so in `status.json`, the file's a
 on some file systems a lock is seen only on the node that holds it.
 """
 
-import socket
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
+from megatron_grpo.runtime.faults import node_name
 from megatron_grpo.runtime.lock import is_locked, read_signature, signature_of
 from megatron_grpo.runtime.status import STATUS_FILE, STATUS_SECONDS, Ending, RunStatus
 
@@ -41,7 +41,7 @@ def find_liveness(folder: Path, notify: Callable[[str], None]) -> Liveness:
         return Liveness(status.state, status)
 
     age = time.time() - status.time
-    is_free_on_its_node = locked is False and status.node == socket.gethostname()
+    is_free_on_its_node = locked is False and status.node == node_name()
     if abs(age) <= _FRESH_SECONDS and not is_free_on_its_node:
         return Liveness("running", status)
 
