@@ -2,18 +2,82 @@
 
 import itertools
 import math
-from collections.abc import Callable, Mapping
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, Self
 
 import msgspec
 import numpy as np
 
 from megatron_grpo.errors import InputError
-from megatron_grpo.serialization import Floats, Ints, Routes
+from megatron_grpo.serialization import Attachment, Floats, Ints, Routes
 
 Rewards = dict[str, float | None]
 FinishReason = Literal["stop", "length"]
 NO_IDS: Ints = np.empty(0, np.int32)
+
+
+# How a file of each format that a browser shows begins, and its suffix.
+_SUFFIXES = {b"\x89PNG": ".png", b"\xff\xd8": ".jpg", b"GIF8": ".gif", b"RIFF": ".webp", b"BM": ".bmp"}
+
+
+class Image(Attachment):
+    """One image that the model reads: its file, and the placeholders that stand for it among the tokens.
+
+    It is never changed. `images.decoding.read_image` makes one, and `ImageProcessor.measured` adds its placeholders.
+    """
+
+    __slots__ = ("columns", "data", "digest", "height", "named", "placeholder_id", "tokens", "width")
+
+    def __init__(
+        self,
+        digest: str,
+        width: int,
+        height: int,
+        data: bytes = b"",
+        placeholder_id: int = -1,
+        tokens: int = 0,
+        columns: int = 0,
+        named: str = "",
+    ) -> None:
+        self.digest = digest
+        """The SHA-256 of its file. Caches and prefix trees tell images apart by this."""
+        self.width = width
+        self.height = height
+        self.data = data
+        """Its file. A rank that does not encode the image is sent none."""
+        self.placeholder_id = placeholder_id
+        self.tokens = tokens
+        """The number of its placeholders. Other tokens may stand between those of its tiles."""
+        self.columns = columns
+        """Where positions have three axes, its tokens are rows of this many. Else 0."""
+        self.named = named
+        """The path in a rollout file, while the image is still to be read from there."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Image) and (self.digest, self.named) == (other.digest, other.named)
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
+    def __repr__(self) -> str:
+        return f"<image of {self.width} x {self.height} pixels, {self.digest[:12]}>"
+
+    @property
+    def path(self) -> str:
+        if self.named:
+            return self.named
+        suffix = next((suffix for start, suffix in _SUFFIXES.items() if self.data.startswith(start)), "")
+        return f"images/{self.digest}{suffix}"
+
+    @classmethod
+    def at(cls, path: str) -> Self:
+        return cls("", 0, 0, named=path)
+
+    def fields(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.__slots__}
+
+    def changed(self, **fields: Any) -> "Image":
+        return Image(**self.fields() | fields)
 
 
 class Prompt(NamedTuple):
@@ -21,9 +85,10 @@ class Prompt(NamedTuple):
 
     token_ids: Ints
     position_ids: Ints
-    """[tokens] Each token's rotary position. In text these count from 0, but they may also repeat or skip."""
+    """[tokens] Each token's rotary position. With three axes, an image's tokens all have that of its first."""
     routes: Routes | None = None
     """With routing replay, the engine's experts for each token."""
+    images: Sequence[Image] = ()
 
     @classmethod
     def of_text(cls, token_ids: Ints) -> "Prompt":
@@ -72,6 +137,8 @@ class Turn(msgspec.Struct):
     token_ids: Ints
     follows: Literal["history", "prompt", "nothing"] = "history"
     """What stands before them. Anything but the history forks the conversation into another sequence."""
+    images: list[Image] = []
+    """Those whose placeholders are among these tokens, in order."""
 
     def context(self, history: Ints, prompt_ids: Ints) -> Ints:
         """The model's input when this turn begins."""
@@ -87,6 +154,8 @@ class TokenSequence(NamedTuple):
     token_ids: Ints
     places: Ints
     """Where the model's own tokens stand among those. A `loss_mask` would be true there."""
+    images: Sequence[Image] = ()
+    """Those whose placeholders are among the other tokens, in order."""
 
 
 class Completion(TokenData, kw_only=True):
@@ -135,27 +204,38 @@ class Completion(TokenData, kw_only=True):
             written = turn.start
         return np.concatenate([context, self.token_ids[written:]])
 
+    def context_images(self, prompt_images: Sequence[Image]) -> list[Image]:
+        """The images whose placeholders are in `context`, in order."""
+        images = list(prompt_images)
+        for turn in self.turns:
+            before = {"history": images, "prompt": prompt_images, "nothing": ()}[turn.follows]
+            images = [*before, *turn.images]
+        return images
+
     def branches(self) -> list[TokenSequence]:
         """The sequences that the model read and wrote. There is one, unless a turn has rewritten the history."""
         sequences = []
         after_prompt = True
         pieces: list[Ints] = []
         places: list[Ints] = []
+        images: list[Image] = []
         length = 0
         turns = [Turn(0, NO_IDS), *self.turns, Turn(len(self.token_ids), NO_IDS)]
         for turn, next_turn in itertools.pairwise(turns):
             if turn.follows != "history":
-                sequences.append(TokenSequence(after_prompt, np.concatenate(pieces), np.concatenate(places)))
+                sequences.append(TokenSequence(after_prompt, np.concatenate(pieces), np.concatenate(places), images))
                 after_prompt = turn.follows == "prompt"
                 pieces = []
                 places = []
+                images = []
                 length = 0
             written = self.token_ids[turn.start : next_turn.start]
             pieces += [turn.token_ids, written]
+            images += turn.images
             length += len(turn.token_ids)
             places.append(np.arange(length, length + len(written), dtype=np.int32))
             length += len(written)
-        sequences.append(TokenSequence(after_prompt, np.concatenate(pieces), np.concatenate(places)))
+        sequences.append(TokenSequence(after_prompt, np.concatenate(pieces), np.concatenate(places), images))
         return sequences
 
     def last_text(self, decode: Callable[[list[int]], str]) -> str:
@@ -202,10 +282,29 @@ class Group(msgspec.Struct, omit_defaults=True):
     """The policy's version at that step: the number of earlier steps that had a batch."""
     routes: Routes | None = None
     """The engine's experts for the prompt's tokens."""
+    images: list[Image] = []
+    """Those whose placeholders are in the prompt, in order."""
+    suppressed_ids: list[int] = []
+    """Tokens that the engine could not sample, as they are placeholders. The trainer's softmax leaves them out too."""
 
     @property
     def prompt(self) -> Prompt:
-        return Prompt.of_text(self.prompt_ids)
+        return Prompt.of_text(self.prompt_ids)._replace(images=self.images)
+
+    def all_images(self) -> Iterator[Image]:
+        """Those of the prompt and of all turns. One that was read several times comes as often."""
+        yield from self.images
+        for completion in self.completions:
+            for turn in completion.turns:
+                yield from turn.images
+
+    def with_images(self, change: Callable[[Image], Image]) -> "Group":
+        """A copy that has `change(image)` in place of each image, and shares all arrays."""
+        completions = []
+        for completion in self.completions:
+            turns = [msgspec.structs.replace(turn, images=list(map(change, turn.images))) for turn in completion.turns]
+            completions.append(msgspec.structs.replace(completion, turns=turns))
+        return msgspec.structs.replace(self, images=list(map(change, self.images)), completions=completions)
 
     def note_routes(self, completion: Completion, routes: Routes) -> None:
         """Keep the engine's routes for the whole of a completion's latest sequence, in place of any earlier ones."""

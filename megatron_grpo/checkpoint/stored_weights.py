@@ -28,8 +28,8 @@ _FORM_FILE = "hugging_face.json"
 _CARRIED_FOLDER = "carried"
 _TABLE_EMBEDDING = "model.embed_tokens.weight"
 _TABLE_OUTPUT = "lm_head.weight"
-# Beside a vision tower, the language model's names begin in one of the other two ways.
-_PREFIXES = ("model.", "model.language_model.", "language_model.model.")
+# Beside a vision tower, the language model's names begin in one of the other ways.
+_PREFIXES = ("model.", "model.language_model.", "language_model.model.", "model.text_model.")
 
 
 class Form(msgspec.Struct, frozen=True):

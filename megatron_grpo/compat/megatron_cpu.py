@@ -16,7 +16,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 # vLLM's CPU wheel brings these, built for CUDA, and fails on them. Text needs none.
-CUDA_LEFTOVERS = ("torchvision", "torchaudio", "torchcodec", "triton")
+CUDA_LEFTOVERS = ("torchaudio", "torchcodec", "triton")
 _PAGED_STASH = "megatron.core.transformer.moe.ops.paged_stash"
 # Modules that name a CUDA device, with the upstream lines that do.
 _DEVICE_USERS = (

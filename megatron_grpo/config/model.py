@@ -28,6 +28,14 @@ class ModelConfig(Section):
     recompute: Literal["none", "selective", "full"] = "none"
     """This is gradient checkpointing. To save memory, the backward pass computes attention again with `selective`, and
     whole layers with `full`."""
+    freeze_vision: bool = False
+    """The vision tower and its projector are not trained. In a run that has no images, they never are."""
+    image_processor_kwargs: dict[str, Any] = {}
+    """These replace values in the config of the model's image processor, and so decide how many tokens an image takes.
+    Examples are `max_pixels` for Qwen, and `do_image_splitting` for SmolVLM. The export keeps them."""
+    language_model_only: bool = False
+    """The vision tower is never loaded, and an image is an error. A run with tools, an environment or an agent
+    otherwise loads it, since they may return images."""
     fp8: Literal["delayed", "tensorwise", "blockwise", "mxfp8"] | None = None
     """The matrix products in the layers of the policy and the reference run in FP8, with this recipe of Transformer
     Engine's."""

@@ -13,6 +13,8 @@ from megatron_grpo.data.messages import Message, is_prefilled, text_of
 from megatron_grpo.data.template import ChatTemplate
 from megatron_grpo.data.tool_calls import Reply, read_call, read_reply, with_types
 from megatron_grpo.errors import InputError
+from megatron_grpo.images.processor import ImageProcessor
+from megatron_grpo.records import Image
 
 TextOrMessages = str | list[Message]
 _NO_TEMPLATE = "the model has no chat template: set data.chat_template, or use text prompts with data.chat: false"
@@ -32,6 +34,8 @@ class Tokenizer(abc.ABC):
 
     parse_response: Callable[[Sequence[int], str], Message] | None = None
     """From a turn's ids and the rendered prompt to its message, if the tokenizer has a `response_template`."""
+    image_processor: ImageProcessor | None = None
+    """Set where the model has a vision tower."""
 
     def __init__(self, template_variables: dict[str, Any]) -> None:
         self._variables = template_variables
@@ -52,6 +56,25 @@ class Tokenizer(abc.ABC):
         if isinstance(prompt, str):
             return self._encode_text(prompt)
         return self.encode_rendered(self.template.render(prompt))
+
+    def encode_with_images(self, prompt: TextOrMessages, images: Sequence[Image]) -> tuple[list[int], list[Image]]:
+        """A prompt's ids, in which each image has all its placeholders, and those images as `expand` gives them.
+
+        Messages have a part `{"type": "image"}` for each image, in order. Text has the processor's marker for each.
+        """
+        if isinstance(prompt, str):
+            text, measured = self.expand(prompt, images)
+            return self._encode_text(text), measured
+        text, measured = self.expand(self.template.render(prompt), images)
+        return self.encode_rendered(text), measured
+
+    def expand(self, text: str, images: Sequence[Image]) -> tuple[str, list[Image]]:
+        """Rendered text with all placeholders in place of each image's marker, and the images with their numbers."""
+        if not images:
+            return text, []
+        if self.image_processor is None:
+            raise InputError("there is an image, but the model has no vision tower or model.language_model_only is set")
+        return self.image_processor.expand(text, images), [self.image_processor.measured(image) for image in images]
 
     @abc.abstractmethod
     def encode_rendered(self, text: str) -> list[int]:

@@ -37,7 +37,7 @@ def read_architecture(folder: Path, classifier: bool = False) -> Architecture:
         raise InputError(f"{path}: {error}") from None
 
     if classifier:
-        return replace(model, tied=True, carried=(*model.carried, "score.", "lm_head."))
+        return replace(model, tied=True, vision=None, carried=(*model.carried, "score.", "lm_head."))
     return model
 
 
@@ -46,7 +46,7 @@ def _read(fields: Fields, generation: Fields) -> Architecture:
     if model_type not in FAMILIES:
         raise InputError(f"model_type is {model_type!r}, and only {', '.join(sorted(FAMILIES))} are supported")
 
-    multimodal = "text_config" in fields
+    multimodal = "text_config" in fields or "vision_config" in fields
     _check_is_causal_lm(fields.get("architectures") or [], multimodal)
 
     # Beside a vision tower, the language model's keys stand in `text_config`, but for this one.
@@ -58,7 +58,8 @@ def _read(fields: Fields, generation: Fields) -> Architecture:
     quantization = fields.get("quantization_config") or text_fields.get("quantization_config")
     if quantization:
         _check_can_dequantise(quantization)
-    return FAMILIES[model_type].read(text_fields, stop_ids=stop_ids, multimodal=multimodal, quantization=quantization)
+    family = FAMILIES[model_type]
+    return family.read(fields, text_fields, stop_ids=stop_ids, multimodal=multimodal, quantization=quantization)
 
 
 def _check_is_causal_lm(class_names: list[str], multimodal: bool) -> None:

@@ -12,6 +12,7 @@ from megatron_grpo.families.parts.attention import Mixer
 from megatron_grpo.families.parts.base import Fusion, LayerTensor, Part
 from megatron_grpo.families.parts.mlp import MLP, Experts
 from megatron_grpo.families.parts.rope import rope_fields
+from megatron_grpo.families.parts.vision import Vision
 
 FAMILIES: dict[str, type["Architecture"]] = {}
 """Each family by its `model_type`."""
@@ -84,8 +85,11 @@ class Architecture(abc.ABC):
     padding_idx: int | None = field(compare=False)
     """The embedding's row that gets no gradient from the look-up. A tied output layer still trains it."""
     carried: tuple[str, ...] = field(compare=False)
-    """How the names of the tensors begin that are not the language model's, and go to the export as they are."""
+    """How the names of the tensors begin that are not the language model's. The table has no rows for them."""
     multimodal: bool = field(compare=False)
+    """Its files and its class hold more than the language model."""
+    vision: Vision | None = field(default=None, compare=False)
+    """Its tower, if a run may show it images."""
     quantization: Fields | None = field(compare=False)
     lora: Lora | None = field(default=None, compare=False)
     """The adapter that a run trains on it."""
@@ -107,12 +111,20 @@ class Architecture(abc.ABC):
 
     @classmethod
     def carries(cls, fields: Fields) -> tuple[str, ...]:
-        """How the names of the tensors begin that are not trained, such as those of a vision tower."""
+        """How the names of the tensors begin that are not the language model's, such as a vision tower's."""
         return ()
 
     @classmethod
-    def read(cls, fields: Fields, **others: Any) -> Self:
-        """The model that the keys of its config describe. `others` are the attributes that all families read alike."""
+    def tower(cls, whole: Fields, fields: Fields) -> Vision | None:
+        """The vision tower of a config that has a `vision_config`. `fields` are its language model's keys."""
+        return None
+
+    @classmethod
+    def read(cls, whole: Fields, fields: Fields, **others: Any) -> Self:
+        """The model that the config `whole` describes, in which `fields` are the language model's keys.
+
+        `others` are the attributes that all families read alike.
+        """
         fields = cls.defaults | fields
         for name, supported in cls.fixed.items():
             value = rope_fields(fields).get(name, fields.get(name))
@@ -135,6 +147,7 @@ class Architecture(abc.ABC):
             context=fields["max_position_embeddings"],
             padding_idx=_padding_idx(fields),
             carried=cls.carries(fields),
+            vision=cls.tower(whole, fields) if whole.get("vision_config") else None,
             **others,
         )
 

@@ -6,6 +6,16 @@ from megatron_grpo.families.base import Fields, sliding_window
 from megatron_grpo.families.llama import Llama, plain_attention, without
 from megatron_grpo.families.parts.attention import Attention
 from megatron_grpo.families.parts.mlp import MLP
+from megatron_grpo.families.parts.vision import Vision, in_each_block, siglip_linears
+
+_TOWER_DEFAULTS = {
+    "num_hidden_layers": 12,
+    "hidden_size": 768,
+    "intermediate_size": 3072,
+    "num_channels": 3,
+    "image_size": 224,
+    "patch_size": 16,
+}
 
 
 class Gemma3(Llama, model_type=("gemma3", "gemma3_text")):
@@ -60,3 +70,26 @@ class Gemma3(Llama, model_type=("gemma3", "gemma3_text")):
     @classmethod
     def carries(cls, fields: Fields) -> tuple[str, ...]:
         return "vision_tower.", "multi_modal_projector.", "model.vision_tower.", "model.multi_modal_projector."
+
+    @classmethod
+    def tower(cls, whole: Fields, fields: Fields) -> Vision:
+        tower = _TOWER_DEFAULTS | whole["vision_config"]
+        layers = tower["num_hidden_layers"]
+        width = tower["hidden_size"]
+        patches = (tower["image_size"] // tower["patch_size"]) ** 2
+
+        block = siglip_linears(width, tower["intermediate_size"])
+        return Vision(
+            placeholder_id=whole.get("image_token_index", 262144),
+            other_placeholder_ids=(whole.get("boi_token_index", 255999),),
+            modules=("vision_tower", "multi_modal_projector"),
+            layers=layers,
+            width=width,
+            patch_values=tower["num_channels"] * tower["patch_size"] ** 2,
+            patches_per_token=patches // whole.get("mm_tokens_per_image", 256),
+            block_linears=in_each_block("vision_tower.encoder.layers", layers, block),
+            projector_linears={},
+            other_parameters=(patches + fields["hidden_size"]) * width,  # The positions, and the projector's matrix
+            tile_patches=patches,
+            bidirectional=True,
+        )

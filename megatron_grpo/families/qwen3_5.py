@@ -6,7 +6,9 @@ from megatron_grpo.families.base import Fields, layer_type
 from megatron_grpo.families.llama import Llama, plain_attention, without
 from megatron_grpo.families.parts.attention import Attention, DeltaNet
 from megatron_grpo.families.parts.mlp import MLP, Experts
+from megatron_grpo.families.parts.vision import Vision
 from megatron_grpo.families.qwen3 import qwen_mlp
+from megatron_grpo.families.qwen3_vl import qwen3_tower
 
 
 class Qwen35(Llama, model_type=("qwen3_5", "qwen3_5_text")):
@@ -29,7 +31,6 @@ class Qwen35(Llama, model_type=("qwen3_5", "qwen3_5_text")):
 
     @classmethod
     def attention(cls, fields: Fields, layer: int) -> Attention | DeltaNet:
-        """For text, the three axes of `mrope_section` have the same positions, which is the plain rotation."""
         ends_interval = (layer + 1) % fields["full_attention_interval"] == 0
         default = "full_attention" if ends_interval else "linear_attention"
         if layer_type(fields, layer, default, "linear_attention") == "full_attention":
@@ -46,6 +47,10 @@ class Qwen35(Llama, model_type=("qwen3_5", "qwen3_5_text")):
     @classmethod
     def carries(cls, fields: Fields) -> tuple[str, ...]:
         return "model.visual.", "mtp."
+
+    @classmethod
+    def tower(cls, whole: Fields, fields: Fields) -> Vision:
+        return qwen3_tower(whole, fields, image_id=248056, mrope_section=(11, 11, 10))
 
 
 class Qwen35Moe(Qwen35, model_type=("qwen3_5_moe", "qwen3_5_moe_text")):

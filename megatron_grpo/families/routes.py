@@ -47,7 +47,7 @@ def completion_route_errors(completion: Completion, model: Architecture) -> Iter
     if completion.routes is None:
         yield "has no routes, which rollout.routing_replay needs"
         return
-    input_tokens = sum(len(ids[:-1]) for _, ids, _ in completion.branches())
+    input_tokens = sum(len(ids[:-1]) for _, ids, _, _ in completion.branches())
     yield from _route_errors(completion.routes, input_tokens, model)
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -155,6 +155,8 @@ def with_engines_alone(config: Config) -> Config:
 def read_models(config: Config, training: bool = True) -> tuple[Architecture, dict[str, Architecture]]:
     """The policy's shape, and those of the frozen models by their section. This needs no weights."""
     policy = read_architecture(model_folder(config.model.path, weights=False, revision=_revision(config)))
+    if config.model.language_model_only:
+        policy = replace(policy, vision=None)
     frozen = {}
     if training:
         for section, path in config.frozen_paths.items():

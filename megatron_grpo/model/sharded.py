@@ -23,6 +23,7 @@ from megatron_grpo.model.packing.pack import Pack, build_pack, pack_length
 from megatron_grpo.model.packing.planner import pack_alignment
 from megatron_grpo.model.packing.tree import PackedGroup
 from megatron_grpo.model.settings import transformer_config
+from megatron_grpo.model.vision.tower import Tower
 from megatron_grpo.model.weights.local import LocalShards
 from megatron_grpo.model.weights.narrow import store_narrow
 from megatron_grpo.model.weights.rounding import round_stochastically
@@ -81,6 +82,8 @@ class ShardedModel:
         """What the schedules call: the chunks, or the optimizer's DDP wrappers around them."""
         self.prepare_pack: Callable[[Pack, Microbatch], None] | None = None
         """Called with each pack before its forward pass, to add what the layers need beside the tokens."""
+        self.tower: Tower | None = None
+        """Set where the run may have images."""
 
         self.dp_rank: int = parallel_state.get_data_parallel_rank()
         self._cp_group = parallel_state.get_context_parallel_group()

@@ -22,6 +22,10 @@ class GroupLimits(NamedTuple):
     """The input tokens that must share a micro-batch: a prompt, and the completions that one term of the loss reads."""
     kept: int = 0
     """The size of a token's kept set, or 0 where there are none."""
+    has_images: bool = False
+    """Whether a group may have any, so that the trainer needs the vision tower."""
+    largest_image: tuple[int, int, int] = (0, 0, 0)
+    """The tokens, the width and the height of the image with the most tokens, as far as that is known."""
 
     @classmethod
     def of_group(cls, group: Group, compares: int) -> "GroupLimits":
@@ -29,6 +33,7 @@ class GroupLimits(NamedTuple):
         lengths = outline(PackedGroup(group.prompt, group.completions)).lengths
         inputs = sorted(length - 1 for length in lengths)
         kept_counts = [each.kept_counts for each in group.completions if each.kept_counts is not None]
+        image_sizes = [(image.tokens, image.width, image.height) for image in group.all_images()]
         return cls(
             completions=len(group.completions),
             prompt=len(group.prompt_ids),
@@ -36,6 +41,8 @@ class GroupLimits(NamedTuple):
             after_prompt=inputs[-1],
             item=len(group.prompt_ids) + sum(inputs[-compares:]),
             kept=max((int(counts.max()) for counts in kept_counts), default=0),
+            has_images=bool(image_sizes),
+            largest_image=max(image_sizes, default=(0, 0, 0)),
         )
 
     @classmethod
@@ -64,4 +71,4 @@ class GroupLimits(NamedTuple):
 
     def joined(self, other: "GroupLimits") -> "GroupLimits":
         """The limits that hold for the groups of both."""
-        return GroupLimits(*map(max, self, other))
+        return GroupLimits._make(map(max, self, other))

@@ -41,6 +41,8 @@ def read_rope(fields: dict[str, Any], head_dim: int) -> Rope:
         rope[_ORIGINAL_CONTEXT] = fields[_ORIGINAL_CONTEXT]
 
     rope_type = rope.get("rope_type", rope.get("type", "default"))
+    if rope_type == "mrope":  # Qwen2.5-VL's published name for the default. `Vision` has the axes.
+        rope_type = "default"
     if rope_type not in _FIELDS:
         raise InputError(f"rope_type is {rope_type!r}, and only {', '.join(_FIELDS)} are supported")
     if rope_type == "yarn" and rope["factor"] is None:

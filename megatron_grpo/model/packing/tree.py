@@ -147,7 +147,7 @@ class PrefixTree:
 
     def _add_completion(self, completion: Completion, prompt_end: Node, prompt: Prompt) -> None:
         inputs_done = 0
-        for after_prompt, ids, places in completion.branches():
+        for after_prompt, ids, places, _ in completion.branches():
             inputs = ids[:-1]  # A sequence's last token predicts nothing.
             start = prompt_end if after_prompt else self._root
             first_position = prompt.next_position if after_prompt else 0

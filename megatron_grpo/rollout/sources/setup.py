@@ -26,6 +26,7 @@ from megatron_grpo.environments.scheduler import Conversations
 from megatron_grpo.environments.start import check_template
 from megatron_grpo.environments.turns import TurnReader
 from megatron_grpo.errors import InputError
+from megatron_grpo.images.processor import ImageProcessor
 from megatron_grpo.job.prepare import Job
 from megatron_grpo.model import kernel_trial
 from megatron_grpo.parallel.world import World
@@ -62,6 +63,7 @@ def set_up(
     if schemas:
         variables = variables | {"tools": schemas}
     tokenizer = load_tokenizer(job.tokenizer, variables, job.architecture.stop_ids, config.model.trust_remote_code)
+    tokenizer.image_processor = image_processor(job)
     check_template(tokenizer, config.environment, schemas)
 
     # A single turn must have room for its whole completion. A conversation is cut off where its context ends.
@@ -101,6 +103,14 @@ def set_up(
         parse_messages=config.scoring.parse_messages,
     )
     return resources, prompts, held_out
+
+
+def image_processor(job: Job) -> ImageProcessor | None:
+    """The policy's, if it has a vision tower."""
+    vision = job.architecture.vision
+    if vision is None:
+        return None
+    return ImageProcessor(job.model_folder, vision, job.config.model.image_processor_kwargs)
 
 
 def load_prompts(

@@ -1,0 +1,134 @@
+"""One model's vision tower and projector, built by transformers. Every rank holds all of it."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor
+
+from megatron_grpo.compat.transformers import torch_kernels_only
+from megatron_grpo.errors import InputError
+from megatron_grpo.families.parts.vision import Vision
+from megatron_grpo.images.processor import ImageProcessor
+from megatron_grpo.records import Image
+
+
+class Tower:
+    """Turns images into the features that the language model reads in place of their placeholders."""
+
+    def __init__(
+        self,
+        folder: Path,
+        vision: Vision,
+        tensors: Iterable[tuple[str, Tensor]],
+        processor_options: Mapping[str, Any],
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> None:
+        """`folder` has the model's config and processor. `tensors` are the weights, under their names in the files.
+
+        It starts frozen.
+        """
+        self.vision = vision
+        self.dtype = dtype
+        self.device = device
+        self._folder = folder
+        self._processor = ImageProcessor(folder, vision, processor_options)
+        self.module = _without_language_model(folder, vision, dtype).to(device).requires_grad_(False)
+        """transformers' base model, with only the tower and the projector left in it."""
+        self.hidden: int = self.module.config.text_config.hidden_size
+        self.stored_names: dict[str, str] = {}
+        """The name in the model's files of each of the module's weights."""
+        self.load(tensors)
+
+    @torch.no_grad()
+    def load(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
+        """Set all weights, from tensors under their names in a model's files."""
+        missing = dict(self.module.named_parameters())
+        for stored_name, values in tensors:
+            name = self.vision.module_name(stored_name)
+            parameter = missing.pop(name, None)
+            if parameter is None:
+                raise InputError(f"the weights in {self._folder} have {stored_name}, for which the tower has no place")
+            if parameter.shape != values.shape:
+                raise InputError(
+                    f"{stored_name} in {self._folder} has the shape {list(values.shape)}, "
+                    f"but config.json implies {list(parameter.shape)}"
+                )
+            parameter.copy_(values)
+            self.stored_names[name] = stored_name
+        if missing:
+            raise InputError(f"the weights in {self._folder} lack the vision tower's {min(missing)}")
+
+    def unfreeze(self) -> None:
+        """Train all weights that the features depend on. SigLIP's pooling head, where there is one, is not such."""
+        for name, parameter in self.module.named_parameters():
+            parameter.requires_grad_(".head." not in name)
+
+    def trained(self) -> dict[str, torch.nn.Parameter]:
+        """The parameters that get gradients, by their names in the module."""
+        return {name: parameter for name, parameter in self.module.named_parameters() if parameter.requires_grad}
+
+    def tensors(self) -> Iterator[tuple[str, Tensor]]:
+        """The weights as they are now, under their names in the model's files. Nothing may write to them."""
+        for name, stored_name in self.stored_names.items():
+            yield stored_name, self.module.get_parameter(name).detach()
+
+    def encode(self, images: Sequence[Image], recompute: bool = False) -> Tensor:
+        """[all their tokens, 1 + deepstack, h] The features of these images, one after another.
+
+        With `recompute`, only each block's input is kept for the backward pass.
+        """
+        prepared = [self._pixels(image) for image in images]
+        inputs = {}
+        for name in prepared[0]:
+            joined = torch.cat([each[name] for each in prepared], self.vision.tile_axis)
+            inputs[name] = joined.to(self.device, self.dtype if joined.is_floating_point() else None)
+
+        self.module.train(recompute)  # transformers recomputes only in this mode, and there is no dropout.
+        outputs = self.module.get_image_features(**inputs, return_dict=True)
+
+        # Each level comes as one tensor for each image or tile.
+        levels = [outputs.pooler_output]
+        if self.vision.deepstack:
+            levels += outputs.deepstack_features
+        return torch.stack([torch.cat(list(level)) for level in levels], dim=1)
+
+    def _pixels(self, image: Image) -> dict[str, Tensor]:
+        own = self._processor.measured(image)
+        if (own.tokens, own.columns) != (image.tokens, image.columns):
+            raise InputError(
+                f"the processor of {self._folder} makes {own.tokens} tokens of an image of {image.width} x "
+                f"{image.height} pixels, and its prompt has {image.tokens}: a reference or a teacher must prepare "
+                "images as the policy does, and a resumed run as it did before"
+            )
+        return self._processor.pixels(image)
+
+
+def _without_language_model(folder: Path, vision: Vision, dtype: torch.dtype) -> Any:
+    """transformers' base model with weights that are not set. Its language model is built empty, and then removed."""
+    from transformers import AutoConfig, AutoModel
+    from transformers.initialization import no_init_weights
+
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    vars(config).pop("quantization_config", None)
+    config.vision_config.attention_dropout = 0.0
+    config.vision_config.dtype = dtype
+    config.text_config.num_hidden_layers = 0
+    config.text_config.vocab_size = 1
+    config.text_config.pad_token_id = None
+
+    with torch_kernels_only(), no_init_weights():
+        model = AutoModel.from_config(config, dtype=dtype, attn_implementation="sdpa")
+    delattr(model, vision.language_module)
+    for module in model.modules():
+        if hasattr(module, "gradient_checkpointing"):
+            module.gradient_checkpointing = True
+            module._gradient_checkpointing_func = _recomputed
+    return model
+
+
+def _recomputed(block: Any, *inputs: Any) -> Any:
+    return torch.utils.checkpoint.checkpoint(block, *inputs, use_reentrant=False, preserve_rng_state=False)
