@@ -177,7 +177,10 @@ class Completion(TokenData, kw_only=True):
     """Further metrics that reward functions reported."""
     turns: list[Turn] = []
     messages: list[dict[str, Any]] = []
-    """With an environment or tools, the conversation after the prompt."""
+    """With an environment or tools, the conversation after the prompt.
+
+    An image is a part `{"type": "image", "image": path}`, which names one of the group's. See `Group.messages_of`.
+    """
     environment_reward: float | None = None
     values: list[tuple[int, float]] = []
     """For each reasoning step, the number of tokens before it and the estimated value there."""
@@ -305,6 +308,21 @@ class Group(msgspec.Struct, omit_defaults=True):
             turns = [msgspec.structs.replace(turn, images=list(map(change, turn.images))) for turn in completion.turns]
             completions.append(msgspec.structs.replace(completion, turns=turns))
         return msgspec.structs.replace(self, images=list(map(change, self.images)), completions=completions)
+
+    def messages_of(self, completion: Completion) -> list[dict[str, Any]]:
+        """A completion's messages, with each image's part as `{"type": "image", "image": Image}`."""
+        by_path = {image.path: image for image in self.all_images()}
+        messages = []
+        for message in completion.messages:
+            if isinstance(message.get("content"), list):
+                parts = []
+                for part in message["content"]:
+                    if part["type"] == "image":
+                        part = part | {"image": by_path[part["image"]]}
+                    parts.append(part)
+                message = message | {"content": parts}
+            messages.append(message)
+        return messages
 
     def note_routes(self, completion: Completion, routes: Routes) -> None:
         """Keep the engine's routes for the whole of a completion's latest sequence, in place of any earlier ones."""

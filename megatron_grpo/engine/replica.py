@@ -187,7 +187,8 @@ class Replica:
             # The first conversation to begin sets the group's prompt. The others share it if they begin with it.
             if len(group.prompt_ids) == 0:
                 group.prompt_ids = turn.token_ids
-            turn = forked(0, turn.token_ids, group.prompt_ids)
+                group.images = turn.images
+            turn = forked(0, turn.token_ids, turn.images, group)
         # A first turn that reads just the prompt needs no record.
         if not is_first_turn or len(turn.token_ids) > 0:
             self._completion(place).turns.append(turn)

@@ -244,15 +244,14 @@ class Conversation:
             return Turn(0, self.reader.encode(rendered), "nothing")
 
         start = len(self._completion.token_ids)
-        prompt_ids = self._group.prompt_ids
         for prefix in prefixes:
             added_ids = self.reader.added(prefix.rendered, prefix.said, rendered)
             if added_ids is None:
                 continue
             if prefix.turn_number == self.turns_taken:
                 return Turn(start, added_ids)
-            return forked(start, np.concatenate([prefix.token_ids, added_ids]), prompt_ids)
-        return forked(start, self.reader.encode(rendered), prompt_ids)
+            return forked(start, np.concatenate([prefix.token_ids, added_ids]), [], self._group)
+        return forked(start, self.reader.encode(rendered), [], self._group)
 
     def _begin_turn(self, context: Context) -> None:
         completion = self._completion

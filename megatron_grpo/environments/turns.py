@@ -9,7 +9,7 @@ from megatron_grpo.data.messages import Message
 from megatron_grpo.data.template import tool_probe
 from megatron_grpo.data.tokenizer import Tokenizer
 from megatron_grpo.data.tool_calls import Reply
-from megatron_grpo.records import Turn
+from megatron_grpo.records import Group, Image, Turn
 from megatron_grpo.serialization import Ints
 
 # A tool call as chat templates take it: {"id": ..., "type": "function", "function": {"name": ..., "arguments": {...}}}.
@@ -153,8 +153,13 @@ def shows_tools(tokenizer: Tokenizer, schemas: list[dict[str, Any]]) -> bool:
     return all(schema["function"]["name"] in rendered for schema in schemas)
 
 
-def forked(start: int, ids: Ints, prompt_ids: Ints) -> Turn:
-    """A turn that starts a new sequence with these `ids`. It shares the group's prompt if it begins with it."""
-    if np.array_equal(ids[: len(prompt_ids)], prompt_ids):
-        return Turn(start, ids[len(prompt_ids) :], "prompt")
-    return Turn(start, ids, "nothing")
+def forked(start: int, ids: Ints, images: Sequence[Image], group: Group) -> Turn:
+    """A turn that starts a new sequence with these `ids`, whose placeholders stand for `images`.
+
+    It shares the group's prompt if it begins with the same tokens and the same images.
+    """
+    prompt_length = len(group.prompt_ids)
+    prompt_images = len(group.images)
+    if np.array_equal(ids[:prompt_length], group.prompt_ids) and list(images[:prompt_images]) == group.images:
+        return Turn(start, ids[prompt_length:], "prompt", list(images[prompt_images:]))
+    return Turn(start, ids, "nothing", list(images))

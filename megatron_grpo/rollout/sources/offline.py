@@ -108,19 +108,19 @@ class OfflineSource(BatchSource):
         prompt_ids = np.array(completions[0].turns[0].context, np.int32)
         group = Group(step, prompt_ids, [])
         for member, targets in enumerate(completions):
-            completion = _completion(targets, prompt_ids)
+            completion = _completion(targets, group)
             completion.rewards = {self._columns[0]: float(member == 0)}
             group.completions.append(completion)
         return group
 
 
-def _completion(targets: Targets, prompt_ids: Ints) -> Completion:
+def _completion(targets: Targets, group: Group) -> Completion:
     """The completion in which the model would have written these targets."""
     completion = Completion.started()
     for number, target in enumerate(targets.turns):
         if number > 0:  # The first turn's context is the prompt.
             context = np.array(target.context, np.int32)
-            completion.turns.append(_next_turn(completion, context, prompt_ids))
+            completion.turns.append(_next_turn(completion, context, group))
 
         token_ids = np.array(target.ids, np.int32)
         logprobs = np.zeros(len(token_ids), np.float32)
@@ -131,10 +131,10 @@ def _completion(targets: Targets, prompt_ids: Ints) -> Completion:
     return completion
 
 
-def _next_turn(completion: Completion, context: Ints, prompt_ids: Ints) -> Turn:
+def _next_turn(completion: Completion, context: Ints, group: Group) -> Turn:
     """The turn that puts `context` before the completion's next token."""
     start = len(completion.token_ids)
-    history = completion.context(prompt_ids)
+    history = completion.context(group.prompt_ids)
     if np.array_equal(context[: len(history)], history):
         return Turn(start, context[len(history) :])
-    return forked(start, context, prompt_ids)  # The template has rewritten earlier turns.
+    return forked(start, context, [], group)  # The template has rewritten earlier turns.
