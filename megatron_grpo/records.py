@@ -85,7 +85,7 @@ class Prompt(NamedTuple):
 
     token_ids: Ints
     position_ids: Ints
-    """[tokens] Each token's rotary position. With three axes, an image's tokens all have that of its first."""
+    """[tokens] Each token's rotary position as text. Packing moves those that an image with three axes changes."""
     routes: Routes | None = None
     """With routing replay, the engine's experts for each token."""
     images: Sequence[Image] = ()

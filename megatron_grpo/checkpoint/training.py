@@ -6,8 +6,9 @@ import torch
 from megatron.core import parallel_state
 
 from megatron_grpo.checkpoint.stored_weights import MASTER, MegatronWeights
-from megatron_grpo.model.optimizer import MOMENTS, Optimizer
+from megatron_grpo.model.optimizer import Optimizer
 from megatron_grpo.model.sharded import ShardedModel
+from megatron_grpo.model.vision.optimizer import MOMENTS
 from megatron_grpo.model.weights.mapping import CheckpointChunk
 
 REFERENCE = "reference."

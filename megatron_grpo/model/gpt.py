@@ -1,7 +1,9 @@
 """megatron-core's `GPTModel`, set up to read packs and to give completion log-probs."""
 
 from dataclasses import replace
+from typing import Any
 
+import numpy as np
 import torch
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.models.gpt import GPTModel
@@ -17,6 +19,7 @@ from megatron_grpo.model.layers.linear import to_tensor_ranks
 from megatron_grpo.model.layers.logprobs import Scores, token_logprobs
 from megatron_grpo.model.layers.rotary import rotary_frequencies
 from megatron_grpo.model.packing.pack import Pack
+from megatron_grpo.model.packing.row import to_device
 from megatron_grpo.model.specs import complete_layer, fuses_heads, layer_spec, norm_class
 from megatron_grpo.model.weights.mapping import padded_vocab
 
@@ -55,6 +58,13 @@ class PackedGPT(GPTModel):
 
         for layer in self.decoder.layers:
             complete_layer(layer, architecture, kernels)
+        self._vision = architecture.vision
+        self.reads_features: bool = self.pre_process
+        """Whether it needs the features of a pack's images."""
+        for layer in self.decoder.layers:
+            if self._vision and layer.layer_number <= self._vision.deepstack:
+                layer.register_forward_hook(_add_deepstack_features, with_kwargs=True)
+                self.reads_features = True
         if self.post_process:
             # Still called as a module: with overlapped communication, its hook waits for its weight.
             self.output_layer.forward = self._score
@@ -80,14 +90,15 @@ class PackedGPT(GPTModel):
         weight = self.output_weight()
         # With overlap, DDP must be handed each gradient, to know when a bucket is ready.
         main_grad = None if self.config.no_sync_func else getattr(weight, "main_grad", None)
+        tp_group = self.pg_collection.tp
         scores = token_logprobs(
-            hidden, weight, pack.targets, temperature, self.real_vocab, self.pg_collection.tp, main_grad, pack.kept
+            hidden, weight, pack.targets, temperature, self.real_vocab, tp_group, main_grad, pack.kept, pack.suppressed
         )
         return Scores._make(self._join_context(values, pack) for values in scores)
 
     def hidden_states(self, pack: Pack) -> Tensor:
         """[tokens, 1, h] after this chunk's layers. All chunks but the first get their input from the schedule."""
-        embedded = self._embed(pack.token_ids) if self.pre_process else None
+        embedded = self._embed(pack.token_ids, pack.segments.images) if self.pre_process else None
 
         if self.config.apply_rope_fusion and self._frequencies:
             (rope,) = self._frequencies  # All layers then have this one.
@@ -103,7 +114,12 @@ class PackedGPT(GPTModel):
         # They are not a buffer of the module, so they move to the device at their first use.
         frequencies = frequencies.to(position_ids.device)
         self._frequencies[rope] = frequencies, factor
-        return torch.outer(position_ids.float(), frequencies).unsqueeze(1)
+        if position_ids.ndim == 1:
+            return torch.outer(position_ids.float(), frequencies).unsqueeze(1)
+
+        assert self._vision
+        axes = to_device(position_ids.device, np.array(self._vision.frequency_axes(len(frequencies))))
+        return (position_ids.index_select(1, axes).float() * frequencies).unsqueeze(1)
 
     def _rotation(self, rope: Rope, position_ids: Tensor) -> tuple[Tensor, Tensor]:
         """The cosines and sines for `Segments.rotations`."""
@@ -118,8 +134,11 @@ class PackedGPT(GPTModel):
         halves = [angles.cos(), angles.sin()] if self._fuses_heads else [angles, angles]
         return torch.cat(halves, 2).unsqueeze(1)
 
-    def _embed(self, token_ids: Tensor) -> Tensor:
-        """[tokens] -> [tokens, 1, h]. With sequence parallelism, the result has only this tensor rank's tokens."""
+    def _embed(self, token_ids: Tensor, images: tuple[Tensor, Tensor] | None) -> Tensor:
+        """[tokens] -> [tokens, 1, h], with the features of `Segments.images` in place of their tokens' embeddings.
+
+        With sequence parallelism, the result has only this tensor rank's tokens.
+        """
         embedded = self.embedding(token_ids.unsqueeze(0), None)
         if embedded.requires_grad and self._padding_idx is not None:
             # megatron-core's embedding has no `padding_idx`. That row is often zero, and the first norm then multiplies
@@ -132,6 +151,9 @@ class PackedGPT(GPTModel):
 
         if self._embedding_scale:
             embedded = embedded * self._embedding_scale
+        if images is not None:
+            rows, features = images
+            embedded = embedded.index_copy(0, rows, features[:, :1])
         if torch.is_grad_enabled():
             embedded.requires_grad_()  # If it is frozen, activation checkpointing would skip the backward pass.
         return embedded
@@ -148,3 +170,14 @@ class PackedGPT(GPTModel):
             return values
         spread = values.new_zeros(len(pack.own)).masked_scatter(pack.own, values)
         return tensor_parallel.reduce_from_tensor_model_parallel_region(spread, self.pg_collection.cp)
+
+
+def _add_deepstack_features(layer: Any, _args: Any, kwargs: dict[str, Any], output: tuple[Tensor, Any]) -> Any:
+    """A forward hook: add the images' features of this layer's level to its output [tokens, 1, h]."""
+    images = kwargs["packed_seq_params"].images
+    if images is None:
+        return output
+    rows, features = images
+    hidden, context = output
+    level = layer.layer_number  # It counts from 1, and level 0 stands in for the embeddings.
+    return hidden.index_add(0, rows, features[:, level : level + 1]), context

@@ -13,9 +13,8 @@ from megatron_grpo.compat.megatron import allow_all_gather, fused_adam, owned_ra
 from megatron_grpo.config import training
 from megatron_grpo.model.sharded import ShardedModel
 from megatron_grpo.model.trials.others import fused_adam_works
+from megatron_grpo.model.vision.optimizer import MOMENTS, TowerOptimizer
 from megatron_grpo.model.weights.shards import Shard
-
-MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class Range(NamedTuple):
@@ -92,6 +91,11 @@ class Optimizer:
         self.updates = 0
         """Adam's step count."""
 
+        self.tower: TowerOptimizer | None = None
+        """The vision tower's own, if that is trained."""
+        if policy.tower and policy.tower.trained():
+            self.tower = TowerOptimizer(policy.tower, settings)
+
         self._wrappers = _wrap_in_ddp(policy)
         self._optimizer = _build_adam(self._wrappers, policy.megatron_config, settings)
         # One optimizer for the experts and one for the rest, where this rank has such parameters.
@@ -105,24 +109,36 @@ class Optimizer:
         for wrapper in self._wrappers:
             wrapper.zero_grad_buffer()
         self._optimizer.zero_grad()
+        if self.tower:
+            self.tower.zero_grad()
 
     @torch.no_grad()
-    def step(self, learning_rate: float) -> float:
-        """Clip and update, and return the norm before clipping. If that is not finite, nothing changes."""
+    def step(self, learning_rate: float, has_images: bool = False) -> float:
+        """Clip and update, and return the norm before clipping. If that is not finite, nothing changes.
+
+        The tower takes part only if the update `has_images`, on any rank.
+        """
+        tower = self.tower if has_images else None
         self._optimizer.prepare_grads()
         norm = float(self._optimizer.get_grad_norm())
+        if tower:
+            norm = math.hypot(norm, tower.reduce_gradients())
         if not math.isfinite(norm):
             return norm
 
         for group in self._optimizer.param_groups:
             group["lr"] = learning_rate
         limit = self._settings.max_grad_norm
+        clipping = 1.0
         if 0 < limit < norm:
+            clipping = limit / (norm + 1e-6)  # torch's own factor
             # In place. Without Transformer Engine or Apex, megatron's clipping copies each gradient.
             masters = [master for master, _ in self._masters()]
             torch.nn.utils.clip_grads_with_norm_(masters, limit, torch.tensor(norm))
         self._optimizer.step_with_ready_grads()
         self.updates += 1
+        if tower:
+            tower.step(learning_rate, clipping)
 
         if self._overlap:
             for wrapper in self._wrappers:
@@ -130,13 +146,15 @@ class Optimizer:
         return norm
 
     @torch.no_grad()
-    def allocate(self) -> None:
+    def allocate(self, has_images: bool = False) -> None:
         """Take the memory now that the first update would take and keep. No later update differs for it."""
         if not self.updates:  # Adam would start its moments at zero.
             self.reset()
         # NCCL makes a group's buffers when the group is first used.
         self._optimizer.prepare_grads()
         self._optimizer.get_grad_norm()
+        if self.tower and has_images and not self.tower.updates:
+            self.tower.reset()
 
     def gather_weights(self) -> None:
         """Give all data ranks the updated weights now. With overlap, they would else come in the next forward pass."""
@@ -150,6 +168,8 @@ class Optimizer:
             yield from (state[name] for name in MOMENTS if name in state)
             if self._has_masters:
                 yield master
+        if self.tower:
+            yield from self.tower.state_tensors()
 
     def gradient_buffers(self) -> list[torch.Tensor]:
         """The flat tensors that hold all gradients."""
@@ -166,8 +186,14 @@ class Optimizer:
                 if found is not None:
                     yield found
 
+    def forget_moments(self) -> None:
+        """Go on as a new optimizer would, from the master weights."""
+        self.reset()
+        if self.tower and self.tower.updates:
+            self.tower.reset()
+
     def reset(self, updates: int = 0) -> None:
-        """Zero Adam's moments, and set its step count. The master weights stay."""
+        """Zero the language model's moments, and set its step count. The master weights stay."""
         self.updates = updates
         counts_by_parameter = all(isinstance(part.optimizer, torch.optim.Adam) for part in self._parts)
         for master, state in self._masters():

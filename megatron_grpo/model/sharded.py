@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.process_groups_config import ProcessGroupCollection
@@ -13,6 +14,7 @@ from torch import Tensor
 from megatron_grpo.compat.megatron import KnownShapesCommunicator
 from megatron_grpo.compat.processor import speed_up_products
 from megatron_grpo.config.model import ModelConfig, ParallelConfig
+from megatron_grpo.errors import InputError
 from megatron_grpo.families import Architecture
 from megatron_grpo.model.fp8.emulation import emulate
 from megatron_grpo.model.gpt import PackedGPT
@@ -23,11 +25,14 @@ from megatron_grpo.model.packing.pack import Pack, build_pack, pack_length
 from megatron_grpo.model.packing.planner import pack_alignment
 from megatron_grpo.model.packing.tree import PackedGroup
 from megatron_grpo.model.settings import transformer_config
+from megatron_grpo.model.vision.features import Encoders, ImageFeatures
+from megatron_grpo.model.vision.sharing import distinct
 from megatron_grpo.model.vision.tower import Tower
 from megatron_grpo.model.weights.local import LocalShards
 from megatron_grpo.model.weights.narrow import store_narrow
 from megatron_grpo.model.weights.rounding import round_stochastically
 from megatron_grpo.model.weights.shards import ShardReader, find_shards, load_shards
+from megatron_grpo.model.weights.slices import share
 from megatron_grpo.runtime import activity
 
 # The groups, or parts of groups, that become one pack.
@@ -83,7 +88,8 @@ class ShardedModel:
         self.prepare_pack: Callable[[Pack, Microbatch], None] | None = None
         """Called with each pack before its forward pass, to add what the layers need beside the tokens."""
         self.tower: Tower | None = None
-        """Set where the run may have images."""
+        """Set by `add_tower`, where the run may have images."""
+        self._encoders: Encoders | None = None
 
         self.dp_rank: int = parallel_state.get_data_parallel_rank()
         self._cp_group = parallel_state.get_context_parallel_group()
@@ -91,9 +97,23 @@ class ShardedModel:
         self.reports: bool = self.chunks[-1].post_process and is_first_copy
         """All tensor and context ranks of the last stage compute the same loss. Only this one's counts in metrics."""
 
+    def add_tower(self, tower: Tower, group: dist.ProcessGroup) -> None:
+        """Let the model read images. `group` has the ranks that hold this copy of the model."""
+        self.tower = tower
+        self._encoders = Encoders(
+            tower,
+            group,
+            patch_budget=self._parallel.max_tokens_per_microbatch,
+            recompute=self._settings.recompute == "full",
+            reads_features=any(chunk.reads_features for chunk in self.chunks),
+            gives_gradients=self._parallel.sequence or parallel_state.get_tensor_model_parallel_rank() == 0,
+        )
+
     def parameters(self) -> Iterator[torch.nn.Parameter]:
         for chunk in self.chunks:
             yield from chunk.parameters()
+        if self.tower:
+            yield from self.tower.module.parameters()
 
     def layers(self) -> Iterator[Any]:
         for chunk in self.chunks:
@@ -163,6 +183,10 @@ class ShardedModel:
         lengths = [pack_length(microbatch, alignment) // cp_size for microbatch in microbatches]
         activity.current.microbatch_tokens = max(lengths) * cp_size
 
+        vision = self._architecture.vision
+        bidirectional = bool(vision and vision.bidirectional)
+        features = self._encode_images(microbatches, with_gradients=not forward_only)
+
         def finish(index: int, scores: Scores) -> tuple[Tensor, int, Any]:
             value, kept = loss(index, scores)
             return value, 0, kept  # megatron's token count goes unused: the loss has its denominators.
@@ -170,7 +194,9 @@ class ShardedModel:
         def forward(indices: Iterator[int], module: torch.nn.Module) -> tuple[Any, Any]:
             activity.advance()
             index = next(indices)
-            pack = build_pack(microbatches[index], alignment, self.device, cp_rank, cp_size)
+            pack = build_pack(microbatches[index], alignment, self.device, cp_rank, cp_size, bidirectional)
+            if features:
+                pack.segments.images = features.select(pack.image_tokens, self._own_tokens(lengths[index]))
             if self.prepare_pack:
                 self.prepare_pack(pack, microbatches[index])
             return module(pack, self._temperature), functools.partial(finish, index)
@@ -182,7 +208,7 @@ class ShardedModel:
             pipeline = {"pg_collection": groups, "p2p_communicator": communicator}
         for module in self.modules:
             module.train(not forward_only)
-        return get_forward_backward_func()(
+        results: list[Any] = get_forward_backward_func()(
             forward_step_func=forward,
             data_iterator=[iter(range(len(microbatches))) for _ in self.modules],
             model=self.modules,
@@ -192,3 +218,21 @@ class ShardedModel:
             forward_only=forward_only,
             **pipeline,
         )
+        if features:
+            features.backward()
+        return results
+
+    def _encode_images(self, microbatches: Sequence[Microbatch], with_gradients: bool) -> ImageFeatures | None:
+        """The features of the micro-batches' images, if they have any."""
+        images = distinct(image for microbatch in microbatches for group in microbatch for image in group.images())
+        if not images:
+            return None
+        if self._encoders is None:
+            raise InputError("a group has images, but this run has not loaded a vision tower: its data has none")
+        return ImageFeatures(self._encoders, images, with_gradients)
+
+    def _own_tokens(self, tokens: int) -> range:
+        """The run of a context rank's `tokens` that this tensor rank has between two layers."""
+        if not self._parallel.sequence:
+            return range(tokens)
+        return share(tokens, parallel_state.get_tensor_model_parallel_rank(), self._parallel.tensor)

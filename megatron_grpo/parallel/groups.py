@@ -65,6 +65,18 @@ def init_model_parallel(parallel: ParallelConfig, seed: int, gloo_groups: bool =
     tensor_parallel.model_parallel_cuda_manual_seed(seed)
 
 
+def model_copy_group(dp_ranks: list[int], timeout: timedelta) -> dist.ProcessGroup:
+    """The ranks that hold one copy of the model with this one, given each rank's data rank. All call this together.
+
+    megatron-core has no group that spans the tensor, context and pipeline ranks.
+    """
+    copies: dict[int, list[int]] = {}
+    for rank, dp_rank in enumerate(dp_ranks):
+        copies.setdefault(dp_rank, []).append(rank)
+    group, _ = dist.new_subgroups_by_enumeration(list(copies.values()), timeout)
+    return group
+
+
 def destroy_distributed() -> None:
     parallel_state.destroy_model_parallel()
     # vLLM destroys the default group when it shuts down.

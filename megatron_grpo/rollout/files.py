@@ -14,8 +14,10 @@ from megatron_grpo.config.rollout import RolloutConfig
 from megatron_grpo.errors import InputError
 from megatron_grpo.families import Architecture
 from megatron_grpo.families.routes import completion_route_errors, prompt_route_errors
+from megatron_grpo.images.processor import ImageProcessor
 from megatron_grpo.records import Completion, Group, total_reward
 from megatron_grpo.rollout.limits import GroupLimits
+from megatron_grpo.rollout.stored_images import StoredImages, placeholder_errors
 from megatron_grpo.serialization import decode_json
 
 _MOST_KEPT = 2048  # The largest top_k, with its ties
@@ -24,13 +26,18 @@ _MOST_KEPT = 2048  # The largest top_k, with its ties
 class RolloutFile:
     """A rollout file, checked whole against a run's settings when it is opened, and then read a group at a time."""
 
-    def __init__(self, path: Path, config: Config, model: Architecture) -> None:
+    def __init__(
+        self, path: Path, config: Config, model: Architecture, processor: ImageProcessor | None = None
+    ) -> None:
+        """There is a `processor` if the model can read images."""
         self._path = path
+        self._images = StoredImages(path.parent, processor)
         rules = _GroupRules(config.rollout, model, config.reward_weights, bool(config.advantage.continuations))
-        offsets, limits = _index(path, rules, config.loss.objective.compares)
+        offsets, limits = _index(path, rules, self._images, config.loss.objective.compares)
         self.offsets = offsets
         """Where in the file each step's groups begin."""
         self.limits = limits
+        self.image_digests = self._images.digests
 
         last_step = max(self.offsets, default=0)
         self.steps = max(1, last_step) if config.num_train_epochs else config.max_steps
@@ -49,13 +56,13 @@ class RolloutFile:
                     f"rollout.prompts_per_step is {batch_size}, but {path} has {groups} groups for step {step}"
                 )
 
-    def read(self, offset: int) -> Group:
-        """The group that begins at one of `offsets`."""
+    def read(self, offset: int, with_files: bool = True) -> Group:
+        """The group that begins at one of `offsets`. Only the rank that holds it needs its images' files."""
         with self._path.open("rb") as file:
             file.seek(offset)
             group: Group = decode_json(file.readline(), type=Group)
         group.settle_failures()
-        return group
+        return self._images.resolve(group, with_files)
 
 
 @dataclass(frozen=True)
@@ -76,6 +83,7 @@ class _GroupRules:
             yield f"the group has {count} completions, but rollout.num_generations is {self.rollout.num_generations}"
 
         yield from self._token_errors(group)
+        yield from placeholder_errors(group)
         if self.rollout.routing_replay:
             for error in prompt_route_errors(group, self.model):
                 yield f"the prompt {error}"
@@ -87,6 +95,8 @@ class _GroupRules:
         sequences += [completion.token_ids for completion in group.completions]
         for completion in group.completions:
             sequences += [turn.token_ids for turn in completion.turns if len(turn.token_ids)]
+
+        sequences.append(np.array([0, *group.suppressed_ids]))
 
         vocab = self.model.vocab
         for ids in sequences:
@@ -104,6 +114,8 @@ class _GroupRules:
                 yield f"{label} has {length} tokens but {len(array)} {name}"
         if (staleness < 0).any():
             yield f"{label} needs one version for each token, none above the group's"
+        if np.isin(completion.token_ids, group.suppressed_ids).any():
+            yield f"{label} has a token that is among the group's suppressed_ids"
         if length > self.rollout.max_completion_length:
             yield f"{label} has {length} tokens, more than rollout.max_completion_length"
 
@@ -154,7 +166,9 @@ class _GroupRules:
         return None
 
 
-def _index(path: Path, rules: _GroupRules, compares: int) -> tuple[dict[int, list[int]], GroupLimits]:
+def _index(
+    path: Path, rules: _GroupRules, images: StoredImages, compares: int
+) -> tuple[dict[int, list[int]], GroupLimits]:
     """Check every line of a rollout file. Returns the offsets at which each step's groups begin, and their limits."""
     limits = GroupLimits()
     offsets: dict[int, list[int]] = defaultdict(list)
@@ -165,8 +179,10 @@ def _index(path: Path, rules: _GroupRules, compares: int) -> tuple[dict[int, lis
                 continue
 
             try:
-                group = decode_json(line, type=Group)
+                group = images.resolve(decode_json(line, type=Group), with_files=False)
                 problem = next(rules.errors(group), None)
+            except InputError as error:
+                problem = str(error)
             except (msgspec.DecodeError, UnicodeDecodeError) as error:
                 problem = str(error)
                 if number == 1:  # The whole file is then likely to be something else.

@@ -112,7 +112,8 @@ class Learner:
     def try_memory(self, microbatches: Sequence[Microbatch]) -> None:
         """Make an update's passes, with the optimizer's state on the device, and leave no trace in later steps."""
         settings = self._objective.settings
-        self.policy.optimizer.allocate()
+        has_images = any(group.prompt.images for microbatch in microbatches for group in microbatch)
+        self.policy.optimizer.allocate(has_images)
         for model in self.frozen.models:
             model.score(microbatches)
         if self._aux_loss:  # With no weight, its backward pass takes the same memory and adds nothing.
@@ -125,6 +126,8 @@ class Learner:
             return terms.sum() / max(1, len(terms)), None
 
         self.policy.compute_gradients(microbatches, loss)
+        if has_images and self.policy.optimizer.tower:
+            self.policy.optimizer.tower.reduce_gradients()
         self.policy.optimizer.zero_grad()
         if self._scales:
             self._scales.forget_passes()
@@ -201,7 +204,7 @@ class Learner:
             metrics["aux_loss"] = aux_loss
             metrics["loss"] += aux_weight * aux_loss
 
-        grad_norm = self.policy.step(rate)
+        grad_norm = self.policy.step(rate, minibatch.has_images)
         if grad_norm is None:
             return {}
         return self._objective.finish(metrics | {"grad_norm": grad_norm, "learning_rate": rate})

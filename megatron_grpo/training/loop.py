@@ -93,7 +93,8 @@ class Trainer:
 
         offload = config.offloads(on_gpu=world.device.type == "cuda")
         sync = WeightSync.from_trainer(engine_settings(job), config.parallel, world, bridge)
-        make_learner = functools.partial(build_learner, job, world, initial, self._checkpoints.weights)
+        stored = self._checkpoints.weights
+        make_learner = functools.partial(build_learner, job, world, initial, stored, source.limits.has_images)
         self._device = Residency(source, sync, make_learner, offload)
         with self._device.trainer() as learner:
             adam = learner.policy.optimizer.adam
@@ -300,7 +301,7 @@ class Trainer:
             with self._device.trainer() as learner:
                 learner.move_reference(guards.settings.reset_alpha, step)
                 if guards.settings.reset_optimizer:
-                    learner.policy.optimizer.reset()
+                    learner.policy.optimizer.forget_moments()
             self._report.reset(step, reset_cause)
 
         averages = {f"guards/{name}_average": value for name, value in guards.averages.items()}

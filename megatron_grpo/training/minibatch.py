@@ -24,12 +24,13 @@ from megatron_grpo.model.packing.planner import Item, by_group, plan_for_layout
 from megatron_grpo.model.packing.stems import Outline, find_stems, outline
 from megatron_grpo.model.packing.tree import PackedGroup
 from megatron_grpo.model.sharded import Microbatch
+from megatron_grpo.model.vision.sharing import deal_images, distinct
 from megatron_grpo.objective.advantages import completion_advantages
 from megatron_grpo.objective.base import Objective, Unit, Update
 from megatron_grpo.objective.inputs import LossInputs
 from megatron_grpo.parallel.world import World
-from megatron_grpo.records import Batch, Group, Prompt
-from megatron_grpo.training.fetch import GroupPart, fetch_groups
+from megatron_grpo.records import Batch, Group, Image, Prompt
+from megatron_grpo.training.fetch import GroupPart, fetch_files, fetch_groups
 
 # For each data rank, the items of each of its micro-batches.
 _Plan = list[list[list[Item]]]
@@ -74,6 +75,11 @@ class Minibatch:
     """Of a forward pass over all micro-batches, on all ranks together."""
     forward_flops_with_gradient: float
     """The same, over those that have a gradient."""
+    has_images: bool = False
+    """Whether any of its groups has one, even a group whose completions are all masked."""
+    tower_flops: float = 0.0
+    tower_flops_with_gradient: float = 0.0
+    """The same two figures for the vision tower, which encodes each image once."""
     microbatches: list[Microbatch] = field(default_factory=list)
     inputs: list[LossInputs] = field(default_factory=list)
     """For each micro-batch."""
@@ -111,7 +117,8 @@ class Batcher:
         for indices in np.array_split(range(groups), min(self._settings.updates, groups)):
             units = self._select_units(batch, indices.tolist(), outlines, advantages)
             sequences = sum(len(batch.summaries[index].completions) for index in indices)
-            minibatch, plan = self._plan_update(batch, units, sequences, beta)
+            minibatch, plan = self._plan_update(batch, units, outlines, sequences, beta)
+            minibatch.has_images = any(outlines[index].images for index in indices)
             minibatches.append(minibatch)
             plans.append(plan)
             all_units |= units
@@ -120,7 +127,16 @@ class Batcher:
         for plan in plans:
             for dp_rank, microbatch_items in enumerate(plan):
                 needs[dp_rank] += itertools.chain.from_iterable(microbatch_items)
-        parts = fetch_groups(batch.held, needs, all_units, self._world, self._dp_rank)
+        dp_ranks = self._world.all_gather_object(self._dp_rank, int)
+        parts = fetch_groups(batch.held, needs, all_units, self._world, dp_ranks)
+
+        if any(minibatch.has_images for minibatch in minibatches):
+            digests: set[str] = set()
+            for minibatch, plan in zip(minibatches, plans, strict=True):
+                own_plan = plan[self._dp_rank]
+                for one_pass in (own_plan[: minibatch.with_gradient], own_plan[minibatch.with_gradient :]):
+                    digests.update(image.digest for image in self._own_images(one_pass, all_units, parts, dp_ranks))
+            parts = _with_files(parts, fetch_files(batch.held.values(), digests, self._world))
 
         for minibatch, plan in zip(minibatches, plans, strict=True):
             minibatch.microbatches, minibatch.inputs = self._assemble(plan, all_units, parts)
@@ -136,6 +152,21 @@ class Batcher:
             units |= _items(index, len(group.prompt_ids), lengths, [{member: 0.0} for member in members])
             parts[index] = GroupPart.of(group, members)
         return self._assemble(self._plan(list(units)), units, parts)
+
+    def _own_images(
+        self,
+        one_pass: list[list[Item]],
+        units: Mapping[Item, Unit],
+        parts: Mapping[int, GroupPart],
+        dp_ranks: list[int],
+    ) -> list[Image]:
+        """This rank's share of the images in some micro-batches. The ranks of a data rank share their encoding."""
+        images: list[Image] = []
+        for item in itertools.chain.from_iterable(one_pass):
+            images += parts[item.group].images(units[item])
+        peers = [rank for rank, dp_rank in enumerate(dp_ranks) if dp_rank == self._dp_rank]
+        shares = deal_images(distinct(images), len(peers))
+        return shares[peers.index(self._world.rank)]
 
     def _advantages(self, batch: Batch) -> list[np.ndarray]:
         """Each group's advantages. The batch's logged completions get theirs too."""
@@ -176,7 +207,7 @@ class Batcher:
         return units
 
     def _plan_update(
-        self, batch: Batch, units: Mapping[Item, Unit], sequences: int, beta: float
+        self, batch: Batch, units: Mapping[Item, Unit], outlines: Mapping[int, Outline], sequences: int, beta: float
     ) -> tuple[Minibatch, _Plan]:
         """A mini-batch that has no micro-batches yet, and their plan. `sequences` counts masked completions too."""
         target_lengths = {}
@@ -200,6 +231,8 @@ class Batcher:
             microbatches_with_gradient,
             forward_flops=self._forward_flops(list(units), target_lengths),
             forward_flops_with_gradient=self._forward_flops(with_gradient, target_lengths),
+            tower_flops=self._tower_flops(units, outlines),
+            tower_flops_with_gradient=self._tower_flops(with_gradient, outlines),
         )
         return minibatch, plan
 
@@ -243,7 +276,8 @@ class Batcher:
                     for member, advantage in units[item].items():
                         completions.append(part.completions[member])
                         rows.append((part.group, part.completions[member], advantage))
-                microbatch.append(PackedGroup(self._prompt(part.group), completions, items[0].stem))
+                prompt = self._prompt(part.group)
+                microbatch.append(PackedGroup(prompt, completions, items[0].stem, part.group.suppressed_ids))
             microbatches.append(microbatch)
             inputs.append(LossInputs(rows, self._settings.advantage, self._world.device))
         return microbatches, inputs
@@ -266,6 +300,25 @@ class Batcher:
         for (_, stem), groups in groups_of_stem.items():
             flops -= (groups - 1) * forward_flops(self._architecture, stem, [], 0)
         return flops
+
+    def _tower_flops(self, items: Iterable[Item], outlines: Mapping[int, Outline]) -> float:
+        """Of encoding each image of these items' groups once."""
+        vision = self._architecture.vision
+        if vision is None:
+            return 0.0
+        tokens_by_image: dict[str, int] = {}
+        for group in {item.group for item in items}:
+            tokens_by_image |= outlines[group].images
+        return sum(map(vision.forward_flops, tokens_by_image.values()))
+
+
+def _with_files(parts: Mapping[int, GroupPart], files: Mapping[str, bytes]) -> dict[int, GroupPart]:
+    """The parts, with these files in the images that have their digests."""
+
+    def with_file(image: Image) -> Image:
+        return image.changed(data=files.get(image.digest, b""))
+
+    return {index: part.with_images(with_file) for index, part in parts.items()}
 
 
 def _items(

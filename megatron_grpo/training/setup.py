@@ -26,9 +26,11 @@ from megatron_grpo.rollout.sources.colocated import ColocatedSource
 from megatron_grpo.rollout.sources.offline import OfflineSource
 from megatron_grpo.rollout.sources.remote import RemoteSource
 from megatron_grpo.rollout.sources.replay import ReplaySource
+from megatron_grpo.rollout.sources.setup import image_processor
 from megatron_grpo.training.frozen import FrozenModels
 from megatron_grpo.training.learner import Learner
 from megatron_grpo.training.minibatch import Batcher, BatchingSettings
+from megatron_grpo.training.towers import add_towers
 from megatron_grpo.training.trained import TrainedModel
 
 
@@ -36,7 +38,7 @@ def build_source(job: Job, world: World, bridge: Bridge | None, report: Reporter
     """Where the batches come from: a rollout file, the data's own completions, or engines here or on other devices."""
     config = job.config
     if config.rollout.replay:
-        return ReplaySource(config.rollout.replay, config, job.architecture, world, report)
+        return ReplaySource(config.rollout.replay, config, job.architecture, image_processor(job), world, report)
     if config.completion_columns:
         return OfflineSource(job, world, report)
     if bridge:
@@ -44,13 +46,20 @@ def build_source(job: Job, world: World, bridge: Bridge | None, report: Reporter
     return ColocatedSource(job, world, report)
 
 
-def build_learner(job: Job, world: World, initial: Weights, stored: MegatronWeights | None) -> Learner:
-    """Load all models onto the device. `stored` are the tensors of the checkpoint that the run resumes from."""
+def build_learner(
+    job: Job, world: World, initial: Weights, stored: MegatronWeights | None, has_images: bool = False
+) -> Learner:
+    """Load all models onto the device. `stored` are the tensors of the checkpoint that the run resumes from.
+
+    Only a run that `has_images` loads their vision towers.
+    """
     config = job.config
     read_initial = initial.reader(getattr(torch, config.model.dtype))
     model = _load_policy(job, world, read_initial, stored)
-    policy = TrainedModel(model, config.optimizer, config.guards.max_nonfinite_updates, stored)
     frozen = _load_frozen_models(job, world, model, read_initial, stored)
+    if has_images:
+        add_towers(job, world, model, frozen, initial, stored)
+    policy = TrainedModel(model, config.optimizer, config.guards.max_nonfinite_updates, stored)
 
     routing_replay = None
     if config.rollout.routing_replay:  # First, so that the auxiliary loss counts the experts that are used.

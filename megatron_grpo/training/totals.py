@@ -29,11 +29,14 @@ def work_metrics(
     passes = policy.settings.num_iterations
     # A backward pass costs a forward pass for the inputs' gradients, and another for those of weights that are trained.
     backward_cost = 1 if policy.model.has_adapter else 2
+    tower_backward_cost = backward_cost if policy.optimizer.tower else 0
     flops = 0.0
     for number, minibatch in enumerate(minibatches):
-        training = minibatch.forward_flops + backward_cost * minibatch.forward_flops_with_gradient
+        forward = minibatch.forward_flops + minibatch.tower_flops
+        backward = backward_cost * minibatch.forward_flops_with_gradient
+        backward += tower_backward_cost * minibatch.tower_flops_with_gradient
         scoring_passes = int(uses_reference) + int(number > 0)  # For the reference's and the old log-probs
-        flops += passes * training + scoring_passes * minibatch.forward_flops
+        flops += passes * (forward + backward) + scoring_passes * forward
 
     sizes = total_metrics(_tree_sizes(minibatches), policy.model, world)
     saved = 1 - sizes["packed"] / sizes["alone"] if sizes["alone"] else 0.0

@@ -38,12 +38,12 @@ class TrainedModel:
         self.optimizer.zero_grad()
         return self.model.backpropagate(microbatches, loss)
 
-    def step(self, learning_rate: float) -> float | None:
-        """Update the weights, and return the gradient's norm.
+    def step(self, learning_rate: float, has_images: bool = False) -> float | None:
+        """Update the weights, and return the gradient's norm. The vision tower's only if the update `has_images`.
 
         If that is not finite, skip the update and return None. Raises after `max_nonfinite_updates` such in a row.
         """
-        grad_norm = self.optimizer.step(learning_rate)
+        grad_norm = self.optimizer.step(learning_rate, has_images)
         if math.isfinite(grad_norm):
             self.skipped_in_a_row = 0
             return grad_norm

@@ -5,6 +5,7 @@ tokens below a node attend to it together, so no key is copied. The calls are me
 Context parallelism puts an all-gather of the keys and values before that, of which a rank keeps those that it reads,
 and adds a call for each cut sequence.
 A sliding window takes a single call, with a copy of the few keys that each sequence reaches back to.
+Where an image's tokens attend in both directions, one more call has each of them read the later ones.
 """
 
 from typing import Any
@@ -162,4 +163,4 @@ def _add(total: Tensor | None, part: Tensor, sequences: Sequences, like: Tensor)
     if isinstance(sequences.rows, slice):
         total[sequences.rows].add_(part)
         return total
-    return total.index_add_(0, sequences.rows, part)
+    return total.index_add_(0, sequences.rows, part.to(total.dtype))

@@ -5,6 +5,7 @@ Blocks run along the vocabulary, so each part of the weight's gradient is writte
 more blocks. The backward pass computes a block's logits again, except for the last blocks, which are saved.
 """
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +21,8 @@ _MIN_BLOCK_WIDTH = 256
 _BLOCK_ALIGNMENT = 128
 # Logits that wait for the backward pass. On a GPU they fit the memory of one block.
 _SAVED_LOGITS = _GPU_BLOCK
+# In place of -inf, which would make NaN of a probability of 0 times its logit.
+_SUPPRESSED_LOGIT = -1e4
 
 # The statistics of some of the vocabulary are a tensor [5, targets], so that one all-gather moves them. Its rows:
 _NORMALIZER = 0  # The log-sum-exp of the logits
@@ -49,6 +52,8 @@ class _Options(NamedTuple):
     main_grad: Tensor | None
     saved_logits: int
     """How many logits may be kept for the backward pass."""
+    suppressed: Mapping[int, Tensor]
+    """By this rank's row of the output layer, [n] the targets whose softmax leaves it out."""
 
 
 def token_logprobs(
@@ -60,18 +65,22 @@ def token_logprobs(
     tp_group: dist.ProcessGroup | None,
     main_grad: Tensor | None = None,
     kept: Tensor | None = None,
+    suppressed: Mapping[int, Tensor] = {},
 ) -> Scores:
     """Score targets [n], from the hidden states [n, h] before them and this rank's rows of the output layer [v, h].
 
     Rows past `vocab` are padding and take no part. The gradient of `hidden` is this rank's share. That of `weight` is
     added to `main_grad`, if given, which spares a tensor of its size. With `kept` [n, k], as in `Pack`, each log-prob
-    is normalised over its kept set. The entropy is always that of the whole vocabulary.
+    is normalised over its kept set. The entropy is that of the whole vocabulary, but for the tokens that are
+    `suppressed`, as in `Pack`.
     """
     first_row = tp_group.rank() * len(weight) if tp_group else 0
     real_rows = max(0, min(len(weight), vocab - first_row))
     # With LoRA, the weight is frozen, and memory counts for more than time.
     saves_logits = torch.is_grad_enabled() and weight.requires_grad
-    options = _Options(temperature, real_rows, tp_group, main_grad, _SAVED_LOGITS if saves_logits else 0)
+    saved_logits = _SAVED_LOGITS if saves_logits else 0
+    suppressed_rows = {token - first_row: flags for token, flags in suppressed.items()}
+    options = _Options(temperature, real_rows, tp_group, main_grad, saved_logits, suppressed_rows)
 
     kept_columns = None if kept is None else kept.long() - first_row
     logprobs, entropy, is_likeliest, logit_sum, kept_logits = _LogProbs.apply(
@@ -101,7 +110,7 @@ class _LogProbs(torch.autograd.Function):
 
         ctx.saved_logits = {}
         for rows in _blocks(hidden, options.real_rows):
-            logits = hidden @ weight[rows].T
+            logits = _block_logits(hidden, weight, rows, options.suppressed)
             columns = targets - rows.start
             logits_to_come = len(hidden) * (options.real_rows - rows.start)
             if logits_to_come <= options.saved_logits:
@@ -149,7 +158,7 @@ class _LogProbs(torch.autograd.Function):
         for rows in reversed(_blocks(hidden, options.real_rows)):
             logits = ctx.saved_logits.pop(rows.start, None)
             if logits is None:
-                logits = hidden @ weight[rows].T
+                logits = _block_logits(hidden, weight, rows, options.suppressed)
             columns = targets - rows.start
             grad_logits = block_gradient(
                 logits, columns, options.temperature, normalizer, expected, grad_logprobs, grad_entropy
@@ -213,6 +222,15 @@ def block_gradient(
     # The one-hot term, where the target is in this block
     at_target = grad_logprobs / temperature * (clamped == columns)
     return grad_logits.scatter_add_(1, clamped.unsqueeze(1), at_target.unsqueeze(1)).to(dtype)
+
+
+def _block_logits(hidden: Tensor, weight: Tensor, rows: slice, suppressed: Mapping[int, Tensor]) -> Tensor:
+    """[n, the block's width]"""
+    logits = hidden @ weight[rows].T
+    for row, flags in suppressed.items():
+        if rows.start <= row < rows.stop:
+            logits[:, row - rows.start].masked_fill_(flags, _SUPPRESSED_LOGIT)
+    return logits
 
 
 def _merge(parts: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from megatron.core.packed_seq_params import PackedSeqParams
 from torch import Tensor
 
 from megatron_grpo.families.parts.rope import Rope
+from megatron_grpo.model.packing.images import ImageTokens, image_runs, three_axes, tokens_of_images
 from megatron_grpo.model.packing.row import PackedRow, Span, to_device
 from megatron_grpo.model.packing.tree import Node, PackedGroup, PrefixTree
 from megatron_grpo.records import NO_IDS, Completion
@@ -29,6 +30,8 @@ class Segments(PackedSeqParams):
     """[this tensor rank's tokens, layers with experts, k] With routing replay, the experts to use."""
     rerouted: Tensor | None = None
     """[this tensor rank's tokens] Where given, layers mark the tokens for which they would choose other experts."""
+    images: tuple[Tensor, Tensor] | None = None
+    """Of the images' tokens among this tensor rank's: [n] their places, and [n, 1 + deepstack, h] their features."""
 
 
 @dataclass
@@ -42,7 +45,10 @@ class Pack:
     token_ids: Tensor
     """[tokens]"""
     position_ids: Tensor
-    """[tokens] The rotary positions: each prompt's own, from which its completions count on."""
+    """[tokens] The rotary positions: each prompt's own, from which its completions count on.
+
+    Beside an image with three axes they are [tokens, 3]: time, row and column.
+    """
     segments: Segments
     rows: Tensor
     """[targets] The place among these tokens that predicts each target."""
@@ -52,6 +58,9 @@ class Pack:
     """[all targets] Which of the row's completion tokens they are."""
     kept: Tensor | None = None
     """[targets, n] Each target's kept set, which begins with it, padded with -1. An empty one means all tokens."""
+    suppressed: dict[int, Tensor] = field(default_factory=dict)
+    """For each token that an engine could not sample, [targets] whether that holds for a target."""
+    image_tokens: list[ImageTokens] = field(default_factory=list)
 
 
 def pack_length(groups: Sequence[PackedGroup], alignment: int) -> int:
@@ -60,7 +69,12 @@ def pack_length(groups: Sequence[PackedGroup], alignment: int) -> int:
 
 
 def build_pack(
-    groups: Sequence[PackedGroup], alignment: int, device: torch.device, cp_rank: int = 0, cp_size: int = 1
+    groups: Sequence[PackedGroup],
+    alignment: int,
+    device: torch.device,
+    cp_rank: int = 0,
+    cp_size: int = 1,
+    bidirectional_images: bool = False,
 ) -> Pack:
     """One context rank's share of the groups' row, padded to a multiple of `alignment`. No groups give only padding."""
     tree = PrefixTree(groups)
@@ -70,35 +84,49 @@ def build_pack(
     token_ids = np.zeros(padding.stop, np.int64)
     position_ids = np.zeros(padding.stop, np.int64)
     uses = np.zeros(padding.stop, np.int64)
+    marks = np.zeros(padding.stop, np.int64)
     uses_of_node = _uses(tree)
     for node, span in spans.items():
         place = slice(span.tokens.start, span.tokens.stop)
         token_ids[place] = node.run.ids
         position_ids[place] = node.run.position_ids
         uses[place] = uses_of_node[node]
+        if node.run.marks is not None:
+            marks[place] = node.run.marks
     position_ids[padding.start :] = np.arange(len(padding))
 
     completions = [completion for group in groups for completion in group.completions]
     targets = np.concatenate([NO_IDS, *(completion.token_ids for completion in completions)], dtype=np.int64)
 
     # This context rank keeps its own tokens, and the targets that they predict.
-    row = PackedRow([*spans.values(), Span((), padding)], device, cp_rank, cp_size, alignment // cp_size)
+    blocks = image_runs(marks) if bidirectional_images else []
+    row = PackedRow([*spans.values(), Span((), padding)], device, cp_rank, cp_size, alignment // cp_size, blocks)
     own_tokens = np.concatenate([np.arange(chunk.start, chunk.stop) for chunk in row.chunks])
     local_places = np.full(padding.stop, -1)
     local_places[own_tokens] = np.arange(len(own_tokens))
     predictors = local_places.take(_predicting_places(tree, spans))
     own_targets = predictors >= 0
 
+    images = dict.fromkeys(image for group in groups for image in group.images())
+    image_tokens = tokens_of_images(marks.take(own_tokens), images)
+    token_ids[marks != 0] = 0  # Their embeddings are replaced, and a placeholder may lie beyond the vocabulary.
+    own_positions = position_ids.take(own_tokens)
+    if image_tokens and image_tokens[0].image.columns:
+        own_positions = three_axes(own_positions, image_tokens)
+
     kept = _kept_sets(completions, own_targets)
+    suppressed = {token: to_device(device, flags[own_targets]) for token, flags in _suppressed(groups).items()}
     return Pack(
         token_ids=to_device(device, token_ids.take(own_tokens)),
-        position_ids=to_device(device, position_ids.take(own_tokens)),
+        position_ids=to_device(device, own_positions),
         # Any format but "thd" makes megatron apply any rotary angles that it is given token by token.
         segments=Segments(qkv_format="sbhd", row=row, uses=to_device(device, uses.take(own_tokens))),
         rows=to_device(device, predictors[own_targets]),
         targets=to_device(device, targets[own_targets]),
         own=to_device(device, own_targets),
         kept=None if kept is None else to_device(device, kept),
+        suppressed=suppressed,
+        image_tokens=image_tokens,
     )
 
 
@@ -146,6 +174,15 @@ def _uses(tree: PrefixTree) -> Counter[Node]:
         prompt_nodes = len(branch.start.path())
         uses.update(branch.end.path()[prompt_nodes:])
     return uses
+
+
+def _suppressed(groups: Sequence[PackedGroup]) -> dict[int, np.ndarray]:
+    """For each token that any group's engine could not sample, [all targets] whether a target's could not."""
+    target_counts = [sum(len(completion.token_ids) for completion in group.completions) for group in groups]
+    suppressed = {}
+    for token in {token for group in groups for token in group.suppressed_ids}:
+        suppressed[token] = np.repeat([token in group.suppressed_ids for group in groups], target_counts)
+    return suppressed
 
 
 def _kept_sets(completions: Sequence[Completion], own_targets: np.ndarray) -> np.ndarray | None:

@@ -5,7 +5,7 @@ A pack is one row of tokens, in which each node of the prefix tree is a span. A 
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -103,8 +103,16 @@ class PackedRow:
     """
 
     def __init__(
-        self, spans: list[Span], device: torch.device, cp_rank: int, cp_size: int, key_multiple: int = 1
+        self,
+        spans: list[Span],
+        device: torch.device,
+        cp_rank: int,
+        cp_size: int,
+        key_multiple: int = 1,
+        blocks: Sequence[range] = (),
     ) -> None:
+        """`blocks` are runs within a span whose tokens also attend to the run's later ones, as in Gemma's images."""
+        self._blocks = blocks
         self._spans = [span for span in spans if span.tokens]
         self._device = device
         self.tokens = spans[-1].tokens.stop
@@ -127,7 +135,8 @@ class PackedRow:
             padding = -len(key_rows) % key_multiple
             self.key_rows = to_device(device, np.pad(key_rows, (0, padding), mode="edge"))
 
-        self._calls: dict[int | None, list[AttentionCall]] = {None: self._full_attention_calls()}
+        self._forward_calls = self._calls_to_later_tokens()
+        self._calls: dict[int | None, list[AttentionCall]] = {None: self._full_attention_calls() + self._forward_calls}
         self._recurrences: dict[int, Recurrence] = {}
 
     def calls(self, window: int | None = None) -> list[AttentionCall]:
@@ -135,7 +144,7 @@ class PackedRow:
         if not window or window >= self._longest_sequence:
             return self._calls[None]
         if window not in self._calls:
-            self._calls[window] = [self._window_call(window)]
+            self._calls[window] = [self._window_call(window), *self._forward_calls]
         return self._calls[window]
 
     def recurrence(self, reach: int) -> Recurrence:
@@ -158,6 +167,8 @@ class PackedRow:
         for span, queries in self._segments():
             attended.update(span.prefix)
             attended.add(range(span.tokens.start, queries.stop))
+        for block, _ in self._block_parts():
+            attended.add(block)
 
         runs: list[range] = []
         for run in sorted(attended, key=lambda run: run.start):
@@ -216,6 +227,50 @@ class PackedRow:
             calls.append(self._call([[queries]], [[keys]], causal=False))
         return calls
 
+    def _block_parts(self) -> Iterator[tuple[range, range]]:
+        """This rank's parts of the blocks: each as its block, and the run of it that this rank has."""
+        for chunk, block in itertools.product(self.chunks, self._blocks):
+            common = range(max(chunk.start, block.start), min(chunk.stop, block.stop))
+            if common:
+                yield block, common
+
+    def _calls_to_later_tokens(self) -> list[AttentionCall]:
+        """Those in which each token of a block attends to the block's later tokens. A window does not limit them.
+
+        Within this rank's part that is causal attention with the order reversed, and with the keys one token on.
+        """
+        own_queries: _Runs = []
+        own_keys: _Runs = []
+        cut_queries: _Runs = []
+        cut_keys: _Runs = []
+        for block, part in self._block_parts():
+            if len(part) > 1:
+                own_queries.append([part[:-1]])
+                own_keys.append([part[1:]])
+            if part.stop < block.stop:
+                cut_queries.append([part])
+                cut_keys.append([range(part.stop, block.stop)])
+
+        calls = []
+        if own_queries:
+            call = self._call(own_queries, own_keys, causal=True)
+            calls.append(call._replace(queries=self._reversed(call.queries), keys=self._reversed(call.keys)))
+        # One call for each, since two parts of a block on this rank have keys in common.
+        for queries, keys in zip(cut_queries, cut_keys, strict=True):
+            calls.append(self._call([queries], [keys], causal=False))
+        return calls
+
+    def _reversed(self, sequences: Sequences) -> Sequences:
+        """The same tokens from the last to the first, which also reverses the order of the sequences."""
+        rows = sequences.rows
+        if isinstance(rows, slice):
+            rows = torch.arange(rows.start, rows.stop, device=self._device)
+        lengths = sequences.lengths[::-1]
+        return Sequences(rows.flip(0), lengths, self._bounds(lengths))
+
+    def _bounds(self, lengths: list[int]) -> Tensor:
+        return to_device(self._device, np.array([0, *itertools.accumulate(lengths)], np.int32))
+
     def _window_call(self, window: int) -> AttentionCall:
         """One causal call, in which each segment's keys begin with a copy of those that its window reaches back to."""
         # A CPU's kernel takes a mask of queries x keys, so long segments are cut.
@@ -237,7 +292,7 @@ class PackedRow:
     def _sequences(self, sequences: _Runs, chunks: list[range]) -> Sequences:
         """Find sequences of the row's tokens in a tensor that holds these rising chunks of the row, end to end."""
         lengths = [_total_length(runs) for runs in sequences]
-        bounds = to_device(self._device, np.array([0, *itertools.accumulate(lengths)], np.int32))
+        bounds = self._bounds(lengths)
 
         found: list[range] = []
         for run in itertools.chain.from_iterable(sequences):

@@ -23,6 +23,8 @@ class Outline(NamedTuple):
     """A checksum of each whole block of its prompt. Packs compare the tokens themselves."""
     lengths: list[int]
     """Each completion's `Item.length`."""
+    images: dict[str, int]
+    """The tokens of each of its images, by digest."""
 
 
 def outline(group: PackedGroup) -> Outline:
@@ -34,7 +36,7 @@ def outline(group: PackedGroup) -> Outline:
         checksums.append(zlib.crc32(block.key()) >> 1)  # 31 bits fit an int32.
 
     lengths = [_length_after_prompt(group, completion) for completion in group.completions]
-    return Outline(np.array(checksums, np.int32), lengths)
+    return Outline(np.array(checksums, np.int32), lengths, {image.digest: image.tokens for image in group.images()})
 
 
 def _length_after_prompt(group: PackedGroup, completion: Completion) -> int:

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from megatron_grpo.records import NO_IDS, Completion, Prompt
+from megatron_grpo.model.packing.images import image_runs, marks_and_steps
+from megatron_grpo.records import NO_IDS, Completion, Image, Prompt, TokenSequence
 from megatron_grpo.serialization import Ints, Routes
 
 BLOCK = 16
@@ -34,6 +35,15 @@ class PackedGroup(NamedTuple):
     completions: Sequence[Completion]
     stem: int = 0
     """The plan counts on sharing this many of the prompt's first tokens with other groups."""
+    suppressed_ids: Sequence[int] = ()
+    """As in `Group`."""
+
+    def images(self) -> Iterator[Image]:
+        """Those of the prompt and of its completions' turns."""
+        yield from self.prompt.images
+        for completion in self.completions:
+            for turn in completion.turns:
+                yield from turn.images
 
 
 class Run(NamedTuple):
@@ -41,21 +51,57 @@ class Run(NamedTuple):
 
     ids: Ints
     position_ids: Ints
+    """With three axes, those in time."""
     routes: Routes | None = None
+    marks: np.ndarray | None = None
+    """[tokens] Which image's feature each token reads: see `images.py`. None where all are text."""
 
     @classmethod
     def of(cls, prompt: Prompt) -> "Run":
-        return cls(prompt.token_ids, prompt.position_ids, prompt.routes)
+        if not prompt.images:
+            return cls(prompt.token_ids, prompt.position_ids, prompt.routes)
+        marks, steps = marks_and_steps(prompt.token_ids, prompt.images)
+        skipped = np.cumsum(1 - steps, dtype=np.int32) - (1 - steps)
+        return cls(prompt.token_ids, prompt.position_ids - skipped, prompt.routes, marks)
+
+    @classmethod
+    def of_inputs(cls, sequence: TokenSequence, first_position: int) -> "Run":
+        """All of a completion's sequence but its last token, which predicts nothing."""
+        ids = sequence.token_ids
+        if not sequence.images:
+            position_ids = np.arange(first_position, first_position + len(ids), dtype=np.int32)
+            return cls(ids, position_ids).cut(0, -1)
+        marks, steps = marks_and_steps(ids, sequence.images, written=sequence.places)
+        position_ids = first_position + np.cumsum(steps, dtype=np.int32) - steps
+        return cls(ids, position_ids, marks=marks).cut(0, -1)
 
     def cut(self, start: int, stop: int | None = None) -> "Run":
         routes = None if self.routes is None else self.routes[start:stop]
-        return Run(self.ids[start:stop], self.position_ids[start:stop], routes)
+        marks = None if self.marks is None else self.marks[start:stop]
+        return Run(self.ids[start:stop], self.position_ids[start:stop], routes, marks)
+
+    def past_image(self, tokens: int) -> int:
+        """`tokens`, or if a cut there would part an image's run of tokens, the end of that run."""
+        return self._image_around(tokens).stop
+
+    def before_image(self, tokens: int) -> int:
+        """`tokens`, or if a cut there would part an image's run of tokens, the start of that run."""
+        return self._image_around(tokens).start
+
+    def _image_around(self, cut: int) -> range:
+        if self.marks is not None:
+            for run in image_runs(self.marks):
+                if run.start < cut < run.stop:
+                    return run
+        return range(cut, cut)
 
     def key(self) -> bytes:
         """Equal for equal runs."""
         key = self.ids.tobytes() + self.position_ids.tobytes()
         if self.routes is not None:
             key += self.routes.astype(np.int16).tobytes()
+        if self.marks is not None and self.marks.any():
+            key += self.marks.tobytes()
         return key
 
     def common(self, other: "Run") -> int:
@@ -65,6 +111,12 @@ class Run(NamedTuple):
         same = (mine.ids == theirs.ids) & (mine.position_ids == theirs.position_ids)
         if mine.routes is not None and theirs.routes is not None:
             same &= (mine.routes == theirs.routes).all((1, 2))
+        if mine.marks is not None or theirs.marks is not None:
+            my_marks = 0 if mine.marks is None else mine.marks
+            their_marks = 0 if theirs.marks is None else theirs.marks
+            same &= my_marks == their_marks
+            # Routes may differ within an image. Its tokens stay in one node, as they may all attend to each other.
+            return mine.before_image(leading_true(same))
         return leading_true(same)
 
 
@@ -117,14 +169,15 @@ class PrefixTree:
         for group in groups:
             prompt = Run.of(group.prompt)
             completion_tokens = sum(len(completion.token_ids) for completion in group.completions)
-            stem = prompt.cut(0, group.stem)
+            stem = prompt.cut(0, prompt.past_image(group.stem))
             stem_key = stem.key()
             if stem_key not in stem_ends:
                 stem_ends[stem_key] = self._add(self._root, stem, completion_tokens)
-            prompt_end = self._add(stem_ends[stem_key], prompt.cut(group.stem), completion_tokens)
+            prompt_end = self._add(stem_ends[stem_key], prompt.cut(len(stem.ids)), completion_tokens)
             self.prompts.append((prompt_end, len(group.completions)))
+            next_position = _position_after(group.prompt)
             for completion in group.completions:
-                self._add_completion(completion, prompt_end, group.prompt)
+                self._add_completion(completion, prompt_end, group.prompt, next_position)
         self.tokens = sum(len(node.run.ids) for node in self._nodes)
 
     def depth_first(self) -> Iterator[Node]:
@@ -145,22 +198,20 @@ class PrefixTree:
             yield node
             waiting += children[node]
 
-    def _add_completion(self, completion: Completion, prompt_end: Node, prompt: Prompt) -> None:
+    def _add_completion(self, completion: Completion, prompt_end: Node, prompt: Prompt, next_position: int) -> None:
         inputs_done = 0
-        for after_prompt, ids, places, _ in completion.branches():
-            inputs = ids[:-1]  # A sequence's last token predicts nothing.
-            start = prompt_end if after_prompt else self._root
-            first_position = prompt.next_position if after_prompt else 0
-            position_ids = np.arange(first_position, first_position + len(inputs), dtype=np.int32)
-            routes = None
+        for sequence in completion.branches():
+            start = prompt_end if sequence.after_prompt else self._root
+            inputs = Run.of_inputs(sequence, next_position if sequence.after_prompt else 0)
+            length = len(inputs.ids)
             if prompt.routes is not None and completion.routes is not None:
-                routes = completion.routes[inputs_done : inputs_done + len(inputs)]
+                inputs = inputs._replace(routes=completion.routes[inputs_done : inputs_done + length])
 
-            end = self._add(start, Run(inputs, position_ids, routes), below=0)
-            self.branches.append(Branch(start, end, places))
-            inputs_done += len(inputs)
-            self.unshared += len(inputs)
-            if after_prompt and len(ids):
+            end = self._add(start, inputs, below=0)
+            self.branches.append(Branch(start, end, sequence.places))
+            inputs_done += length
+            self.unshared += length
+            if sequence.after_prompt and len(sequence.token_ids):
                 self.unshared += len(prompt.token_ids)
 
     def _add(self, node: Node, run: Run, below: int) -> Node:
@@ -192,3 +243,11 @@ class PrefixTree:
         node = Node(run, parent, number)
         self._nodes.append(node)
         return node
+
+
+def _position_after(prompt: Prompt) -> int:
+    """The position of a completion's first token."""
+    if not prompt.images:
+        return prompt.next_position
+    _, steps = marks_and_steps(prompt.token_ids, prompt.images)
+    return prompt.next_position - int((1 - steps).sum())

@@ -41,6 +41,8 @@ class Tower:
         self.hidden: int = self.module.config.text_config.hidden_size
         self.stored_names: dict[str, str] = {}
         """The name in the model's files of each of the module's weights."""
+        self.gradients: dict[str, Tensor] = {}
+        """In float32, the sums that this rank has gathered for an update, by the names of `trained`."""
         self.load(tensors)
 
     @torch.no_grad()
@@ -95,6 +97,17 @@ class Tower:
         if self.vision.deepstack:
             levels += outputs.deepstack_features
         return torch.stack([torch.cat(list(level)) for level in levels], dim=1)
+
+    def backward(self, features: Tensor, gradient: Tensor) -> None:
+        """Add to `gradients`, from what `encode` gave and its gradient."""
+        features.backward(gradient.to(features.dtype))
+        for name, parameter in self.trained().items():
+            assert parameter.grad is not None
+            if name in self.gradients:
+                self.gradients[name] += parameter.grad
+            else:
+                self.gradients[name] = parameter.grad.float()
+            parameter.grad = None
 
     def _pixels(self, image: Image) -> dict[str, Tensor]:
         own = self._processor.measured(image)

@@ -7,6 +7,7 @@ from pathlib import Path
 from megatron_grpo.config import Config
 from megatron_grpo.config.schema import RunLength
 from megatron_grpo.families import Architecture
+from megatron_grpo.images.processor import ImageProcessor
 from megatron_grpo.metrics.reporter import Listener
 from megatron_grpo.parallel.world import World
 from megatron_grpo.records import Batch, GroupSummary
@@ -22,16 +23,24 @@ from megatron_grpo.state import SavedState
 class ReplaySource(BatchSource):
     """Trains on recorded rollouts. Each step stands alone: it takes the first of its groups that pass the filter."""
 
-    def __init__(self, path: Path, config: Config, model: Architecture, world: World, report: Listener) -> None:
+    def __init__(
+        self,
+        path: Path,
+        config: Config,
+        model: Architecture,
+        processor: ImageProcessor | None,
+        world: World,
+        report: Listener,
+    ) -> None:
         self._sampling = config.sampling
         self._batch_size = config.rollout.prompts_per_step
         self._world = world
-        self._file = RolloutFile(path, config, model)
+        self._file = RolloutFile(path, config, model, processor)
         self._metrics = RolloutMetrics(config)
         self._failures = FailureWatch(config.scoring, config.sampling, config.needs_rewards, report.notice)
         self.length = RunLength(self._file.steps)
         self.limits = self._file.limits
-        self.digest = world.from_first_rank(functools.partial(_file_digest, path), str)
+        self.digest = world.from_first_rank(functools.partial(_file_digest, path, self._file.image_digests), str)
 
         short_steps = self._file.short_steps
         if short_steps:
@@ -60,7 +69,7 @@ class ReplaySource(BatchSource):
         summaries = {}
         useful = []
         for position, offset in enumerate(offsets):
-            group = self._file.read(offset)
+            group = self._file.read(offset, with_files=False)
             summaries[position] = group.summary()
             if self._metrics.filter.judge(position, group).verdict is Verdict.USEFUL:
                 useful.append(position)
@@ -80,6 +89,8 @@ class ReplaySource(BatchSource):
         self._failures.load_state_dict(saved)
 
 
-def _file_digest(path: Path) -> str:
+def _file_digest(path: Path, image_digests: list[str]) -> str:
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        digest = hashlib.file_digest(file, "sha256")
+    digest.update("".join(image_digests).encode())
+    return digest.hexdigest()

@@ -1,0 +1,58 @@
+"""Give a run's models their vision towers."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from megatron_grpo.checkpoint.adapter_checkpoint import open_model
+from megatron_grpo.checkpoint.stored_weights import MegatronWeights, Weights
+from megatron_grpo.config.model import ModelConfig
+from megatron_grpo.errors import InputError
+from megatron_grpo.families.parts.vision import Vision
+from megatron_grpo.job.prepare import Job
+from megatron_grpo.model.sharded import ShardedModel
+from megatron_grpo.model.vision.tower import Tower
+from megatron_grpo.parallel.groups import model_copy_group
+from megatron_grpo.parallel.world import World
+from megatron_grpo.training.frozen import FrozenModels
+
+
+def add_towers(
+    job: Job, world: World, policy: ShardedModel, frozen: FrozenModels, initial: Weights, stored: MegatronWeights | None
+) -> None:
+    """All ranks call this together, before the policy gets its optimizer."""
+    settings = job.config.model
+    vision = job.architecture.vision
+    assert vision
+    group = model_copy_group(world.all_gather_object(policy.dp_rank, int), world.timeout)
+
+    weights = stored if stored and not policy.has_adapter else initial
+    tower = _load(job.model_folder, vision, weights, settings, world.device)
+    if not (settings.freeze_vision or policy.has_adapter):
+        tower.unfreeze()
+    policy.add_tower(tower, group)
+
+    for section, model in (("reference", frozen.reference), ("teacher", frozen.teacher)):
+        if model is None:
+            continue
+        if section not in job.frozen:
+            model.add_tower(_load(job.model_folder, vision, initial, settings, world.device), group)
+            continue
+        folder, architecture = job.frozen[section]
+        if architecture.vision is None:
+            raise InputError(f"{section}.path has no vision tower, and must read the images that the policy reads")
+        weights = open_model(folder, architecture, world)
+        model.add_tower(_load(folder, architecture.vision, weights, settings, world.device), group)
+
+
+def _load(folder: Path, vision: Vision, weights: Weights, settings: ModelConfig, device: torch.device) -> Tower:
+    dtype = getattr(torch, settings.dtype)
+    return Tower(folder, vision, _tower_tensors(weights, vision), settings.image_processor_kwargs, dtype, device)
+
+
+def _tower_tensors(weights: Weights, vision: Vision) -> Iterator[tuple[str, Tensor]]:
+    for name in weights.carried:
+        if vision.holds(name):
+            yield name, weights.read_carried(name)
