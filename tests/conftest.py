@@ -119,6 +119,14 @@ def models(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def vision_models(tmp_path_factory):
+    """Makes a model of `vlms`, by its name there."""
+    from tests.support import vlms
+
+    return functools.cache(lambda name: vlms.make(tmp_path_factory.mktemp(name), name))
+
+
+@pytest.fixture(scope="session")
 def moe(tmp_path_factory):
     from tests.support.runs import make_model
 

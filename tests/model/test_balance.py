@@ -87,7 +87,7 @@ def test_a_rank_is_sent_only_the_completions_that_it_trains_on():
     group = Group(1, ints([1, 2]), [make_completion([10 + member]) for member in range(4)])
     units = {Item(7, member, 2, 1): {member: 0.0} for member in range(4)}
     items = list(units)
-    parts = fetch_groups({7: group, 8: group}, [items[1:3], items[::3]], units, World(0, 1, CPU, None, None), 1)
+    parts = fetch_groups({7: group, 8: group}, [items[1:3], items[::3]], units, World(0, 1, CPU, None, None), [1])
     assert list(parts) == [7]
     assert {member: each.token_ids.tolist() for member, each in parts[7].completions.items()} == {0: [10], 3: [13]}
     assert parts[7].group.prompt_ids.tolist() == [1, 2]
