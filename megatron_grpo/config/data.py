@@ -104,8 +104,12 @@ class DataConfig(PromptFiles):
     """Prompts with more tokens than this are left out and counted, and never cut. The default is what the model's
     context leaves beside a completion."""
     max_rejected_rate: Share = 0.01
-    """In a source of over 20,000 rows, rows that the chat template rejects are skipped. The run stops if their share is
-    above this."""
+    """Rows with a missing, broken or oversized image are skipped, and in a large source also those that the chat
+    template rejects. The run stops if their share is above this. A source counts as having at least 1,000 rows, unless
+    over half of its rows with images are rejected."""
+    image_hosts: list[str] = []
+    """Images that rows name by URL are fetched from these hosts, and from no other. A name may have `*`, as in
+    `*.example.org`."""
     prompt_column: str | None = None
     """This column holds the prompt. The default is `prompt`, or else `question`, `problem` or Alpaca's
     `instruction`."""

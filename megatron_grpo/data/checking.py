@@ -1,5 +1,6 @@
 """Read a dataset's rows as a run needs them, and refuse those that do not suit it."""
 
+import enum
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,15 +13,35 @@ from megatron_grpo.data.completions import (
     read_record,
     with_completions,
 )
-from megatron_grpo.data.readers import is_arrow
+from megatron_grpo.data.image_cells import cell_value
+from megatron_grpo.data.image_parts import has_image_parts, image_column, with_images
+from megatron_grpo.data.readers import image_folder, is_arrow
 from megatron_grpo.data.rows import TEXT_COLUMNS, Row, prompt_reader, stream_records
 from megatron_grpo.data.text_files import fold
 from megatron_grpo.errors import InputError
+from megatron_grpo.families.base import Architecture
 
-_IMAGE_COLUMNS = ("image", "images", "video", "videos")
+_OTHER_MEDIA = ("video", "videos", "audio", "audios")
 _FIRST_ROWS = 20_000  # A fraction of a second's worth.
+_FIRST_ROWS_WITH_IMAGES = 500  # They may hold their files.
 _ONE_COMPLETION = CompletionColumns(("completion",), conversations=True)
 _PAIR = CompletionColumns(("chosen", "rejected"))
+
+
+class Sight(enum.Enum):
+    """What becomes of the images in a run's data."""
+
+    NONE = enum.auto()
+    """The model is for text. A column named `image` is one like any other."""
+    UNUSED = enum.auto()
+    """The model has a vision tower that the run cannot use, so an image is an error."""
+    IMAGES = enum.auto()
+
+    @classmethod
+    def of(cls, model: Architecture) -> "Sight":
+        if not model.multimodal:
+            return cls.NONE
+        return cls.UNUSED if model.vision is None else cls.IMAGES
 
 
 def checked_rows(
@@ -28,29 +49,39 @@ def checked_rows(
     settings: DataConfig,
     split: str,
     columns: CompletionColumns,
-    multimodal: bool = False,
+    sight: Sight,
     unread: set[str] | None = None,
 ) -> Iterator[tuple[str, Row]]:
     """Each row with its place in the file, and with its completions if there are `columns` for them.
 
-    A row with completions keeps no other columns. The names of those are added to `unread`.
+    A row with completions keeps no other columns. The names of those are added to `unread`. A row with images has
+    their `ImageCell`s as `images`.
     """
     settings = settings.for_source(dataset)
     padded = is_arrow(dataset)
     read_prompt = prompt_reader(settings, padded)
     header_names = _header_names(settings, completions=bool(columns.names))
 
-    for place, cells in stream_records(dataset, split, header_names):
+    folder = str(image_folder(dataset))
+
+    for place, cells in stream_records(dataset, split, header_names, images=sight is Sight.IMAGES):
         try:
-            if multimodal:
-                _refuse_images(cells)
+            if sight is not Sight.NONE:
+                _refuse_other_media(cells)
+            left_over: set[str] = set()
             if columns.names:
                 record = read_record(cells, padded)
                 row = with_completions(record, columns, settings)
-                if unread is not None:
-                    unread.update(record.unread)
+                left_over = record.unread
             else:
                 row = read_prompt(cells)
+
+            if sight is Sight.IMAGES:
+                row = with_images(row, cells, columns.names, settings.chat, folder)
+            else:
+                _refuse_images(row, cells, columns.names, sight)
+            if unread is not None and left_over:
+                unread.update(left_over - {image_column(cells)} if sight is Sight.IMAGES else left_over)
         except InputError as error:
             raise InputError(f"{place}: {error}") from None
         yield place, row
@@ -67,7 +98,7 @@ def _header_names(settings: DataConfig, completions: bool) -> tuple[str, ...]:
 
 def likely_columns(dataset: DatasetConfig, settings: DataConfig) -> CompletionColumns:
     """The completions that the first row brings: one, a preferred pair, or none if it is a prompt for rewards."""
-    _, cells = next(stream_records(dataset, "train", _header_names(settings, completions=True)))
+    _, cells = next(stream_records(dataset, "train", _header_names(settings, completions=True), images=True))
     record = read_record(cells, is_arrow(dataset))
 
     if settings.completion_column:
@@ -91,19 +122,34 @@ def likely_columns(dataset: DatasetConfig, settings: DataConfig) -> CompletionCo
 
 
 def check_first_rows(
-    dataset: DatasetConfig, settings: DataConfig, columns: CompletionColumns, rows: int | None
+    dataset: DatasetConfig, settings: DataConfig, columns: CompletionColumns, sight: Sight, rows: int | None
 ) -> None:
     """Find most mistakes in a local file at once. The first rank reads all `rows`, but only after the imports."""
     path = Path(dataset.path)
     if not (path.is_absolute() and path.is_file()):
         return
     count = min(rows or _FIRST_ROWS, _FIRST_ROWS)
-    for _ in itertools.islice(checked_rows(dataset, settings, "", columns), count):
-        pass  # Reading a row checks it.
+    with_images_so_far = 0
+    for _, row in itertools.islice(checked_rows(dataset, settings, "", columns, sight), count):
+        with_images_so_far += bool(sight is Sight.IMAGES and row.get("images"))
+        if with_images_so_far == _FIRST_ROWS_WITH_IMAGES:
+            return
 
 
-def _refuse_images(cells: Row) -> None:
-    """For a model with a vision tower. TRL and verl would show it these columns, and only its text is trained."""
+def _refuse_other_media(cells: Row) -> None:
+    """For a model that was made for more than text. TRL or verl would show it these columns."""
     for name, value in cells.items():
-        if name.casefold() in _IMAGE_COLUMNS and value:
-            raise InputError(f"the column {name} is set, but prompts can only be text: remove or rename it")
+        if fold(name) in _OTHER_MEDIA and cell_value(value) is not None:
+            raise InputError(f"the column {name} is set, but only text and images are read: remove or rename it")
+
+
+def _refuse_images(row: Row, cells: Row, completions: tuple[str, ...], sight: Sight) -> None:
+    if sight is Sight.NONE:
+        cause = "the model has no vision tower"
+    else:
+        cause = "model.language_model_only is set, or the vision tower of this family is not supported"
+        column = image_column(cells)
+        if column is not None:
+            raise InputError(f"the column {column} is set, but {cause}: remove or rename the column")
+    if has_image_parts(row, completions):
+        raise InputError(f"a message has an image, but {cause}")

@@ -2,15 +2,19 @@
 
 import json
 import re
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from megatron_grpo.data.cells import parse_cell, without_nulls
+from megatron_grpo.data.image_cells import source_in
 from megatron_grpo.data.tools import CallEntry, read_calls
 from megatron_grpo.errors import InputError
 
 Message = dict[str, Any]
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 SYSTEM_ROLES = ("system", "developer")
+IMAGE_PART = {"type": "image"}
+"""Where an image stands in a message's content. A part that brings its own has that under the key `image` too."""
 
 # The usual name of each role that data sets use.
 _ROLES = {
@@ -23,6 +27,7 @@ _CALL_ROLES = ("function_call", "tool_call")  # The content of such a message is
 _KEYS = {"role": "role", "from": "role", "content": "content", "value": "content"}  # ShareGPT has `from` and `value`.
 _BODY_KEYS = ("tool_calls", "function_call", "refusal", *REASONING_FIELDS)  # These may stand in for content.
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_IMAGE_PARTS = ("image", "image_url", "input_image")
 # How a list of messages begins, in JSON or in Python.
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*['"](role|content|from|value)['"]\s*:""", re.IGNORECASE)
 
@@ -63,12 +68,37 @@ def is_trained(message: Message) -> bool:
     return True
 
 
-def text_of(message: Message) -> str:
-    """The message's content, with its parts joined if it has them."""
+def text_of(message: Message, image_text: str = "") -> str:
+    """The message's content, with its parts joined if it has them. `image_text` stands for each image."""
     content = message.get("content") or ""
     if isinstance(content, str):
         return content
-    return "".join(part["text"] for part in content)
+    return "".join(image_text if _is_image(part) else part["text"] for part in content)
+
+
+def image_parts(messages: Iterable[Message]) -> list[dict[str, Any]]:
+    """The parts of these messages that are images, in order."""
+    parts: list[dict[str, Any]] = []
+    for message in messages:
+        if isinstance(message.get("content"), list):
+            parts += filter(_is_image, message["content"])
+    return parts
+
+
+def with_pictures_in(messages: list[Message], pictures: Sequence[Any]) -> list[Message]:
+    """The messages as TRL has them: each image's part holds the next of these pictures, under the key `image`."""
+    remaining = iter(pictures)
+    filled = []
+    for message in messages:
+        if image_parts([message]):
+            content = [IMAGE_PART | {"image": next(remaining)} if _is_image(p) else p for p in message["content"]]
+            message = message | {"content": content}
+        filled.append(message)
+    return filled
+
+
+def _is_image(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") == "image"
 
 
 def reasoning_of(message: Message) -> str:
@@ -177,13 +207,13 @@ def _from_call_role(message: Message) -> Message:
 
 
 def _read_message(message: Message) -> Message:
-    """Give it a usual role, text or text parts as its content, and its calls in `tool_calls`."""
+    """Give it a usual role, text or parts as its content, and its calls in `tool_calls`."""
     role = _ROLES.get(message["role"].strip().lower())
     if role is None:
         raise InputError(f"has the role {message['role']!r:.40}: use system, user, assistant or tool")
     message["role"] = role
     if message.get("audio"):
-        raise InputError("has audio: only text can be trained on")
+        raise InputError("has audio: only text and images can be trained on")
 
     if message.get("refusal") and not message.get("content"):
         message["content"] = message.pop("refusal")
@@ -209,13 +239,13 @@ def _has_parts(result: Any) -> bool:
     """Whether a tool's result is content in parts, and not a value that the tool returned."""
     if not (isinstance(result, list) and result):
         return False
-    kinds = (*_TEXT_PARTS, "image", "image_url")
+    kinds = (*_TEXT_PARTS, *_IMAGE_PARTS, "video", "video_url", "audio", "input_audio")
     return all(isinstance(part, dict) and (part.get("type") in kinds or part.keys() == {"text"}) for part in result)
 
 
 def _read_parts(message: Message) -> None:
-    """Keep the parts of text as the content, and move those of reasoning to their field."""
-    texts = []
+    """Keep the parts of text and of images as the content, and move those of reasoning to their field."""
+    parts = []
     thoughts = []
     for part in message["content"]:
         kind, fields = _kind_and_fields(part)
@@ -224,15 +254,20 @@ def _read_parts(message: Message) -> None:
             thought = fields.get(kind, fields.get("text"))
 
         if kind in _TEXT_PARTS and isinstance(fields.get("text"), str):
-            texts.append(fields | {"type": "text"})
+            parts.append(fields | {"type": "text"})
+        elif kind in _IMAGE_PARTS:
+            if message["role"] == "assistant":
+                raise InputError("is the assistant's and has an image, but a model writes only text")
+            source = source_in(fields)
+            parts.append(dict(IMAGE_PART) if source is None else IMAGE_PART | {"image": source})
         elif kind == "refusal" and isinstance(fields.get("refusal"), str):
-            texts.append({"type": "text", "text": fields["refusal"]})
+            parts.append({"type": "text", "text": fields["refusal"]})
         elif isinstance(thought, str):
             thoughts.append(thought)
         else:
-            raise InputError(f"has a part of type {kind!r:.40} with no text: only text can be trained on")
+            raise InputError(f"has a part of type {kind!r:.40} with no text: only text and images can be trained on")
 
-    message["content"] = texts
+    message["content"] = parts
     if thoughts:
         message["reasoning_content"] = "".join(thoughts)
 

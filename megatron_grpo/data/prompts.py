@@ -1,18 +1,19 @@
 """The usable prompts of a run, from all its datasets."""
 
-import functools
 import hashlib
 import heapq
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from megatron_grpo.config.data import DataConfig, DatasetConfig
+from megatron_grpo.data.images import portable, references, row_images
 from megatron_grpo.data.messages import text_of
-from megatron_grpo.data.row_store import RowStore
+from megatron_grpo.data.row_store import RowStore, images_path
 from megatron_grpo.data.rows import Row
+from megatron_grpo.data.sizes import RowMeasurer, Size
 from megatron_grpo.data.stream import PromptStream
 from megatron_grpo.data.targets import TargetEncoder, Targets
 from megatron_grpo.data.tokenizer import Tokenizer
@@ -24,14 +25,9 @@ _SAMPLE_ROWS = 1_000
 _ROUND_TRIP_ROWS = 100
 _LARGE_ROWS = 32
 """This many of a dataset's rows, those with the most bytes, are taken to include the one with the most tokens."""
-
-
-class _Size(NamedTuple):
-    """What tokenising a row shows."""
-
-    prompt_tokens: int
-    cut: bool = False
-    """Whether a limit cuts a completion that the row brings."""
+_ROWS_AT_ONCE = 256
+_AHEAD_PER_RANK = 8
+_SHOWN_FAULTS = 10
 
 
 @dataclass
@@ -44,6 +40,8 @@ class _Source:
     """Those rows' numbers in the store."""
     checked: bool
     """Whether the kept rows were all tokenised, and so are known to fit."""
+    image_digest: bytes
+    """A hash of the images that were read when it was added, or empty if it has none."""
 
 
 class Prompts(Sequence[Row]):
@@ -59,11 +57,13 @@ class Prompts(Sequence[Row]):
         vocab: int,
         data: DataConfig,
         encoder: TargetEncoder | None,
+        world: World,
         notify: Callable[[str], None],
     ) -> None:
         """There is an `encoder` if the rows bring their own completions."""
         self._tokenizer = tokenizer
-        self._vocab = vocab
+        self._measurer = RowMeasurer(tokenizer, vocab, encoder)
+        self._world = world
         self._max_rejected_rate = data.max_rejected_rate
         self._encoder = encoder
         self._notify = notify
@@ -77,6 +77,10 @@ class Prompts(Sequence[Row]):
         """The indices of a few usable rows of each dataset, among which its longest prompt and row are likely to be."""
         self.longest_seen = 0
         """The tokens of the longest prompt among those. For a large dataset, `longest` may be several times as many."""
+        self.largest_image = (0, 0, 0)
+        """The tokens, width and height of the image with the most tokens. Of a large dataset, a sample is known."""
+        self._measured_ahead: dict[int, Size] = {}
+        """By index, the sizes of the rows that were to be drawn next when the ranks last read images."""
 
         self._warned_of: set[str] = set()
         self._drawn = 0
@@ -88,6 +92,10 @@ class Prompts(Sequence[Row]):
         """The number of rows that may be drawn from each dataset."""
         return [len(source.kept) for source in self._sources]
 
+    @property
+    def has_images(self) -> bool:
+        return any(source.store.contents.rows_with_images for source in self._sources)
+
     def __len__(self) -> int:
         return sum(self.sizes)
 
@@ -98,7 +106,8 @@ class Prompts(Sequence[Row]):
     def targets(self, index: int) -> list[Targets]:
         """The tokens of the completions that the row brings."""
         assert self._encoder is not None
-        return self._encoder.encode(self[index])
+        row = self[index]
+        return self._encoder.encode(row, row_images(row))
 
     def label(self, index: int) -> str:
         """The name under which the row counts in metrics: its `data_source`, or else its dataset's name."""
@@ -112,13 +121,16 @@ class Prompts(Sequence[Row]):
         weights = [source.dataset.weight for source in self._sources]
         return PromptStream(self.sizes, weights, shuffle, seed, passes)
 
-    def next_usable(self, draw: Callable[[], int]) -> int:
-        """Draw until a row fits, and return its index. Those that the template rejects are counted."""
+    def next_usable(self, draw: Callable[[], int], upcoming: Callable[[int], list[int]] | None = None) -> int:
+        """Draw until a row fits, and return its index. Rejected ones are counted. All ranks call this together.
+
+        Each image is read by one rank. So that all work at once, they check the `upcoming` draws ahead of time.
+        """
         while True:
             index = draw()
             source, number = self._find(index)
             self._drawn += 1
-            if source.checked or self._check_drawn_row(source, number):
+            if source.checked or self._check_drawn_row(source, number, self._size_of_drawn(index, upcoming)):
                 return index
 
     def metrics(self) -> dict[str, float]:
@@ -138,31 +150,30 @@ class Prompts(Sequence[Row]):
             if source.checked:
                 for number in source.kept:
                     row = self._blank_row | source.store.row(number)
-                    digest.update(json.dumps(row, sort_keys=True).encode())
+                    digest.update(json.dumps(portable(row), sort_keys=True).encode())
             else:
                 digest.update(json.dumps(source.store.contents.checksum).encode())
+            digest.update(source.image_digest)
         return digest.hexdigest()
 
     def close(self) -> None:
         """Remove the rows' files. No rank may read another row."""
         for source in self._sources:
             source.store.path.unlink(missing_ok=True)
+            images_path(source.store.path).unlink(missing_ok=True)
 
-    def add(self, dataset: DatasetConfig, store: RowStore, limit: int, check_all: bool, world: World) -> None:
+    def add(self, dataset: DatasetConfig, store: RowStore, limit: int, check_all: bool) -> None:
         """Add a dataset, without its prompts of over `limit` tokens. All ranks call this together.
 
         Unless `check_all`, only a sample of its rows is tokenised now.
         """
+        image_tokens = 0
+        if store.contents.rows_with_images:  # This also loads the processor, whose failure is no row's fault.
+            image_tokens = store.contents.most_images * self._measurer.most_tokens_of_an_image()
+
         all_rows = range(len(store))
         sample = all_rows if check_all else all_rows[:: len(store) // _SAMPLE_ROWS]
-        sizes, errors = self._measure(dataset, store, sample, world)
-        if errors and check_all:
-            raise InputError(errors[0])
-        if errors and (not sizes or len(errors) > self._max_rejected_rate * len(sample)):
-            raise InputError(
-                f"{len(errors)} of {len(sample)} sampled prompts are rejected, "
-                f"which is above data.max_rejected_rate. First, {errors[0]}"
-            )
+        sizes = self._without_rejected(dataset, self._measure(store, sample), check_all)
         self._check_round_trips(dataset, store, list(sizes)[:_ROUND_TRIP_ROWS])
 
         fitting = [number for number, size in sizes.items() if size.prompt_tokens <= limit]
@@ -184,52 +195,114 @@ class Prompts(Sequence[Row]):
             self._notify(f"warning: {cut_rows} of {checked} rows in {dataset.path} are cut {self._cut_cause()}")
 
         longest = max(sizes[number].prompt_tokens for number in fitting)
-        if not check_all:  # A prompt has no more tokens than bytes, beyond those of the template.
-            longest = min(limit, longest + store.contents.longest_bytes)
+        if not check_all:  # A prompt has no more tokens than bytes, beyond those of the template and of its images.
+            longest = min(limit, longest + store.contents.longest_bytes + image_tokens)
         self.longest = max(self.longest, longest)
-        source = _Source(dataset, store, kept=fitting if check_all else all_rows, checked=check_all)
-        self._note_large_rows(source, {number: sizes[number] for number in fitting}, limit, world)
+
+        image_digests = "".join(size.image_digests for size in sizes.values())
+        image_digest = hashlib.sha256(image_digests.encode()).digest() if image_digests else b""
+        source = _Source(dataset, store, fitting if check_all else all_rows, check_all, image_digest)
+        self._note_large_rows(source, {number: sizes[number] for number in fitting}, limit)
         self._sources.append(source)
         self._blank_row |= store.contents.columns
 
-    def _note_large_rows(self, source: _Source, usable: dict[int, _Size], limit: int, world: World) -> None:
+    def _note_large_rows(self, source: _Source, usable: dict[int, Size], limit: int) -> None:
         """Find the large rows of a dataset that is about to be added. `usable` are those known to fit so far."""
         row_bytes = source.store.sizes()
         if not source.checked:  # Its sample is likely to have missed them.
             largest = row_bytes.argsort(kind="stable")[-_LARGE_ROWS:].tolist()
-            sizes, _ = self._measure(source.dataset, source.store, largest, world)
-            usable = usable | {number: size for number, size in sizes.items() if size.prompt_tokens <= limit}
+            for number, size in self._measure(source.store, largest).items():
+                if not size.fault and size.prompt_tokens <= limit:
+                    usable[number] = size
 
         with_longest_prompt = max(usable, key=lambda number: usable[number].prompt_tokens)
         self.longest_seen = max(self.longest_seen, usable[with_longest_prompt].prompt_tokens)
+        with_largest_image = max(
+            usable, key=lambda number: (usable[number].largest_image, number == with_longest_prompt)
+        )
+        self.largest_image = max(self.largest_image, usable[with_largest_image].largest_image)
         with_most_bytes = heapq.nlargest(_LARGE_ROWS, usable, key=lambda number: row_bytes[number])
-        for number in sorted({with_longest_prompt, *with_most_bytes}):
+        for number in sorted({with_longest_prompt, with_largest_image, *with_most_bytes}):
             self.large_rows.append(len(self) + source.kept.index(number))
 
-    def _measure(
-        self, dataset: DatasetConfig, store: RowStore, sample: Sequence[int], world: World
-    ) -> tuple[dict[int, _Size], list[str]]:
-        """The size of each usable row by its number, and why the others are not. The ranks share the tokenising."""
-        local_results = [self._size(dataset, store, number) for number in sample[world.rank :: world.size]]
-        results_by_rank = world.all_gather_object(local_results, list[_Size | str])
+    def _without_rejected(self, dataset: DatasetConfig, sizes: dict[int, Size], check_all: bool) -> dict[int, Size]:
+        """The sizes of a new dataset's usable rows. If too many are not usable, the run ends."""
+        usable = {number: size for number, size in sizes.items() if not size.fault}
+        faults = {number: _fault(dataset, number, size) for number, size in sizes.items() if size.fault}
+        if not faults:
+            return usable
+        for number, fault in faults.items():
+            if check_all and not sizes[number].bad_image:
+                raise InputError(fault)
 
-        sizes = {}
-        errors = []
-        for position, number in enumerate(sample):
-            turn, rank = divmod(position, world.size)
-            result = results_by_rank[rank][turn]
-            if isinstance(result, str):
-                errors.append(result)
-            else:
-                sizes[number] = result
-        return sizes, errors
+        allowed = self._max_rejected_rate * len(sizes)
+        if check_all:  # A few bad files must not end a small run, while a wrong folder must.
+            with_images = len(faults) + sum(bool(size.image_digests) for size in usable.values())
+            few = min(self._max_rejected_rate * _SAMPLE_ROWS, max(1, with_images / 2))
+            allowed = max(allowed, few)
 
-    def _check_drawn_row(self, source: _Source, number: int) -> bool:
+        first, *others = faults.values()
+        if not usable or len(faults) > allowed:
+            counted = f"prompts in {dataset.path}" if check_all else "sampled prompts"
+            raise InputError(
+                f"{len(faults)} of {len(sizes)} {counted} are rejected, "
+                f"which is above data.max_rejected_rate. First, {first}"
+            )
+
+        if check_all:  # The rows of a sample are counted when they are drawn.
+            self._drawn += len(sizes)
+            self._rejected += len(faults)
+            heading = f"warning: {len(faults)} of {len(sizes)} rows in {dataset.path} are rejected, and are left out:"
+            self._notify("\n".join([heading, first, *others[: _SHOWN_FAULTS - 1]]))
+        return usable
+
+    def _measure(self, store: RowStore, numbers: Sequence[int]) -> dict[int, Size]:
+        """The size of each of these rows, by its number."""
+        return dict(zip(numbers, self._measure_together([(store, number) for number in numbers]), strict=True))
+
+    def _measure_together(self, rows: list[tuple[RowStore, int]]) -> list[Size]:
+        """The size of each row. All ranks call this together, and share the work."""
+        world = self._world
+        own_rows = rows[world.rank :: world.size]
+        own_sizes = []
+        for start in range(0, len(own_rows), _ROWS_AT_ONCE):
+            batch = [store.row(number) for store, number in own_rows[start : start + _ROWS_AT_ONCE]]
+            own_sizes += self._measurer.sizes(batch)
+
+        by_rank = world.all_gather_object(own_sizes, list[Size])
+        return [by_rank[position % world.size][position // world.size] for position in range(len(rows))]
+
+    def _size_of_drawn(self, index: int, upcoming: Callable[[int], list[int]] | None) -> Size:
+        """The size of a row of a large dataset. Every rank tokenises text itself, which is faster than an exchange."""
+        source, number = self._find(index)
+        row = source.store.row(number)
+        if not references(row):
+            return self._measurer.size(row)
+        if index in self._measured_ahead:
+            return self._measured_ahead[index]
+
+        indices = [index]
+        if upcoming is not None:
+            indices += upcoming(_AHEAD_PER_RANK * self._world.size - 1)
+        rows = {}
+        for each in indices:
+            source, number = self._find(each)
+            if not source.checked and source.store.contents.rows_with_images:
+                rows[each] = (source.store, number)
+
+        sizes = dict(zip(rows, self._measure_together(list(rows.values())), strict=True))
+        if upcoming is not None:
+            self._measured_ahead = sizes
+        return sizes[index]
+
+    def _check_drawn_row(self, source: _Source, number: int, size: Size) -> bool:
         """Whether a row of a large dataset can be used. The first with each kind of fault is told."""
-        size = self._size(source.dataset, source.store, number)
-        if isinstance(size, str):
+        if size.fault:
             self._rejected += 1
-            self._warn_once("rejected", f"{size}\nSuch rows are skipped, and counted in data/rejected_prompts.")
+            warning = (
+                f"{_fault(source.dataset, number, size)}\nSuch rows are skipped, and counted in data/rejected_prompts."
+            )
+            self._warn_once("bad image" if size.bad_image else "rejected", warning)
             return False
 
         place = f"{source.dataset.path}, row {number + 1}"
@@ -290,41 +363,9 @@ class Prompts(Sequence[Row]):
             index -= len(source.kept)
         raise IndexError(index)
 
-    def _size(self, dataset: DatasetConfig, store: RowStore, number: int) -> _Size | str:
-        """The row's size, or why it cannot be used."""
-        row = store.row(number)
-        try:
-            if self._encoder is None:
-                return self._size_of_prompt(row)
-            return self._size_with_completions(row, self._encoder)
-        except Exception as error:  # A chat template may raise anything.
-            what = "the prompt" if self._encoder is None else "the row"
-            return f"{dataset.path}, row {number + 1}: cannot tokenise {what}: {error!s:.500}"
 
-    def _size_of_prompt(self, row: Row) -> _Size:
-        prompt_ids = self._tokenizer.encode(row["prompt"])
-        if isinstance(row["prompt"], list):
-            self._tokenizer.template.check_calls(row["prompt"], {})
-        self._check_in_vocab(prompt_ids)
-        return _Size(len(prompt_ids))
-
-    def _size_with_completions(self, row: Row, encoder: TargetEncoder) -> _Size:
-        prompt_ids, cut = encoder.check(row)
-        ids = list(prompt_ids)
-        if self._has_ids_beyond_vocab:  # Only then is it worth tokenising every turn.
-            for completion in encoder.encode(row):
-                for turn in completion.turns:
-                    ids += turn.ids
-        self._check_in_vocab(ids)
-        return _Size(len(prompt_ids), cut)
-
-    def _check_in_vocab(self, ids: list[int]) -> None:
-        if max(ids) >= self._vocab:
-            raise InputError(f"the tokenizer gives the id {max(ids)}, outside the model's vocabulary of {self._vocab}")
-
-    @functools.cached_property
-    def _has_ids_beyond_vocab(self) -> bool:
-        return max(self._tokenizer.tokens()) >= self._vocab
+def _fault(dataset: DatasetConfig, number: int, size: Size) -> str:
+    return f"{dataset.path}, row {number + 1}: {size.fault}"
 
 
 def _prompt_texts(row: Row) -> list[str]:

@@ -4,26 +4,34 @@ A file is a table if its name says so, and else JSON. Each record comes with its
 `prompts.csv, line 3`.
 """
 
+import copy
 import inspect
+import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any, cast
 
 from megatron_grpo.config.data import DatasetConfig
 from megatron_grpo.config.functions import import_function
 from megatron_grpo.data.text_files import CSV_SUFFIXES, Records, format_suffix, numbered, read_csv, read_json_rows
 from megatron_grpo.errors import InputError
 
+_BATCH_BYTES = 2**24
 
-def read_records(dataset: DatasetConfig, split: str, header_names: Collection[str]) -> Records:
-    """A dataset's records. A CSV file's header is the first line with one of the folded `header_names`."""
+
+def read_records(dataset: DatasetConfig, split: str, header_names: Collection[str], images: bool = False) -> Records:
+    """A dataset's records. A CSV file's header is the first line with one of the folded `header_names`.
+
+    If its `images` are read, those of a data set of Hugging Face's stay the files that they are stored as.
+    """
     path = Path(dataset.path)
     split = dataset.split or split
     if dataset.rows is not None:
-        return numbered(dataset.name, dataset.rows)
+        return numbered(dataset.name, _with_files(dataset.rows) if images else dataset.rows)
     if dataset.function:
-        return _read_function(dataset, split)
+        return _read_function(dataset, split, images)
     if _is_hub_name_or_folder(path):
-        return _read_dataset(dataset, split)
+        return _read_dataset(dataset, split, images)
 
     suffix = format_suffix(path)
     if suffix == ".parquet":
@@ -41,6 +49,14 @@ def is_arrow(dataset: DatasetConfig) -> bool:
     return bool(dataset.function) or _is_hub_name_or_folder(path) or format_suffix(path) == ".parquet"
 
 
+def image_folder(dataset: DatasetConfig) -> Path:
+    """Where the relative paths of its images begin: beside its file, in its folder, or else in the working folder."""
+    path = Path(dataset.path)
+    if dataset.function or not path.is_absolute():
+        return Path.cwd()
+    return path if path.is_dir() else path.parent
+
+
 def _is_hub_name_or_folder(path: Path) -> bool:
     """Loading a config makes each local path absolute, so any other is a hub name."""
     return not path.is_absolute() or path.is_dir()
@@ -51,13 +67,17 @@ def _parquet_records(path: Path) -> Iterator[object]:
     import pyarrow.parquet
 
     try:
-        for batch in pyarrow.parquet.ParquetFile(path).iter_batches(batch_size=1024):
+        # Rows may hold images, so neither a whole row group nor a fixed number of rows is read at once.
+        file = pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False)
+        groups = [file.metadata.row_group(number) for number in range(file.num_row_groups)]
+        row_bytes = max((group.total_byte_size // max(1, group.num_rows) for group in groups), default=0)
+        for batch in file.iter_batches(batch_size=min(1024, 1 + _BATCH_BYTES // max(1, row_bytes))):
             yield from batch.to_pylist()
     except (OSError, pyarrow.ArrowException) as error:
         raise InputError(f"cannot read {path} as Parquet: {error}") from None
 
 
-def _read_function(dataset: DatasetConfig, split: str) -> Records:
+def _read_function(dataset: DatasetConfig, split: str, images: bool) -> Records:
     """The rows that a function returns or yields. It is told the split if it has a parameter of that name."""
     function = import_function(dataset.path)
     try:
@@ -68,14 +88,14 @@ def _read_function(dataset: DatasetConfig, split: str) -> Records:
         rows = function(**arguments)
         if isinstance(rows, str | Mapping) or not isinstance(rows, Iterable):
             raise InputError(f"{dataset.path} should return rows, such as a list of dicts, not {rows!r:.80}")
-        yield from numbered(dataset.path, rows)
+        yield from numbered(dataset.path, _with_files(rows) if images else rows)
     except InputError:
         raise
     except Exception as error:
         raise InputError(f"{dataset.path} failed: {type(error).__name__}: {error}") from error
 
 
-def _read_dataset(dataset: DatasetConfig, split: str) -> Records:
+def _read_dataset(dataset: DatasetConfig, split: str, images: bool) -> Records:
     import datasets
 
     try:
@@ -88,4 +108,24 @@ def _read_dataset(dataset: DatasetConfig, split: str) -> Records:
             table = datasets.load_dataset(dataset.path, dataset.subset, split=split)
     except Exception as error:
         raise InputError(f"cannot load the split {split!r} of the data set {dataset.path}: {error}") from None
-    return numbered(dataset.path, table)
+    return numbered(dataset.path, _with_files(table) if images else table)
+
+
+def _with_files(rows: Iterable[Any]) -> Iterable[Any]:
+    """The rows, where `datasets` gives each image as its bytes or its path. It would decode each, or fetch it."""
+    datasets = sys.modules.get("datasets")
+    if datasets is None or not isinstance(rows, datasets.Dataset) or rows.format["type"] == "custom":
+        return rows  # A user's transform expects PIL images.
+
+    table = copy.copy(rows)
+    table._info = rows.info.copy()
+    features = list(table.info.features.values())
+    while features:
+        feature = features.pop()
+        if isinstance(feature, datasets.Image):
+            feature.decode = False
+        elif isinstance(feature, dict):
+            features += feature.values()
+        elif hasattr(feature, "feature"):  # A list.
+            features.append(feature.feature)
+    return cast(Iterable[Any], table)

@@ -12,7 +12,10 @@ import pyarrow
 import pyarrow.compute
 
 from megatron_grpo.config.data import CompletionColumns, DataConfig, DatasetConfig
-from megatron_grpo.data.checking import checked_rows
+from megatron_grpo.data.checking import Sight, checked_rows
+from megatron_grpo.data.downloads import Downloads
+from megatron_grpo.data.image_cells import ImageCell
+from megatron_grpo.data.images import ImageError, ImageWriter, portable, with_pictures
 from megatron_grpo.data.rows import Row
 from megatron_grpo.errors import InputError
 
@@ -33,26 +36,38 @@ class Contents(msgspec.Struct):
     """The size of the longest row, as JSON."""
     checksum: int = 0
     """Part of the digest that checkpoints store, so it must not change."""
+    rows_with_images: int = 0
+    most_images: int = 0
+    """In any one row."""
 
 
-def write_rows(path: Path, rows: Iterable[tuple[str, Row]]) -> Contents:
-    """Store rows, which come with their places for messages."""
+def write_rows(path: Path, rows: Iterable[tuple[str, Row]], downloads: Downloads) -> Contents:
+    """Store rows, which come with their places for messages. Their images become references."""
     contents = Contents()
+    image_writer = ImageWriter(images_path(path), downloads)
     batch: list[str | bytes] = []
     batch_bytes = 0
 
     path.unlink(missing_ok=True)  # Another process may have the old one mapped.
     with path.open("wb") as file, pyarrow.ipc.new_file(file, _SCHEMA) as writer:
         for place, row in rows:
+            cells = row.get("images")
+            has_images = isinstance(cells, list) and bool(cells) and isinstance(cells[0], ImageCell)
+            if has_images:
+                row = row | {"images": [image_writer.reference(cell) for cell in row["images"]]}
+                contents.rows_with_images += 1
+                contents.most_images = max(contents.most_images, len(row["images"]))
+
             try:
                 encoded = _ENCODER.encode(row)
+                anywhere = _ENCODER.encode(portable(row)) if has_images else encoded
             except (UnicodeEncodeError, TypeError) as error:
                 raise InputError(f"{place}: {error}") from None
 
             contents.columns |= dict.fromkeys(row)
             contents.text_answers |= isinstance(row.get("answer"), str)
-            contents.longest_bytes = max(contents.longest_bytes, len(encoded))
-            contents.checksum = zlib.crc32(encoded, contents.checksum)
+            contents.longest_bytes = max(contents.longest_bytes, len(anywhere))
+            contents.checksum = zlib.crc32(anywhere, contents.checksum)
 
             # msgspec is faster, but also writes an infinity as null. `json` keeps it.
             if b"null" in encoded:
@@ -94,13 +109,40 @@ class RowStore:
         return row
 
 
+def images_path(path: Path) -> Path:
+    """The file with the images that the data held, for the rows that are stored at `path`."""
+    return path.with_name(f"{path.name}-images")
+
+
 def read_rows(
-    dataset: DatasetConfig, settings: DataConfig, split: str, columns: CompletionColumns | None = None
+    dataset: DatasetConfig,
+    settings: DataConfig,
+    split: str,
+    columns: CompletionColumns | None = None,
+    sight: Sight = Sight.IMAGES,
 ) -> Iterator[Row]:
-    """The rows exactly as a run's rewards get them, or with `columns` as the loss gets them."""
-    rows = checked_rows(dataset, settings, split, columns or CompletionColumns())
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "rows.arrow")
-        store = RowStore(path, write_rows(path, rows))
-    # The mapping outlives the file.
+    """The rows exactly as a run's rewards get them, or with `columns` as the loss gets them.
+
+    Images are PIL's, and are read as their row is reached. One that a run would reject is an error here.
+    """
+    rows = checked_rows(dataset, settings, split, columns or CompletionColumns(), sight)
+    folder = tempfile.TemporaryDirectory()
+    path = Path(folder.name, "rows.arrow")
+    try:
+        store = RowStore(path, write_rows(path, rows, Downloads(path.with_name("downloads"), settings.image_hosts)))
+    except BaseException:
+        folder.cleanup()
+        raise
+    if store.contents.rows_with_images:
+        return _rows_with_pictures(dataset.path, store, folder)
+    folder.cleanup()  # The mapping outlives the file.
     return map(store.row, range(len(store)))
+
+
+def _rows_with_pictures(source: str, store: RowStore, folder: tempfile.TemporaryDirectory[str]) -> Iterator[Row]:
+    with folder:
+        for number in range(len(store)):
+            try:
+                yield with_pictures(store.row(number))
+            except ImageError as error:
+                raise InputError(f"{source}, row {number + 1}: {error}") from None

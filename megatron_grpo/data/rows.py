@@ -29,10 +29,12 @@ class _Columns(NamedTuple):
     answer: str | None
 
 
-def stream_records(dataset: DatasetConfig, split: str, header_names: Collection[str]) -> Iterator[tuple[str, Row]]:
-    """Each record with its place. A CSV file's header has one of the `header_names`."""
+def stream_records(
+    dataset: DatasetConfig, split: str, header_names: Collection[str], images: bool = False
+) -> Iterator[tuple[str, Row]]:
+    """Each record with its place. A CSV file's header has one of the `header_names`. See `read_records`."""
     empty = True
-    for place, record in read_records(dataset, split, header_names):
+    for place, record in read_records(dataset, split, header_names, images):
         if not isinstance(record, dict):
             raise InputError(f"{place}: a row should be an object with a prompt, not {record!r:.80}")
         empty = False

@@ -1,5 +1,6 @@
 """The endless order in which prompts are drawn."""
 
+import copy
 from collections.abc import Sequence
 
 import numpy as np
@@ -33,6 +34,13 @@ class PromptStream:
         if self._shuffle:
             index = int(self._order(dataset, epoch)[index])
         return sum(self._sizes[:dataset]) + index
+
+    def upcoming(self, count: int) -> list[int]:
+        """What so many further draws would give. This draws nothing."""
+        ahead = copy.copy(self)
+        ahead.drawn = list(self.drawn)
+        ahead._orders = dict(self._orders)
+        return [ahead.draw() for _ in range(count)]
 
     def _next_due(self, dataset: int) -> float:
         """When its next row is due, if each dataset's rows are spread evenly at the rate of its weight."""

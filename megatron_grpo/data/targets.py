@@ -5,13 +5,14 @@ import itertools
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from megatron_grpo.data.messages import Message, is_prefilled, is_trained, text_of
+from megatron_grpo.data.messages import Message, image_parts, is_prefilled, is_trained, text_of
 from megatron_grpo.data.rows import Row
 from megatron_grpo.data.template import MARK, tool_probe
 from megatron_grpo.data.tokenizer import Tokenizer
 from megatron_grpo.data.tools import arguments_of
 from megatron_grpo.data.turn_text import TurnText, TurnWriter
 from megatron_grpo.errors import InputError
+from megatron_grpo.records import Image
 
 _SEAM_TOKENS = 4  # Room for a start token, a stop, and tokens that merge where a turn meets its prompt.
 _TURNS_BETWEEN_COUNTS = 16
@@ -32,6 +33,8 @@ class Targets(NamedTuple):
     turns: list[Target]
     cut: bool
     """Whether a limit has left some of its tokens out."""
+    images: list[Sequence[Image]]
+    """For each turn, those whose placeholders are in its context."""
 
 
 class TurnEnds:
@@ -147,30 +150,31 @@ class TargetEncoder:
         self.limit = limit
         self.context = context
 
-    def encode(self, row: Row) -> list[Targets]:
-        """The completion in each column. Their first turns have the same context."""
-        texts = [self._texts(row, column) for column in self._columns]
+    def encode(self, row: Row, images: Sequence[Image] = ()) -> list[Targets]:
+        """The completion in each column. Their first turns have the same context. `images` are the row's."""
+        texts = self._all_texts(row, images)
         first_turns = self._targets(row, [turns[0] for turns in texts])
 
         completions = []
         for first, turns in zip(first_turns, texts, strict=True):
             # These are tokenised only as far as the limits reach.
             later = (self._targets(row, [turn])[0] for turn in turns[1:])
-            completions.append(self._within_limits(itertools.chain([first], later)))
+            kept, cut = self._within_limits(itertools.chain([first], later))
+            completions.append(Targets(kept, cut, [turn.images for turn in turns[: len(kept)]]))
         return completions
 
-    def check(self, row: Row) -> tuple[list[int], bool]:
+    def check(self, row: Row, images: Sequence[Image] = ()) -> tuple[list[int], bool]:
         """The prompt's ids, and whether a completion is cut.
 
         Tokenising each turn with its history takes quadratic time, so that is kept for rows which may reach a limit.
         """
-        texts = [self._texts(row, column) for column in self._columns]
+        texts = self._all_texts(row, images)
         prompt_ids = self._encode(row, texts[0][0].prompt)
         for turns in texts:
             longest = max((turn.whole for turn in turns), key=len)
             trained = [turn.whole.removeprefix(turn.prompt) for turn in turns]
             if not (self._surely_fit([longest], self.context) and self._surely_fit(trained, self.limit)):
-                return prompt_ids, any(completion.cut for completion in self.encode(row))
+                return prompt_ids, any(completion.cut for completion in self.encode(row, images))
         return prompt_ids, False
 
     def _surely_fit(self, texts: list[str], tokens: int) -> bool:
@@ -179,11 +183,23 @@ class TargetEncoder:
             return True
         return sum(len(self._tokenizer.encode_rendered(text)) for text in texts) <= room
 
-    def _texts(self, row: Row, column: str) -> list[TurnText]:
-        """The turns to train on. They end soon after one that lies beyond the context."""
+    def _all_texts(self, row: Row, images: Sequence[Image]) -> list[list[TurnText]]:
+        """The turns of each column. The row's `images` are those of its prompt, and then those of each column."""
         if isinstance(row["prompt"], str):
-            return [TurnText(row["prompt"], row["prompt"] + row[column], {})]
+            prompt, measured = self._tokenizer.expand(row["prompt"], images)
+            return [[TurnText(prompt, prompt + row[column], {}, measured)] for column in self._columns]
 
+        in_prompt = len(image_parts(row["prompt"]))
+        start = in_prompt
+        texts = []
+        for column in self._columns:
+            end = start + len(image_parts(row[column]))
+            texts.append(self._texts(row, column, [*images[:in_prompt], *images[start:end]]))
+            start = end
+        return texts
+
+    def _texts(self, row: Row, column: str, images: Sequence[Image]) -> list[TurnText]:
+        """The turns to train on in a column of messages. They end soon after one that lies beyond the context."""
         template = self._tokenizer.template
         variables = _template_variables(row)
         history: list[Message] = list(row["prompt"])
@@ -194,21 +210,29 @@ class TargetEncoder:
             messages[0] = beginning | messages[0] | {"content": text_of(beginning) + text_of(messages[0])}
 
         template.check_calls(history + messages, variables)
-        turns = []
+        turns: list[TurnText] = []
         for message in messages:
             if is_trained(message):
                 _check_arguments(message)
                 turn = TurnWriter(template, list(history), variables).write(message)
+                if prefilled and not turns:
+                    turn = turn._replace(prompt=template.render(row["prompt"], variables))
+                if images:
+                    turn = self._expanded(turn, images[: len(image_parts(history))])
                 turns.append(turn)
                 message = turn.message
                 if len(turns) % _TURNS_BETWEEN_COUNTS == 0 and not self._has_room_after(turn.prompt):
                     break
             history.append(message)
 
-        if prefilled:
-            turns[0] = turns[0]._replace(prompt=template.render(row["prompt"], variables))
         _check_tools(row, turns[0].prompt)
         return turns
+
+    def _expanded(self, turn: TurnText, images: Sequence[Image]) -> TurnText:
+        """The turn with all placeholders of the images that stand before it."""
+        prompt, measured = self._tokenizer.expand(turn.prompt, images)
+        whole, _ = self._tokenizer.expand(turn.whole, images)
+        return TurnText(prompt, whole, turn.message, measured)
 
     def _has_room_after(self, prompt: str) -> bool:
         return len(self._tokenizer.encode_rendered(prompt)) < self.context
@@ -236,7 +260,8 @@ class TargetEncoder:
             raise InputError(f"a prompt shares no token with its completions: {row['prompt']!r:.80}")
         return [Target(context, ids[len(context) :]) for ids in sequences]
 
-    def _within_limits(self, turns: Iterable[Target]) -> Targets:
+    def _within_limits(self, turns: Iterable[Target]) -> tuple[list[Target], bool]:
+        """What the limits leave of the turns, and whether they cut any. A context is never cut, so no image is."""
         kept = []
         left = self.limit
         for context, ids in turns:
@@ -244,9 +269,9 @@ class TargetEncoder:
             if room > 0:
                 kept.append(Target(context, ids[:room]))
             if len(ids) > room:
-                return Targets(kept, cut=True)
+                return kept, True
             left -= len(ids)
-        return Targets(kept, cut=False)
+        return kept, False
 
 
 def _first_among(ids: list[int], wanted: Collection[int]) -> int | None:

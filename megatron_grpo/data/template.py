@@ -9,8 +9,10 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from megatron_grpo.data.messages import (
+    IMAGE_PART,
     REASONING_FIELDS,
     Message,
+    image_parts,
     is_prefilled,
     reasoning_of,
     text_of,
@@ -25,6 +27,7 @@ MARK = "zq7mark"
 
 # The end of a header, from a `<think>` or an unfinished tag on.
 _OPEN_TAG = re.compile(r"<think>.*|<[^<>]*$", re.DOTALL)
+_TAGS = re.compile(r"(<[^<>]+>)+")
 _QUESTION = {"role": "user", "content": "(question)"}
 _PROBE_SCHEMA = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": ["x"]}
 _PROBE_TOOL = {"type": "function", "function": {"name": "probe", "description": "x", "parameters": _PROBE_SCHEMA}}
@@ -118,6 +121,25 @@ class ChatTemplate:
         return None
 
     @functools.cached_property
+    def _image_text(self) -> str:
+        """The tags that it writes for an image. If it knows none, those of the model's own template."""
+        text = {"type": "text", "text": MARK}
+        probe = [{"role": "user", "content": [text, IMAGE_PART, text]}]
+        for written in (self._probe(probe), self._probe(probe, chat_template=None)):
+            between = written.partition(MARK)[2].rpartition(MARK)[0]
+            tags = _TAGS.search(between)
+            if tags:
+                return tags[0]
+        raise InputError("the chat template does not show images: set data.chat_template to one that does")
+
+    @functools.cached_property
+    def _needs_parts(self) -> bool:
+        """Whether it reads a content only as a list of parts, as some that were written for images do."""
+        as_text = self._probe([{"role": "user", "content": MARK}])
+        as_parts = self._probe([{"role": "user", "content": [{"type": "text", "text": MARK}]}])
+        return MARK in as_parts and MARK not in as_text
+
+    @functools.cached_property
     def _knows_developer(self) -> bool:
         """Whether the role means something to it. Many templates print any role, though their model never saw it."""
         known = self._probe([{"role": "developer", "content": MARK}, _QUESTION])
@@ -148,14 +170,17 @@ class ChatTemplate:
         def apply(conversation: list[Message]) -> str:
             return self._apply([self._adapted(message) for message in conversation], **options)
 
-        flat = [message | {"content": text_of(message)} for message in messages]
+        image_text = self._image_text if image_parts(messages) else ""
+        flat = [message | {"content": text_of(message, image_text)} for message in messages]
         text = apply(flat)
         if checked:
             _check_shows_all(flat, text, apply)
-        return _with_parts(messages, text, apply)
+        return _with_parts(messages, text, image_text, apply)
 
     def _adapted(self, message: Message) -> Message:
         """The message with the role, the field for reasoning and the form of calls that this template reads."""
+        if self._needs_parts and isinstance(message["content"], str):
+            message = message | {"content": [{"type": "text", "text": message["content"]}]}
         if message["role"] == "developer" and not self._knows_developer:
             return message | {"role": "system"}
 
@@ -233,15 +258,15 @@ def _check_shows_all(messages: list[Message], text: str, apply: Callable[[list[M
             )
 
 
-def _with_parts(messages: list[Message], flat_text: str, apply: Callable[[list[Message]], str]) -> str:
+def _with_parts(messages: list[Message], flat_text: str, image_text: str, apply: Callable[[list[Message]], str]) -> str:
     """The text for content in parts, if the template reads parts. Any other would drop them, fail, or print the list.
 
-    `flat_text` is its text for the messages with their parts joined.
+    `flat_text` is its text for the messages with their parts joined, in which `image_text` stands for each image.
     """
     parts = []
     for message in messages:
         if isinstance(message.get("content"), list):
-            parts += [part["text"].strip() for part in message["content"]]
+            parts += [part.get("text", image_text).strip() for part in message["content"]]
     if not parts:
         return flat_text
 

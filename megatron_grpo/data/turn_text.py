@@ -6,12 +6,13 @@ follows, so their text for a finished conversation is not what the model reads a
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from megatron_grpo.data.messages import Message, reasoning_of, text_of, with_text_added, without_reasoning
 from megatron_grpo.data.template import MARK, ChatTemplate
 from megatron_grpo.errors import InputError
+from megatron_grpo.records import Image
 
 _OPEN = "<think>"
 _CLOSE = "</think>"
@@ -30,6 +31,8 @@ class TurnText(NamedTuple):
     """The text up to the turn's end. What it does not share with the prompt is trained."""
     message: Message
     """The message in the form that the template read, for the history of later turns."""
+    images: Sequence[Image] = ()
+    """Those whose placeholders are in the prompt."""
 
 
 class TurnWriter:

@@ -2,6 +2,8 @@
 
 import hashlib
 import io
+import os
+import stat
 
 import PIL.Image
 import PIL.ImageOps
@@ -17,28 +19,48 @@ _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
 _SIXTEEN_BITS = ("I;16", "I;16L", "I;16B", "I")
 
 
+def read_file(path: os.PathLike[str], span: tuple[int, int] | None = None) -> bytes:
+    """The bytes of an image's file, or those of a `span`: an offset and a size. A pipe or a device is never opened."""
+    try:
+        status = os.stat(path)
+        if not stat.S_ISREG(status.st_mode):
+            raise InputError("it is no regular file")
+        offset, size = span or (0, status.st_size)
+        _check_file_size(size)
+        with open(path, "rb") as file:
+            file.seek(offset)
+            return file.read(size)
+    except OSError as error:
+        raise InputError(f"cannot read it: {error.strerror}") from None
+    except ValueError as error:  # A path with a NUL character.
+        raise InputError(f"cannot read it: {error}") from None
+
+
 def read_image(data: bytes) -> Image:
     """The image in a file's bytes. It is decoded once here, so that a broken one is refused with its cause."""
-    width, height = _decode(data).size
+    width, height = decode(data).size
     return Image(hashlib.sha256(data).hexdigest(), width, height, data)
 
 
 def to_pil(image: Image) -> PIL.Image.Image:
     """The picture as a person sees it: upright, in RGB, and on white where it is transparent."""
-    return _decode(image.data)
+    return decode(image.data)
 
 
 def to_file(picture: PIL.Image.Image) -> bytes:
     """A lossless file of a picture that a program holds, from which `to_pil` gives what a person sees of it."""
     _check_size(picture)
     file = io.BytesIO()
-    _as_seen(picture).save(file, "PNG", compress_level=1, icc_profile=None)
+    try:
+        _as_seen(picture).save(file, "PNG", compress_level=1, icc_profile=None)
+    except Exception as error:  # Pillow decodes an opened file only now.
+        raise InputError(f"the image is broken: {error}") from None
     return file.getvalue()
 
 
-def _decode(data: bytes) -> PIL.Image.Image:
-    if len(data) > MAX_FILE_BYTES:
-        raise InputError(f"the image's file has {len(data):,} bytes, and the limit is {MAX_FILE_BYTES:,}")
+def decode(data: bytes) -> PIL.Image.Image:
+    """What `to_pil` gives, from a file's bytes."""
+    _check_file_size(len(data))
     try:
         picture = PIL.Image.open(io.BytesIO(data), formats=_FORMATS)
         _check_size(picture)
@@ -51,6 +73,11 @@ def _decode(data: bytes) -> PIL.Image.Image:
         raise InputError(f"it is no image in one of the formats {', '.join(_FORMATS)}") from None
     except Exception as error:  # Pillow's decoders raise many kinds.
         raise InputError(f"the image is broken: {error}") from None
+
+
+def _check_file_size(size: int) -> None:
+    if size > MAX_FILE_BYTES:
+        raise InputError(f"the image's file has {size:,} bytes, and the limit is {MAX_FILE_BYTES:,}")
 
 
 def _check_size(picture: PIL.Image.Image) -> None:

@@ -41,7 +41,7 @@ class ImageProcessor:
     def __init__(self, folder: Path, vision: Vision, options: Mapping[str, Any]) -> None:
         """`options` are `model.image_processor_kwargs`."""
         self.vision = vision
-        self._folder = folder
+        self.folder = folder
         self._options = options
         self._expansion = functools.lru_cache(_CACHED_SIZES)(self._expansion_of_size)
 
@@ -50,12 +50,12 @@ class ImageProcessor:
         """transformers' own."""
         from transformers import AutoProcessor
 
-        if not has_processor(self._folder):
-            raise InputError(f"images need a processor, and {self._folder} has no preprocessor_config.json")
+        if not has_processor(self.folder):
+            raise InputError(f"images need a processor, and {self.folder} has no preprocessor_config.json")
         try:
-            return AutoProcessor.from_pretrained(self._folder, trust_remote_code=False, **self._options)
+            return AutoProcessor.from_pretrained(self.folder, trust_remote_code=False, **self._options)
         except Exception as error:
-            raise InputError(f"cannot load the processor of images from {self._folder}: {error}") from None
+            raise InputError(f"cannot load the processor of images from {self.folder}: {error}") from None
 
     @property
     def marker(self) -> str:
@@ -98,7 +98,7 @@ class ImageProcessor:
         (replaced,) = outputs["text_replacement_offsets"][0]
         tokens = outputs["input_ids"][0].count(self.vision.placeholder_id)
         if not tokens:
-            raise InputError(f"the processor of {self._folder} never writes the config's image token")
+            raise InputError(f"the processor of {self.folder} never writes the config's image token")
 
         columns = 0
         if self.vision.mrope_section:

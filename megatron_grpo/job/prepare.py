@@ -16,7 +16,7 @@ from megatron_grpo.config.model import ParallelConfig
 from megatron_grpo.config.python_inputs import Reward, with_rewards
 from megatron_grpo.config.rules import setting_errors
 from megatron_grpo.config.secrets import secret_errors
-from megatron_grpo.data.checking import check_first_rows
+from megatron_grpo.data.checking import Sight, check_first_rows
 from megatron_grpo.errors import InputError
 from megatron_grpo.families import Architecture, read_architecture
 from megatron_grpo.families.adapters import with_lora
@@ -116,7 +116,7 @@ def prepare_job(
     _refuse(layout_errors(config, architecture, frozen_architectures))
     config = with_sequence_for_experts(config, architecture, *frozen_architectures.values())
     if not (config.rollout.replay or external_placement()):  # Else hundreds of ranks might read the same file.
-        _check_data(config, training)
+        _check_data(config, Sight.of(architecture), training)
 
     # Fetch the weights.
     policy_folder = model_folder(config.model.path, revision=_revision(config))
@@ -223,14 +223,14 @@ def _saved_settings(run: Path) -> dict[str, Any]:
     return {}
 
 
-def _check_data(config: Config, training: bool) -> None:
+def _check_data(config: Config, sight: Sight, training: bool) -> None:
     """Refuse a data set whose first rows are broken. A rank checks the other rows later."""
     if training:
         for dataset in config.data.datasets:
-            check_first_rows(dataset, config.data, config.given_completions, None)
+            check_first_rows(dataset, config.data, config.given_completions, sight, None)
     eval_settings = config.data.for_source(config.eval)
     for dataset in config.eval.datasets:
-        check_first_rows(dataset, eval_settings, config.given_completions, config.eval.max_prompts)
+        check_first_rows(dataset, eval_settings, config.given_completions, sight, config.eval.max_prompts)
 
 
 def _revision(config: Config) -> str | None:

@@ -105,7 +105,7 @@ def test_what_a_template_opens_for_the_assistant_is_found_and_tags_are_decoded(f
     ("prompt", "message"),
     [
         ([{"role": "narrator", "content": "a"}], "line 2: message 1 has the role 'narrator'"),
-        (user([{"type": "image_url", "image_url": {"url": "a.png"}}]), "line 2: .* part of type 'image_url'"),
+        (user([{"type": "video", "video": "a.mp4"}]), "line 2: .* part of type 'video'"),
         (user([{"type": "text", "text": "a"}, {"type": "audio"}]), "line 2: .* part of type 'audio'"),
         ('[{"role": "user", "content": "cut off', "line 2: this begins as a list of messages"),
     ],

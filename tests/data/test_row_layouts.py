@@ -147,6 +147,7 @@ def test_settings_name_the_columns_for_the_run_a_source_or_the_evaluation(tmp_pa
     assert notices == [f"These columns of {gsm8k} are not read: level"]
 
     model.multimodal = True
+    model.vision = None
     write_lines(own, [{"ask": "20", "reply": "21", "images": ["a.png"]}])
     with pytest.raises(InputError, match="the column images is set"):
         load_prompts("test", job, 63, load_tokenizer(tiny, {}), World(0, 1, None, None, None), notices.append)

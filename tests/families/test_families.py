@@ -211,8 +211,8 @@ def test_published_configs_give_the_tensors_that_transformers_has(name, tmp_path
 
 
 @pytest.mark.slow
-def test_images_beside_a_prompt_are_refused_by_name(tmp_path, tiny, models):
-    settings = live_settings(tmp_path, models("gemma3"), model={"tokenizer": str(tiny)})
+def test_images_are_refused_by_name_for_the_language_model_alone(tmp_path, tiny, models):
+    settings = live_settings(tmp_path, models("gemma3"), model={"tokenizer": str(tiny), "language_model_only": True})
     write_lines(
         tmp_path / "prompts.jsonl", [{"prompt": "20", "kind": "mixed", "images": each} for each in ([], ["a.png"])]
     )

@@ -127,7 +127,7 @@ class ColocatedSource(BatchSource):
         self._replica = Replica(task, resources)
 
         stream = prompts.stream(config.data.shuffle, config.seed, config.epoch_sizes(prompts.sizes))
-        draw = functools.partial(prompts.next_usable, stream.draw)
+        draw = functools.partial(prompts.next_usable, stream.draw, stream.upcoming)
         self.controller = Controller(config.sampling, rollout, config.seed, draw, may_split=not resources.multi_turn)
         self.digest = prompts.digest()
         self._partial = PartialRollouts(self.controller, stream, self.digest, self._replica, coordinator, report.notice)

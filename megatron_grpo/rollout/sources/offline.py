@@ -13,10 +13,10 @@ from megatron_grpo.environments.turns import forked
 from megatron_grpo.job.prepare import Job
 from megatron_grpo.metrics.reporter import Listener
 from megatron_grpo.parallel.world import World
-from megatron_grpo.records import Batch, Completion, Group, GroupSummary, TokenData, Turn
+from megatron_grpo.records import Batch, Completion, Group, GroupSummary, Image, TokenData, Turn
 from megatron_grpo.rollout.limits import GroupLimits
 from megatron_grpo.rollout.sources.base import BatchSource
-from megatron_grpo.rollout.sources.setup import load_prompts
+from megatron_grpo.rollout.sources.setup import image_processor, load_prompts
 from megatron_grpo.serialization import Ints
 from megatron_grpo.state import SavedState
 
@@ -38,6 +38,7 @@ class OfflineSource(BatchSource):
         self._report = report
 
         tokenizer = load_tokenizer(job.tokenizer, config.data.template_options, (), config.model.trust_remote_code)
+        tokenizer.image_processor = image_processor(job)
         context = job.architecture.context
         limit = min(config.data.max_prompt_length or context, context - 1)
         self._rows = load_prompts("train", job, limit, tokenizer, world, report.notice)
@@ -49,7 +50,8 @@ class OfflineSource(BatchSource):
         self.limits = self._measure_large_rows(config.loss.objective.compares)
 
     def collect(self, step: int) -> tuple[Batch, dict[str, float]]:
-        row_numbers = [self._rows.next_usable(self._stream.draw) for _ in range(self._rows_per_batch)]
+        stream = self._stream
+        row_numbers = [self._rows.next_usable(stream.draw, stream.upcoming) for _ in range(self._rows_per_batch)]
         batch = self._batch(step, self._rows, row_numbers)
 
         completions = [completion for summary in batch.summaries for completion in summary.completions]
@@ -85,7 +87,10 @@ class OfflineSource(BatchSource):
     def _measure_large_rows(self, compares: int) -> GroupLimits:
         """The limits of the rows that are likely to be the longest. All ranks call this together, and share them."""
         world = self._world
-        own = GroupLimits()
+        own = GroupLimits(
+            has_images=self._rows.has_images or self._held_out.has_images,
+            largest_image=self._rows.largest_image,
+        )
         for index in self._rows.large_rows[world.rank :: world.size]:
             group = self._group(0, self._rows.targets(index))
             own = own.joined(GroupLimits.of_group(group, compares))
@@ -106,7 +111,7 @@ class OfflineSource(BatchSource):
     def _group(self, step: int, completions: list[Targets]) -> Group:
         """One row's completions. The first is the best, so it alone gets a reward of 1."""
         prompt_ids = np.array(completions[0].turns[0].context, np.int32)
-        group = Group(step, prompt_ids, [])
+        group = Group(step, prompt_ids, [], images=list(completions[0].images[0]))
         for member, targets in enumerate(completions):
             completion = _completion(targets, group)
             completion.rewards = {self._columns[0]: float(member == 0)}
@@ -120,7 +125,7 @@ def _completion(targets: Targets, group: Group) -> Completion:
     for number, target in enumerate(targets.turns):
         if number > 0:  # The first turn's context is the prompt.
             context = np.array(target.context, np.int32)
-            completion.turns.append(_next_turn(completion, context, group))
+            completion.turns.append(_next_turn(completion, context, targets.images[number], group))
 
         token_ids = np.array(target.ids, np.int32)
         logprobs = np.zeros(len(token_ids), np.float32)
@@ -131,10 +136,11 @@ def _completion(targets: Targets, group: Group) -> Completion:
     return completion
 
 
-def _next_turn(completion: Completion, context: Ints, group: Group) -> Turn:
-    """The turn that puts `context` before the completion's next token."""
+def _next_turn(completion: Completion, context: Ints, images: Sequence[Image], group: Group) -> Turn:
+    """The turn that puts `context`, which has these images, before the completion's next token."""
     start = len(completion.token_ids)
     history = completion.context(group.prompt_ids)
     if np.array_equal(context[: len(history)], history):
-        return Turn(start, context[len(history) :])
-    return forked(start, context, [], group)  # The template has rewritten earlier turns.
+        images_so_far = len(completion.context_images(group.images))
+        return Turn(start, context[len(history) :], images=list(images[images_so_far:]))
+    return forked(start, context, images, group)  # The template has rewritten earlier turns.

@@ -12,7 +12,8 @@ import torch
 
 from megatron_grpo.compat.processor import lacks_bfloat16
 from megatron_grpo.config.model import ModelConfig
-from megatron_grpo.data.checking import checked_rows
+from megatron_grpo.data.checking import Sight, checked_rows
+from megatron_grpo.data.downloads import Downloads
 from megatron_grpo.data.prompts import Prompts
 from megatron_grpo.data.row_store import Contents, RowStore, write_rows
 from megatron_grpo.data.targets import TargetEncoder
@@ -36,6 +37,7 @@ from megatron_grpo.rollout.sources.workers import start_workers
 
 # A dataset of training prompts with more rows than this is tokenised as it is drawn, but for a sample.
 _TOKENISED_ROWS = 20_000
+_DECODED_ROWS = 2_000  # The same for its rows with images.
 
 
 def set_up(
@@ -135,7 +137,7 @@ def load_prompts(
     if config.completion_columns:  # The rows bring their own completions.
         columns = config.completion_columns
         encoder = TargetEncoder(tokenizer, model.stop_ids, columns, max_completion_length, model.context)
-    prompts = Prompts(tokenizer, model.vocab, settings, encoder, notify)
+    prompts = Prompts(tokenizer, model.vocab, settings, encoder, world, notify)
 
     # Evaluations may share a folder. Training has it alone, and so replaces what a killed job left.
     suffix = ""
@@ -145,9 +147,10 @@ def load_prompts(
     for number, dataset in enumerate(datasets):
         # The rows are read lazily, so only the first rank reads them, and fills `unread`.
         unread: set[str] = set()
-        rows = checked_rows(dataset, settings, split, config.given_completions, model.multimodal, unread)
+        rows = checked_rows(dataset, settings, split, config.given_completions, Sight.of(model), unread)
         path = job.logs / f".prompts-{split}-{number}{suffix}"
-        write = functools.partial(write_rows, path, itertools.islice(rows, max_rows))
+        downloads = Downloads(job.logs / "downloads", settings.image_hosts)
+        write = functools.partial(write_rows, path, itertools.islice(rows, max_rows), downloads)
         store = RowStore(path, world.from_first_rank(write, Contents))
 
         if unread:
@@ -157,8 +160,8 @@ def load_prompts(
                 f"The column tools of {dataset.path} is not put into the prompts: to show the model tools, "
                 "set environment.tools or data.chat_template_kwargs.tools"
             )
-        tokenise_all = held_out or len(store) <= _TOKENISED_ROWS
-        prompts.add(dataset, store, limit, tokenise_all, world)
+        is_small = len(store) <= _TOKENISED_ROWS and store.contents.rows_with_images <= _DECODED_ROWS
+        prompts.add(dataset, store, limit, check_all=held_out or is_small)
     return prompts
 
 

@@ -1,0 +1,153 @@
+"""Give each of a record's images its place among the row's messages, as TRL, verl and LLaVA do."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from megatron_grpo.data.columns import find_column
+from megatron_grpo.data.image_cells import ImageCell, cell_value, read_image_cell
+from megatron_grpo.data.messages import IMAGE_PART, Message, image_parts
+from megatron_grpo.data.rows import Row
+from megatron_grpo.data.text_files import fold
+from megatron_grpo.errors import InputError
+
+IMAGE_COLUMNS = ("images", "image")
+_MARK = "<image>"
+_MARKS = re.compile(f"({_MARK})")
+# Tokens that show that a text has been through a chat template.
+_TEMPLATE_TOKEN = re.compile(r"<\|\w+\|>|<(start|end)_of_\w+>|\A<s>")
+
+
+def image_column(cells: dict[str, Any]) -> str | None:
+    """The column that holds the record's images, if one is filled. As in TRL, `images` goes before `image`."""
+    for name in IMAGE_COLUMNS:
+        column = find_column(cells, (name,))
+        if column is not None and cell_value(cells[column]) is not None:
+            return column
+    return None
+
+
+def has_image_parts(row: Row, completions: Sequence[str]) -> bool:
+    """Whether the messages of the prompt, or of a completion in one of these columns, have an image."""
+    return any(image_parts(row[name]) for name in ("prompt", *completions) if isinstance(row[name], list))
+
+
+def with_images(row: Row, cells: dict[str, Any], completions: Sequence[str], chat: bool | None, folder: str) -> Row:
+    """The row with a bare part for each image, and their `ImageCell`s as `images`. One without any stays as it is.
+
+    `cells` are the record that it was read from. Images are in the order of the prompt, and then of the columns of
+    `completions`. `chat` is `data.chat`, and a relative path begins in `folder`.
+    """
+    names = ("prompt", *completions)
+    column = image_column(cells)
+    has_column = any(fold(name) in IMAGE_COLUMNS for name in cells)
+    if not (has_column or has_image_parts(row, completions)):
+        return row
+
+    given = _cells_in(cells, column, folder) if column else []
+    if isinstance(row["prompt"], str):
+        is_formatted = chat is False or _TEMPLATE_TOKEN.search(row["prompt"])
+        if is_formatted or not (given or _MARK in row["prompt"]):
+            return _with_cells(row, column, given)
+        conversations = [[{"role": "user", "content": row["prompt"]}]]
+        conversations += [[{"role": "assistant", "content": row[name]}] for name in completions]
+    else:
+        conversations = [row[name] for name in names]
+
+    if has_column and all("image" in part for part in _parts(conversations)):
+        conversations = [list(map(_with_marks_as_parts, messages)) for messages in conversations]
+    if given and not _parts(conversations):
+        conversations[0] = _with_images_first(conversations[0], len(given))
+
+    images = _images_of_parts(_parts(conversations), given, has_column, folder)
+    if not images:
+        return row
+    bare = [list(map(_with_bare_parts, messages)) for messages in conversations]
+    return _with_cells(row | dict(zip(names, bare, strict=True)), column, images)
+
+
+def _cells_in(cells: dict[str, Any], column: str, folder: str) -> list[ImageCell]:
+    value = cell_value(cells[column])
+    is_list = isinstance(value, list | tuple)
+    place = ""
+    if fold(column) == "image":
+        place = "image[]" if is_list else "image"
+    values = value if is_list else [value]
+    return [read_image_cell(each, folder)._replace(place=place) for each in values]
+
+
+def _with_cells(row: Row, column: str | None, images: list[ImageCell]) -> Row:
+    """The row with these as its `images`. Where it has kept the column that they came from, that is emptied."""
+    if not images:
+        return row
+    row = dict(row)
+    if column in row:
+        del row[column]
+        row[fold(column)] = None
+    row["images"] = images
+    return row
+
+
+def _parts(conversations: list[list[Message]]) -> list[dict[str, Any]]:
+    return [part for messages in conversations for part in image_parts(messages)]
+
+
+def _images_of_parts(
+    parts: list[dict[str, Any]], given: list[ImageCell], has_column: bool, folder: str
+) -> list[ImageCell]:
+    """Each part's image: the one that it brings, or else the next of those `given` in a column."""
+    open_places = sum("image" not in part for part in parts)
+    if has_column and not given:
+        given = [ImageCell(fault="the messages have a place for it, but its column is empty")] * open_places
+
+    remaining = iter(given)
+    images = []
+    for part in parts:
+        if "image" in part:
+            images.append(read_image_cell(part["image"], folder))
+        else:
+            images.append(next(remaining, ImageCell()))
+
+    if not open_places and images == [cell._replace(place="") for cell in given]:
+        return given  # The column repeats what the parts bring.
+    if open_places != len(given):
+        raise InputError(
+            f"the row has {len(given)} images in a column named image or images, but its messages have "
+            f"{open_places} places for them: parts of type image that bring none, or {_MARK} marks"
+        )
+    return images
+
+
+def _as_parts(message: Message) -> list[dict[str, Any]]:
+    content = message["content"]
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+def _with_marks_as_parts(message: Message) -> Message:
+    """The message with a part in place of each `<image>`. What the assistant writes is only text."""
+    if message["role"] == "assistant" or not any(_MARK in part.get("text", "") for part in _as_parts(message)):
+        return message
+
+    parts = []
+    for part in _as_parts(message):
+        if part["type"] != "text":
+            parts.append(part)
+            continue
+        for piece in filter(None, _MARKS.split(part["text"])):
+            parts.append(IMAGE_PART if piece == _MARK else part | {"text": piece})
+    return message | {"content": parts}
+
+
+def _with_images_first(messages: list[Message], count: int) -> list[Message]:
+    """The messages with so many images before the text of the user's first."""
+    for place, message in enumerate(messages):
+        if message["role"] == "user":
+            changed = message | {"content": [IMAGE_PART] * count + _as_parts(message)}
+            return [*messages[:place], changed, *messages[place + 1 :]]
+    raise InputError("the row has images, but its prompt has no message of the user's to show them in")
+
+
+def _with_bare_parts(message: Message) -> Message:
+    if isinstance(message["content"], str):
+        return message
+    return message | {"content": [IMAGE_PART if part["type"] == "image" else part for part in message["content"]]}
