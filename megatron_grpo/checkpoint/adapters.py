@@ -3,6 +3,7 @@
 import hashlib
 import json
 import zlib
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -73,7 +74,7 @@ class AdaptedWeights(Weights):
             digest.update(self._given[name].float().contiguous().numpy().data)
         return digest.hexdigest()
 
-    def write_carried(self, checkpoint: Path) -> list[Path]:
+    def write_carried(self, checkpoint: Path, learnt: Mapping[str, Tensor]) -> list[Path]:
         """A checkpoint of an adapter holds nothing of the base. It names it, in PEFT's config."""
         config_file = checkpoint / ADAPTER_CONFIG
         config_file.write_text(json.dumps(peft_config(self._model, self._base_path)))

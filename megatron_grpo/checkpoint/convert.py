@@ -1,5 +1,6 @@
 """Convert between Hugging Face's format and megatron-core's, in one process, a tensor at a time."""
 
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -25,6 +26,7 @@ from megatron_grpo.config.model import LoraConfig
 from megatron_grpo.errors import InputError
 from megatron_grpo.families import Architecture
 from megatron_grpo.families.adapters import ADAPTER_CONFIG, with_lora
+from megatron_grpo.families.parts.vision import Vision
 from megatron_grpo.model.weights.mapping import CheckpointChunk
 
 
@@ -52,7 +54,19 @@ def to_hugging_face(
     if dtype:
         provenance = Provenance(provenance.merged_adapters, stochastic_rounding=dtype == "float32")
         tensors = _stream_as(weights, getattr(torch, dtype))
-    export(weights.for_export(tensors), ModelFiles(files, files, provenance=provenance), target, shard_bytes)
+    in_files = itertools.chain(weights.in_own_form(tensors), _carried(weights, model.vision, dtype))
+    export(in_files, ModelFiles(files, files, provenance=provenance), target, shard_bytes)
+
+
+def _carried(weights: Weights, vision: Vision | None, dtype: str | None) -> Iterator[tuple[str, Tensor]]:
+    """The tensors that are in no table. A vision tower's get the `dtype`, as the language model's do."""
+    for name in weights.carried:
+        if not (dtype and vision and vision.holds(name)):
+            yield name, weights.read_carried(name)
+        elif dtype == "float32":
+            yield name, weights.read_carried_master(name).float()
+        else:
+            yield name, weights.read_carried_as(name, getattr(torch, dtype))
 
 
 def _stream_as(weights: Weights, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
@@ -89,7 +103,7 @@ def to_megatron(source: Path, model: Architecture, target: Path) -> None:
 
     with disk.staging_folder(disk.partial_name(target / RELEASE), target) as partial:
         files = ModelFiles(source, source, provenance=weights.provenance).write(partial)
-        files += weights.write_carried(partial)
+        files += weights.write_carried(partial, learnt={})
         files += write_tensors(partial, 0, chunks, fetch=fetch)
         manifest = folder.Manifest(folder.FORMAT_VERSION, step=0, score=None, files=folder.seal_files(partial, files))
         folder.commit(partial, target / RELEASE, manifest, RELEASE)

@@ -5,6 +5,7 @@ them, and then all write at once. A rank holds one file at a time, in host memor
 """
 
 import functools
+import math
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -42,7 +43,7 @@ class PlannedFile:
     boxes: dict[TableTensor, Box] = field(default_factory=dict)
     """Whole tensors, or runs of whole experts."""
     carried: list[str] = field(default_factory=list)
-    """Tensors that its writer reads from the original model's files."""
+    """Tensors that its writer has whole, or reads from the original model's files."""
     nbytes: int = 0
 
 
@@ -115,8 +116,13 @@ class DistributedExport:
         bucket_bytes: float,
         world: World,
         initial: Weights,
+        tower: dict[str, Tensor],
     ) -> None:
-        """The export takes the form of the files of `initial`, and the tensors that they only carry."""
+        """The export takes the form of the files of `initial`, and the tensors that they only carry.
+
+        `tower` is what the run has learnt of a vision tower, of which each rank has all.
+        """
+        self._tower = tower
         self._model = model
         self._base_path = settings.path
         self._bucket_bytes = bucket_bytes
@@ -125,8 +131,8 @@ class DistributedExport:
         self._layout = TrainerLayout.of(parallel, self._model)
         self._dtype = getattr(torch, settings.dtype)
         # In bfloat16, most sums of a weight and an adapter's update would round back to the weight.
-        stored_dtype = torch.float32 if self._model.lora else self._dtype
-        self._tensors = table_tensors(self._model, self._layout.tensor, stored_dtype)
+        self._stored_dtype = torch.float32 if self._model.lora else self._dtype
+        self._tensors = table_tensors(self._model, self._layout.tensor, self._stored_dtype)
 
     def write(self, shards: LocalShards, model_files: ModelFiles | None, target: Path) -> None:
         """Write `target`, with any adapter merged, and that adapter alone in `adapter/` beside it.
@@ -186,7 +192,7 @@ class DistributedExport:
             if file is None:
                 return
             for name in file.carried:
-                tensors[name] = self._initial.read_carried(name).contiguous()
+                tensors[name] = self._initial.carried_after(name, self._tower).contiguous()
             partial.mkdir(exist_ok=True)  # A network file system may not show it on this node yet.
             written.append(write_file(tensors, partial, file.number))
             flush(partial / str(file.number))  # Only the node that wrote a file can flush it.
@@ -208,7 +214,12 @@ class DistributedExport:
         self._on_all_ranks(commit, target)
 
     def _plan(self) -> list[PlannedFile]:
-        carried_bytes = {name: files.nbytes(name) for name, files in self._initial.carried.items()}
+        carried_bytes = {}
+        for name, files in self._initial.carried.items():
+            carried_bytes[name] = files.nbytes(name)
+            if self._tower:  # Training may have widened it.
+                as_trained = math.prod(files.shapes[name]) * self._stored_dtype.itemsize
+                carried_bytes[name] = max(carried_bytes[name], as_trained)
         return plan_files(self._tensors, self._model, self._initial.form.stacked_experts, carried_bytes, SHARD_BYTES)
 
     def _on_all_ranks(self, stage: Callable[[], None], target: Path) -> None:

@@ -19,7 +19,9 @@ from megatron_grpo.errors import InputError
 from megatron_grpo.families.adapters import ADAPTER_CONFIG
 
 FORMAT_VERSION = 2
-"""What this release writes. It reads this format and all earlier ones."""
+"""What this release writes, unless a run has trained a vision tower."""
+FORMAT_WITH_TOWER = 3
+"""The latest format, which a release must know to keep a trained tower. This one reads it and all earlier ones."""
 
 INDEX = ".metadata"
 """torch's index of a checkpoint: a pickle that says where each chunk of each tensor lies."""
@@ -74,9 +76,9 @@ def read_manifest(folder: Path) -> Manifest:
     try:
         content = (folder / MANIFEST).read_bytes()
         version = msgspec.json.decode(content, type=_Version).format_version
-        if version > FORMAT_VERSION:
+        if version > FORMAT_WITH_TOWER:
             raise InputError(
-                f"{folder} has checkpoint format {version}, and this release reads up to {FORMAT_VERSION}: "
+                f"{folder} has checkpoint format {version}, and this release reads up to {FORMAT_WITH_TOWER}: "
                 "upgrade megatron-grpo"
             )
         return msgspec.json.decode(content, type=Manifest)

@@ -11,10 +11,13 @@ from megatron_grpo.config.locate import CARRIED_FILES, CONFIG_FILES, TOKENIZER_F
 from megatron_grpo.config.redaction import redacted
 from megatron_grpo.data.targets import TurnEnds
 from megatron_grpo.data.tokenizer import is_mislabelled, load_tokenizer, sentencepiece_config
+from megatron_grpo.images.processor import ImageProcessor, has_processor
 from megatron_grpo.job.prepare import Job
 
 _TEMPLATE = "chat_template.jinja"
 _TOKENIZER_CONFIG = "tokenizer_config.json"
+_PROCESSOR_CONFIG = "processor_config.json"
+_OLDER_PROCESSOR_CONFIG = "preprocessor_config.json"
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,8 @@ class ModelFiles:
     """The chat template's variables, and under `chat_template` a template or the name of one."""
     provenance: Provenance | None = None
     """It takes the place of the one in the model's config."""
+    processor_files: dict[str, str] = field(default_factory=dict)
+    """By name, the text of the files of an image processor that the run has changed."""
 
     @classmethod
     def of(cls, job: Job, merged_adapters: frozenset[str] = frozenset()) -> "ModelFiles":
@@ -53,7 +58,14 @@ class ModelFiles:
                 stop_ids.add(tokenizer.end_id)
 
         provenance = Provenance(merged_adapters, stochastic_rounding=config.model.dtype == "float32")
-        return cls(job.model_folder, job.tokenizer, tuple(sorted(stop_ids)), template_options, provenance)
+        return cls(
+            job.model_folder,
+            job.tokenizer,
+            tuple(sorted(stop_ids)),
+            template_options,
+            provenance,
+            _processor_files(job),
+        )
 
     def write(self, target: Path) -> list[Path]:
         """Write all of them into the folder `target`, and return their paths."""
@@ -65,13 +77,15 @@ class ModelFiles:
                 (target / name).parent.mkdir(exist_ok=True)
                 shutil.copyfile(source, target / name)
 
+        for name, text in self.processor_files.items():
+            (target / name).write_text(text, encoding="utf-8")
         if is_mislabelled(self.tokenizer):
             _update_json(target / _TOKENIZER_CONFIG, {"tokenizer_class": "PreTrainedTokenizerFast"})
         self._write_provenance(target / "config.json")
         self._write_stop_ids(target)
         self._write_template(target)
 
-        names = {*sources, _TEMPLATE, _TOKENIZER_CONFIG}
+        names = {*sources, *self.processor_files, _TEMPLATE, _TOKENIZER_CONFIG}
         return [target / name for name in names if (target / name).is_file()]
 
     def _sources(self) -> dict[str, Path]:
@@ -135,6 +149,20 @@ class ModelFiles:
         template_file.write_text(_defaults_in_jinja(variables) + template, encoding="utf-8")
         if inline:
             _update_json(config_file, {"chat_template": template_file.read_text("utf-8")})
+
+
+def _processor_files(job: Job) -> dict[str, str]:
+    """The processor's configs with `model.image_processor_kwargs` applied, if there are any."""
+    options = job.config.model.image_processor_kwargs
+    vision = job.architecture.vision
+    if not (options and vision and has_processor(job.model_folder)):
+        return {}
+
+    processor = ImageProcessor(job.model_folder, vision, options).processor
+    files = {_PROCESSOR_CONFIG: processor.to_json_string()}
+    if (job.model_folder / _OLDER_PROCESSOR_CONFIG).is_file():
+        files[_OLDER_PROCESSOR_CONFIG] = processor.image_processor.to_json_string()
+    return files
 
 
 def _named_templates(folder: Path, inline: str | list[dict[str, str]] | None) -> dict[str, str | None]:

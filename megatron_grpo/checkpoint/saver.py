@@ -10,6 +10,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from megatron_grpo.checkpoint import disk, folder
 from megatron_grpo.checkpoint.model_files import ModelFiles
 from megatron_grpo.checkpoint.stored_weights import Weights
@@ -99,25 +101,30 @@ class Saver:
         step: int,
         score: float | None,
         chunks: Iterable[CheckpointChunk],
+        tower: dict[str, Tensor],
         records: dict[str, Any],
         automatic: bool,
     ) -> None:
         """Start a save of this rank's tensors and `state_dict` records, once the last save has ended.
 
-        `automatic` is as in the `Manifest`.
+        `tower` is what the run has learnt of a vision tower. `automatic` is as in the `Manifest`.
         """
         self.wait()
         self._last_start = time.monotonic()
         if score is not None:
             self._best_score = max(self._best_score, score)
 
-        manifest = folder.Manifest(folder.FORMAT_VERSION, step, score, {}, self._scored_since, automatic)
+        version = folder.FORMAT_WITH_TOWER if tower else folder.FORMAT_VERSION
+        manifest = folder.Manifest(version, step, score, {}, self._scored_since, automatic)
+        if self._model_files is None:  # The rank that writes those also writes the tower.
+            tower = {}
         encoded = self._encode_own_records(records)
         if self._settings.background:
             on_host = [chunk._replace(tensor=chunk.tensor.to("cpu", copy=True)) for chunk in chunks]
-            self._writing = self._thread.submit(self._write, manifest, on_host, encoded)
+            tower = {name: values.to("cpu", copy=True) for name, values in tower.items()}
+            self._writing = self._thread.submit(self._write, manifest, on_host, tower, encoded)
         else:
-            self._write(manifest, list(chunks), encoded)
+            self._write(manifest, list(chunks), dict(tower), encoded)
 
     def wait(self) -> None:
         """Return once the save under way, if there is one, is on disk. Raises its error, and does so only once."""
@@ -134,7 +141,13 @@ class Saver:
             taken.update(names)
         return {name: encode_state(record) for name, record in records.items() if name not in taken}
 
-    def _write(self, manifest: folder.Manifest, chunks: list[CheckpointChunk], records: dict[str, bytes]) -> None:
+    def _write(
+        self,
+        manifest: folder.Manifest,
+        chunks: list[CheckpointChunk],
+        tower: dict[str, Tensor],
+        records: dict[str, bytes],
+    ) -> None:
         """Write a checkpoint in three stages. After each, the ranks learn whether the disk has failed any of them."""
         start = time.monotonic()
         step = manifest.step
@@ -152,7 +165,8 @@ class Saver:
                 own_files.append(path)
             if self._model_files is not None:
                 own_files.extend(self._model_files.write(partial))
-                own_files.extend(self._initial.write_carried(partial))
+                own_files.extend(self._initial.write_carried(partial, tower))
+                tower.clear()
 
         def write_weights() -> None:
             own_files.extend(write_tensors(partial, step, chunks, self._writers.host_group))

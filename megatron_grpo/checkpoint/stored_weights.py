@@ -4,7 +4,7 @@ import abc
 import contextlib
 import functools
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 import msgspec
@@ -18,11 +18,14 @@ from megatron_grpo.checkpoint.tensors import TensorReader
 from megatron_grpo.errors import InputError
 from megatron_grpo.families import Architecture
 from megatron_grpo.model.weights.fusion import Named, file_tensors, fused_shape, split_fusion
-from megatron_grpo.model.weights.mapping import EMBEDDING, OUTPUT, ParamMapping, param_mappings
+from megatron_grpo.model.weights.mapping import EMBEDDING, OUTPUT, CheckpointChunk, ParamMapping, param_mappings
 from megatron_grpo.model.weights.rounding import to_dtype
 
 MASTER = "optimizer.state.param."
 """The prefix of the keys of the float32 master weights. A run in float32 has none."""
+TOWER_STATE = "vision.optimizer.state."
+"""The prefix of the keys of a trained vision tower's optimizer state. Its weights are among the carried tensors."""
+TOWER_MASTER = f"{TOWER_STATE}param."
 
 _FORM_FILE = "hugging_face.json"
 _CARRIED_FOLDER = "carried"
@@ -86,23 +89,22 @@ class Weights(abc.ABC):
         for mapping in self.table:
             yield from mapping.to_hf([self.read(mapping)])
 
-    def for_export(self, tensors: Named) -> Iterator[tuple[str, Tensor]]:
-        """A stream of the table's tensors in the form of this model's own files, then those that it only carries."""
+    def in_own_form(self, tensors: Named) -> Iterator[tuple[str, Tensor]]:
+        """A stream of the table's tensors, named and joined as in this model's own files."""
         for name, tensor in file_tensors(tensors, self._model, self.form.stacked_experts):
             yield self.form.name(name), tensor
-        yield from self._carried_tensors()
 
-    def write_carried(self, checkpoint: Path) -> list[Path]:
-        """Write what an export needs beside the table's tensors: the form, and the carried ones. Returns the files."""
+    def write_carried(self, checkpoint: Path, learnt: Mapping[str, Tensor]) -> list[Path]:
+        """Write what an export needs beside the table's tensors: the form, and the carried ones. Returns the files.
+
+        `learnt` is what a run has trained of a vision tower.
+        """
         form_file = checkpoint / _FORM_FILE
         form_file.write_bytes(msgspec.json.encode(self.form))
         if not self.carried:
             return [form_file]
-
-        carried_folder = checkpoint / _CARRIED_FOLDER
-        carried_folder.mkdir()
-        write_shards(self._carried_tensors(), carried_folder)
-        return [form_file, *carried_folder.iterdir()]
+        tensors = ((name, self.carried_after(name, learnt)) for name in self.carried)
+        return [form_file, *write_carried_folder(checkpoint, tensors)]
 
     def read_carried(self, name: str) -> Tensor:
         """One of the `carried` tensors as it is to be stored again: unchanged, or in bfloat16 if it was quantised."""
@@ -110,9 +112,18 @@ class Weights(abc.ABC):
         tensor = files.read(name)
         return tensor.bfloat16() if name in files.quantised else tensor
 
-    def _carried_tensors(self) -> Iterator[tuple[str, Tensor]]:
-        for name in self.carried:
-            yield name, self.read_carried(name)
+    def read_carried_master(self, name: str) -> Tensor:
+        """`read_carried`, but the master weights where a run in bfloat16 has trained that tensor."""
+        return self.read_carried(name)
+
+    def read_carried_as(self, name: str, dtype: torch.dtype) -> Tensor:
+        """`read_carried` for a model in `dtype`, rounded as by `reader`."""
+        tensor = self.read_carried(name)
+        return to_dtype(tensor, dtype) if self.provenance.stochastic_rounding else tensor.to(dtype)
+
+    def carried_after(self, name: str, learnt: Mapping[str, Tensor]) -> Tensor:
+        """A `carried` tensor as it is after a run that started from these weights has `learnt` this of its tower."""
+        return learnt[name].cpu() if name in learnt else self.read_carried(name)
 
     def fingerprint(self) -> str:
         """A digest of a few tensors, which tells models of one shape apart, whatever their path, format or files.
@@ -125,6 +136,14 @@ class Weights(abc.ABC):
             if in_first_layer or mapping.key.startswith("decoder.final"):
                 digest.update(self.read(mapping).float().numpy().data)
         return digest.hexdigest()
+
+
+def write_carried_folder(checkpoint: Path, tensors: Named) -> list[Path]:
+    """Store the tensors that are in no table, and return their files."""
+    folder = checkpoint / _CARRIED_FOLDER
+    folder.mkdir()
+    write_shards(tensors, folder)
+    return list(folder.iterdir())
 
 
 def open_weights(folder: Path, model: Architecture, rank: int = 0, ranks: int = 1) -> Weights:
@@ -236,6 +255,24 @@ class MegatronWeights(Weights):
     def has(self, prefix: str) -> bool:
         """Whether the checkpoint has a set of tensors under this prefix."""
         return any(key.startswith(prefix) for key in self._reader.stored)
+
+    def names(self, prefix: str) -> list[str]:
+        """What follows the prefix in each key that has it, in order."""
+        return sorted(key.removeprefix(prefix) for key in self._reader.stored if key.startswith(prefix))
+
+    def read_whole(self, key: str) -> Tensor:
+        """A tensor that is in no table, by its key."""
+        if key not in self._reader.stored:
+            raise DamagedError(f"{self.folder} lacks {key}")
+        stored = self._reader.stored[key]
+        whole = torch.empty(stored.size, dtype=stored.properties.dtype)
+        self._reader.fill(CheckpointChunk(key, tuple(stored.size), (0,) * whole.ndim, whole), stacked_axes=0)
+        return whole
+
+    def read_carried_master(self, name: str) -> Tensor:
+        if TOWER_MASTER + name not in self._reader.stored:
+            return self.read_carried(name)
+        return self.read_whole(TOWER_MASTER + name).view(self.carried[name].shapes[name])
 
     def read(self, mapping: ParamMapping, rank: int = 0, ranks: int = 1, prefix: str = "") -> Tensor:
         """One rank's shard of a parameter, or with a `prefix` of its counterpart in that set of tensors."""

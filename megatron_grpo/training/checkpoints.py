@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from megatron_grpo.checkpoint.disk import flush
 from megatron_grpo.checkpoint.distributed_export import DistributedExport
 from megatron_grpo.checkpoint.history import Export
@@ -168,8 +170,8 @@ class Checkpoints:
             seconds += self._report.last_step_metrics.get("time/sync", 0.0)
         self._unweighed_save = _TimedSave(start, seconds)
 
-    def save(self, scores: Mapping[str, float], chunks: Iterable[CheckpointChunk]) -> None:
-        """Start to save this step, with this rank's `chunks` of the tensors and the tracked parts' state."""
+    def save(self, scores: Mapping[str, float], chunks: Iterable[CheckpointChunk], tower: dict[str, Tensor]) -> None:
+        """Start to save this step: this rank's `chunks`, what the vision `tower` has learnt, and the tracked parts."""
         records: dict[str, Any] = {}
         for part in self._parts:
             records |= part.state_dict()
@@ -183,9 +185,9 @@ class Checkpoints:
         if self._world.rank == 0:
             self._flush_logs()
             self._forget_grown_files()
-        self.saver.save(self.step, scores.get("eval/reward"), chunks, records, self._is_automatic())
+        self.saver.save(self.step, scores.get("eval/reward"), chunks, tower, records, self._is_automatic())
 
-    def export(self, shards: LocalShards, finished: bool) -> Path:
+    def export(self, shards: LocalShards, tower: dict[str, Tensor], finished: bool) -> Path:
         """Write `hf/` and any `adapter/`, even if the last checkpoint, which may be larger, could not be written.
 
         `finished` is false if the run ends for a failure.
@@ -198,7 +200,7 @@ class Checkpoints:
             self.folder.note_export(Export(self.step, finished=False, whole=False))
             bucket_bytes = config.rollout.transfer_bucket_bytes
             export = DistributedExport(
-                self._job.architecture, config.model, config.parallel, bucket_bytes, self._world, self._initial
+                self._job.architecture, config.model, config.parallel, bucket_bytes, self._world, self._initial, tower
             )
             export.write(shards, self._model_files, target)
         self.folder.note_export(Export(self.step, finished))

@@ -147,7 +147,10 @@ class Learner:
     def chunks(self) -> Iterator[CheckpointChunk]:
         """This rank's part of a checkpoint's tensors. A reference that never moved is not among them."""
         reference = self.frozen.reference if self.frozen.reference_moved else None
-        return training_chunks(self.policy.optimizer, reference, adapter_only=self.policy.model.has_adapter)
+        yield from training_chunks(self.policy.optimizer, reference, adapter_only=self.policy.model.has_adapter)
+        yield from self.policy.tower_state.chunks()
+        if reference is not None:
+            yield from self.policy.tower_state.reference_chunks(reference.tower)
 
     def state_dict(self) -> dict[str, object]:
         fp8_history = self._scales.history if self._scales else {}

@@ -134,7 +134,8 @@ class Trainer:
             raise end.error(end.failure)
 
         with activity.phase("export"):
-            model_folder = self._checkpoints.export(self._device.weights(), finished=not end.failure)
+            tower = self._device.learnt_tower()
+            model_folder = self._checkpoints.export(self._device.weights(), tower, finished=not end.failure)
         self._close(f"The model is in {model_folder}", "failed" if end.failure else "finished", end.failure)
         if end.failure:
             raise end.error(f"{end.failure} The model so far is in {model_folder}")
@@ -309,7 +310,7 @@ class Trainer:
 
     def _save(self, scores: dict[str, float]) -> None:
         with activity.phase("save"), self._checkpoints.timing_save(scores), self._device.trainer() as learner:
-            self._checkpoints.save(scores, learner.chunks())
+            self._checkpoints.save(scores, learner.chunks(), learner.policy.tower_state.learnt())
 
     def _stop_for_resume(self, cause: str) -> str:
         """End the job once its last checkpoint is on disk. Returns the message for the user."""

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
+from torch import Tensor
+
 from megatron_grpo.engine.sync import WeightSync
 from megatron_grpo.model.offload import OffloadedState
 from megatron_grpo.model.weights.local import LocalShards
@@ -55,6 +57,10 @@ class Residency:
     def weights(self) -> LocalShards:
         """This rank's shards of the policy. They never leave the device, so this needs no scope."""
         return self._learner.policy.model.local_shards()
+
+    def learnt_tower(self) -> dict[str, Tensor]:
+        """What the run has trained of the policy's vision tower. This needs no scope either."""
+        return self._learner.policy.tower_state.learnt()
 
     def close(self) -> None:
         self._make_room()  # The engine must wake to close.

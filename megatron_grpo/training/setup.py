@@ -6,6 +6,7 @@ import torch
 
 from megatron_grpo.checkpoint.adapter_checkpoint import open_model
 from megatron_grpo.checkpoint.stored_weights import MegatronWeights, Weights, policy_reader
+from megatron_grpo.checkpoint.tower import learnt_tower
 from megatron_grpo.checkpoint.training import REFERENCE
 from megatron_grpo.config.locate import tokenizer_path
 from megatron_grpo.data.tokenizer import load_tokenizer
@@ -54,12 +55,14 @@ def build_learner(
     Only a run that `has_images` loads their vision towers.
     """
     config = job.config
-    read_initial = initial.reader(getattr(torch, config.model.dtype))
+    dtype = getattr(torch, config.model.dtype)
+    read_initial = initial.reader(dtype)
     model = _load_policy(job, world, read_initial, stored)
     frozen = _load_frozen_models(job, world, model, read_initial, stored)
+    learnt = learnt_tower(stored, dtype) if stored else {}
     if has_images:
-        add_towers(job, world, model, frozen, initial, stored)
-    policy = TrainedModel(model, config.optimizer, config.guards.max_nonfinite_updates, stored)
+        add_towers(job, world, model, frozen, initial, learnt, stored)
+    policy = TrainedModel(model, config.optimizer, config.guards.max_nonfinite_updates, stored, learnt)
 
     routing_replay = None
     if config.rollout.routing_replay:  # First, so that the auxiliary loss counts the experts that are used.

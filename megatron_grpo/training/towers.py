@@ -1,6 +1,5 @@
 """Give a run's models their vision towers."""
 
-from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -8,6 +7,7 @@ from torch import Tensor
 
 from megatron_grpo.checkpoint.adapter_checkpoint import open_model
 from megatron_grpo.checkpoint.stored_weights import MegatronWeights, Weights
+from megatron_grpo.checkpoint.tower import TOWER_REFERENCE
 from megatron_grpo.config.model import ModelConfig
 from megatron_grpo.errors import InputError
 from megatron_grpo.families.parts.vision import Vision
@@ -20,16 +20,25 @@ from megatron_grpo.training.frozen import FrozenModels
 
 
 def add_towers(
-    job: Job, world: World, policy: ShardedModel, frozen: FrozenModels, initial: Weights, stored: MegatronWeights | None
+    job: Job,
+    world: World,
+    policy: ShardedModel,
+    frozen: FrozenModels,
+    initial: Weights,
+    learnt: dict[str, Tensor],
+    stored: MegatronWeights | None,
 ) -> None:
-    """All ranks call this together, before the policy gets its optimizer."""
+    """All ranks call this together, before the policy gets its optimizer.
+
+    The policy's tower is that of `initial`, with what it has `learnt`. `stored` is the checkpoint of a resumed run.
+    """
     settings = job.config.model
     vision = job.architecture.vision
     assert vision
     group = model_copy_group(world.all_gather_object(policy.dp_rank, int), world.timeout)
 
-    weights = stored if stored and not policy.has_adapter else initial
-    tower = _load(job.model_folder, vision, weights, settings, world.device)
+    tower = _load(job.model_folder, vision, initial, settings, world.device)
+    tower.update(learnt)
     if not (settings.freeze_vision or policy.has_adapter):
         tower.unfreeze()
     policy.add_tower(tower, group)
@@ -46,13 +55,12 @@ def add_towers(
         weights = open_model(folder, architecture, world)
         model.add_tower(_load(folder, architecture.vision, weights, settings, world.device), group)
 
+    if stored and stored.has(TOWER_REFERENCE) and frozen.reference and frozen.reference.tower:
+        moved = ((name, stored.read_whole(TOWER_REFERENCE + name)) for name in stored.names(TOWER_REFERENCE))
+        frozen.reference.tower.load(moved)
+
 
 def _load(folder: Path, vision: Vision, weights: Weights, settings: ModelConfig, device: torch.device) -> Tower:
     dtype = getattr(torch, settings.dtype)
-    return Tower(folder, vision, _tower_tensors(weights, vision), settings.image_processor_kwargs, dtype, device)
-
-
-def _tower_tensors(weights: Weights, vision: Vision) -> Iterator[tuple[str, Tensor]]:
-    for name in weights.carried:
-        if vision.holds(name):
-            yield name, weights.read_carried(name)
+    tensors = ((name, weights.read_carried_as(name, dtype)) for name in weights.carried if vision.holds(name))
+    return Tower(folder, vision, tensors, settings.image_processor_kwargs, dtype, device)

@@ -4,7 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from torch import Tensor
+
 from megatron_grpo.checkpoint.stored_weights import MegatronWeights
+from megatron_grpo.checkpoint.tower import TowerState
 from megatron_grpo.checkpoint.training import restore_optimizer
 from megatron_grpo.config.training import OptimizerConfig
 from megatron_grpo.errors import GRPOError
@@ -24,11 +27,16 @@ class TrainedModel:
         settings: OptimizerConfig,
         max_nonfinite_updates: int,
         stored: MegatronWeights | None = None,
+        learnt_tower: dict[str, Tensor] | None = None,
     ) -> None:
-        """`stored` is the checkpoint from which `restore` takes the optimizer's state."""
+        """`stored` is the checkpoint from which `restore` takes the optimizer's state.
+
+        `learnt_tower` is what the model's vision tower starts with beyond its files, even if this job does not load it.
+        """
         self.model = model
         self.settings = settings
         self.optimizer = Optimizer(model, settings)
+        self.tower_state = TowerState(learnt_tower or {}, self.optimizer.tower)
         self.skipped_in_a_row = 0
         self._max_nonfinite_updates = max_nonfinite_updates
         self._stored = stored
@@ -60,4 +68,5 @@ class TrainedModel:
         """Load the optimizer's state, as it was after that many updates."""
         assert self._stored
         restore_optimizer(self.optimizer, self._stored, updates)
+        self.tower_state.restore(self._stored, holds_reference=self.model.tower is not None)
         self.skipped_in_a_row = skipped_in_a_row

@@ -34,11 +34,13 @@ class TowerOptimizer:
     """
 
     def __init__(self, tower: Tower, settings: OptimizerConfig) -> None:
-        self._tower = tower
+        self.tower = tower
         self._settings = settings
         self._parameters = tower.trained()
         self.updates = 0
         """Adam's step count."""
+        self.has_updated = False
+        """Whether the run has ever updated the tower. A `reset` does not undo that."""
 
         # The parameters are laid end to end, and padded so that all ranks have an equal share.
         self._places: dict[str, range] = {}
@@ -67,7 +69,7 @@ class TowerOptimizer:
 
     def zero_grad(self) -> None:
         self._gradient = None
-        self._tower.gradients.clear()
+        self.tower.gradients.clear()
 
     @torch.no_grad()
     def reset(self, updates: int = 0) -> None:
@@ -82,10 +84,10 @@ class TowerOptimizer:
     @torch.no_grad()
     def reduce_gradients(self) -> float:
         """Sum what all ranks' towers have gathered, and return the norm of the sum. All ranks call this together."""
-        device = self._tower.device
+        device = self.tower.device
         local = torch.zeros(self._share * dist.get_world_size(), dtype=torch.float32, device=device)
         for name, place in self._places.items():
-            gradient = self._tower.gradients.pop(name, None)
+            gradient = self.tower.gradients.pop(name, None)
             if gradient is not None:
                 local[place.start : place.stop] = gradient.flatten()
 
@@ -117,11 +119,12 @@ class TowerOptimizer:
         self._adam.zero_grad()
         self._gradient = None
         self.updates += 1
+        self.has_updated = True
         self._gather_weights()
 
     def _gather_weights(self) -> None:
         assert self._masters is not None
-        weights = self._masters.to(self._tower.dtype)
+        weights = self._masters.to(self.tower.dtype)
         if dist.get_world_size() > 1:
             own = weights
             weights = own.new_empty(self._share * dist.get_world_size())
@@ -131,7 +134,7 @@ class TowerOptimizer:
 
     def _allocate(self) -> None:
         settings = self._settings
-        self._masters = torch.zeros(self._share, dtype=torch.float32, device=self._tower.device)
+        self._masters = torch.zeros(self._share, dtype=torch.float32, device=self.tower.device)
         decayed: list[Tensor] = []
         undecayed: list[Tensor] = []
         masters = []

@@ -12,6 +12,7 @@ from megatron_grpo.compat.transformers import torch_kernels_only
 from megatron_grpo.errors import InputError
 from megatron_grpo.families.parts.vision import Vision
 from megatron_grpo.images.processor import ImageProcessor
+from megatron_grpo.model.weights.rounding import to_dtype
 from megatron_grpo.records import Image
 
 
@@ -63,6 +64,17 @@ class Tower:
             self.stored_names[name] = stored_name
         if missing:
             raise InputError(f"the weights in {self._folder} lack the vision tower's {min(missing)}")
+
+    @torch.no_grad()
+    def update(self, tensors: Mapping[str, Tensor]) -> None:
+        """Set those parameters whose `stored_name` is among `tensors`."""
+        for name, parameter in self.module.named_parameters():
+            if self.stored_name(name) in tensors:
+                parameter.copy_(to_dtype(tensors[self.stored_name(name)], self.dtype))
+
+    def stored_name(self, name: str) -> str:
+        """What files call the module's parameter of this name."""
+        return self.stored_names.get(name, name)
 
     def unfreeze(self) -> None:
         """Train all weights that the features depend on. SigLIP's pooling head, where there is one, is not such."""
