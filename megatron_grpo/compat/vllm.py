@@ -1,18 +1,13 @@
 """What vLLM needs to run inside the trainer's process, and on a CPU."""
 
 import contextlib
-import importlib.util
 import itertools
 import os
-import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from torch import Tensor
-
-_IMAGE_PROCESSORS = ("qwen2_vl.image_processing_qwen2_vl", "qwen3_vl.video_processing_qwen3_vl")
 
 
 def inspect_in_process() -> None:
@@ -20,15 +15,6 @@ def inspect_in_process() -> None:
     from vllm.model_executor.models import registry
 
     registry._run_in_subprocess = lambda inspect: inspect()
-
-
-def do_without_torchvision() -> None:
-    """vLLM's module for Qwen3.5 imports these processors of images, which the language model never calls."""
-    if importlib.util.find_spec("torchvision"):
-        return
-    for name in _IMAGE_PROCESSORS:
-        module = sys.modules.setdefault(f"transformers.models.{name}", ModuleType(name))
-        vars(module).update(dict.fromkeys(["smart_resize", "Qwen2VLImageProcessor", "Qwen3VLVideoProcessor"]))
 
 
 @contextlib.contextmanager
@@ -82,5 +68,10 @@ def forget_expert_kernels(model: Any) -> None:
 
 def repack_output_layer(model: Any) -> None:
     """The CPU back end multiplies by a packed copy of a tied output layer, which a reload leaves as it was."""
-    if model.config.tie_word_embeddings:
-        model.lm_head.quant_method.process_weights_after_loading(model.lm_head)
+    from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+
+    if not model.config.tie_word_embeddings:
+        return
+    for module in model.modules():
+        if isinstance(module, ParallelLMHead):
+            module.quant_method.process_weights_after_loading(module)

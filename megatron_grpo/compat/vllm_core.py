@@ -55,12 +55,11 @@ class EngineCore:
         waiting = sum(request.num_tokens for request in self._scheduler.waiting)
         return int(free) - waiting
 
-    def add(self, name: str, context: list[int], parameters: Any, adapter: Any) -> None:
-        """Start a request, with vLLM's `SamplingParams` and `LoRARequest`.
+    def add(self, name: str, prompt: dict[str, Any], parameters: Any, adapter: Any) -> None:
+        """Start a request, with vLLM's `EngineInput`, `SamplingParams` and `LoRARequest`.
 
         No earlier request may have had this `name`: the runner hears of that one's end only at a later step.
         """
-        prompt = {"type": "token", "prompt_token_ids": context}
         tasks = self._engine.get_supported_tasks()
         request = self._engine.input_processor.process_inputs(name, prompt, parameters, tasks, lora_request=adapter)
         self._engine.engine_core.add_request(request)

@@ -11,9 +11,10 @@ from megatron_grpo.compat.vllm_lora import prepare_for_adapter
 from megatron_grpo.families import Architecture
 from megatron_grpo.families.adapters import DOWN, GATE_UP, adapted_modules, rank_and_scale
 from megatron_grpo.families.parts.mlp import Experts
+from megatron_grpo.families.parts.vision import Vision
 from megatron_grpo.model.weights.adapter import first_matrices
 from megatron_grpo.model.weights.mapping import adapter_pairs, lora_b, param_mappings
-from megatron_grpo.model.weights.peft import as_files, to_peft, with_peft_names
+from megatron_grpo.model.weights.peft import PEFT_PREFIX, as_files, to_peft
 
 # The values that vLLM allows for `max_lora_rank`.
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
@@ -57,8 +58,8 @@ def lora_options(model: Architecture) -> dict[str, Any]:
     return {"enable_lora": True, "max_lora_rank": max_rank, "lora_target_modules": target_modules}
 
 
-def engine_files(adapter: dict[str, Tensor], model: Architecture) -> dict[str, bytes]:
-    """The files of the PEFT folder from which vLLM reads an adapter, by name.
+def engine_files(adapter: dict[str, Tensor], model: Architecture, vision: Vision | None = None) -> dict[str, bytes]:
+    """The files of the PEFT folder from which vLLM reads an adapter, by name. `vision` is the tower that it runs.
 
     vLLM has one factor for a whole adapter. So each B is multiplied by its own here, and vLLM's is 1. It also wants
     all projections of a layer's experts, so those without an adapter get zeros.
@@ -75,7 +76,9 @@ def engine_files(adapter: dict[str, Tensor], model: Architecture) -> dict[str, b
         tensors = _with_single_experts(scaled, model, expert_layers)
 
     rank = _largest_rank(model)
-    return as_files(with_peft_names(tensors), {"r": rank, "lora_alpha": rank, "target_modules": []})
+    prefix = f"{PEFT_PREFIX}model.{vision.language_module}." if vision else f"{PEFT_PREFIX}model."
+    tensors = {prefix + name.removeprefix("model."): tensor for name, tensor in tensors.items()}
+    return as_files(tensors, {"r": rank, "lora_alpha": rank, "target_modules": []})
 
 
 def _with_stacked_experts(adapter: dict[str, Tensor], model: Architecture) -> dict[str, Tensor]:

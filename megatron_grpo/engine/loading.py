@@ -1,6 +1,7 @@
 """The engine's side of the weight sync, and its sleep between two of them."""
 
 import contextlib
+import itertools
 import math
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -12,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatron_grpo.compat.vllm import forget_expert_kernels, loading_sinks, repack_output_layer
+from megatron_grpo.compat.vllm_images import clear_deepstack, reload_tower
 from megatron_grpo.compat.vllm_reload import (
     check_experts,
     expert_modules,
@@ -22,8 +24,9 @@ from megatron_grpo.compat.vllm_reload import (
 from megatron_grpo.engine.adapter import engine_files
 from megatron_grpo.engine.settings import EngineSettings
 from megatron_grpo.families.parts.mlp import EXPERTS, Experts
+from megatron_grpo.families.parts.vision import Vision
 from megatron_grpo.model.fp8.emulation import is_quantised, rounded
-from megatron_grpo.model.weights.fusion import fuse
+from megatron_grpo.model.weights.fusion import Named, fuse
 from megatron_grpo.model.weights.rounding import to_dtype
 from megatron_grpo.model.weights.slices import WeightSlice, within
 from megatron_grpo.model.weights.update import WeightUpdate
@@ -44,6 +47,7 @@ class WeightLoader:
         """`engine` is vLLM's `LLMEngine`."""
         self._engine = engine
         self._model = settings.architecture
+        self._vision = settings.vision
         self._on_cpu = not torch.cuda.is_available()
         self._takes_adapter = settings.takes_adapter
         self._dtype = getattr(torch, settings.dtype)
@@ -72,15 +76,18 @@ class WeightLoader:
         """Read an update to its end and put its weights in place. This wakes the engine. No request may be running."""
         if self._asleep:
             self._engine.wake_up(tags=["weights"])
+            self._engine.apply_model(clear_deepstack)
 
         # Reading the base's slices fills `adapter`, so they are read also where there are none.
         adapter: dict[str, Tensor] = {}
         base_slices = _without_adapter(update.slices, adapter)
         if update.has_base:
-            self._reload(base_slices)
+            self._reload(base_slices, update.tower or ())
         else:
             unexpected = list(base_slices)
             assert not unexpected
+            if update.tower is not None:
+                self._reload_tower(update.tower)
         if self._takes_adapter:
             self._load_adapter(adapter)
 
@@ -89,7 +96,7 @@ class WeightLoader:
             self._engine.wake_up(tags=["kv_cache"])
             self._asleep = False
 
-    def _reload(self, slices: Iterable[WeightSlice]) -> None:
+    def _reload(self, slices: Iterable[WeightSlice], tower: Named) -> None:
         """Replace the base model's weights. Each stage is lazy, so that only a bucket is in memory at a time."""
         (model,) = self._engine.apply_model(lambda model: model)
         if self._on_cpu:
@@ -104,18 +111,27 @@ class WeightLoader:
         check_shards = not self._shards_checked
         dense_slices = self._load_expert_slices(slices, expert_modules(model))
         whole_tensors = (_in_whole_tensor(sent, poison=check_shards) for sent in dense_slices)
-        fused_tensors = ((name, tensor) for name, _, tensor in fuse(whole_tensors, self._fusions))
+        tensors: Named = ((name, tensor) for name, _, tensor in fuse(whole_tensors, self._fusions))
+        if self._vision:
+            tensors = itertools.chain(_beside_tower(tensors, self._vision), _of_tower(tower, self._vision))
 
         with contextlib.ExitStack() as checks:
             checks.enter_context(refusing_unloaded(model, self._model.tied))
             if check_shards:
                 checks.enter_context(refusing_nan(model))
-            weights = loading_sinks(model, fused_tensors)
+            weights = loading_sinks(model, tensors)
             self._engine.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
         self._shards_checked = True
 
         if self._on_cpu:
             repack_output_layer(model)
+
+    def _reload_tower(self, tower: Named) -> None:
+        """Replace the vision tower's weights, and keep the language model's."""
+        assert self._vision
+        (model,) = self._engine.apply_model(lambda model: model)
+        with refusing_unloaded(model, self._model.tied):
+            reload_tower(self._engine, model, self._vision.modules, _of_tower(tower, self._vision))
 
     def _load_expert_slices(self, slices: Iterable[WeightSlice], modules: dict[int, Any]) -> Iterator[WeightSlice]:
         """Load the stacks of experts into their layers' `modules` as they pass, and hand on all other slices."""
@@ -160,7 +176,7 @@ class WeightLoader:
             self._engine.remove_lora(self.adapter.lora_int_id)
 
         with tempfile.TemporaryDirectory() as folder:
-            for name, content in engine_files(adapter, self._model).items():
+            for name, content in engine_files(adapter, self._model, self._vision).items():
                 Path(folder, name).write_bytes(content)
             self.adapter = LoRARequest(f"policy-{number}", number, folder)
             self._engine.add_lora(self.adapter)
@@ -174,6 +190,21 @@ def _without_adapter(slices: Iterable[WeightSlice], adapter: dict[str, Tensor]) 
             adapter.update(on_host.named())
         else:
             yield sent
+
+
+def _beside_tower(tensors: Named, vision: Vision) -> Named:
+    """The table's tensors, under the names by which vLLM's class for the whole model loads them."""
+    for name, tensor in tensors:
+        if name.startswith("model."):
+            name = f"model.{vision.language_module}.{name.removeprefix('model.')}"
+        yield name, tensor
+
+
+def _of_tower(tensors: Named, vision: Vision) -> Named:
+    """The same for the tower's, from their names in any model's files. vLLM's SigLIP has one more level."""
+    for stored_name, tensor in tensors:
+        name = vision.module_name(stored_name).replace("vision_tower.", "vision_tower.vision_model.")
+        yield f"model.{name}", tensor
 
 
 def _in_bfloat16(sent: WeightSlice) -> WeightSlice:

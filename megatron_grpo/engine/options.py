@@ -14,12 +14,14 @@ from megatron_grpo.compat.vllm_experts import (
     mend_single_tokens_in_deepseek,
     rank_within_expert_group,
 )
+from megatron_grpo.compat.vllm_gemma import attend_both_ways_on_cpu, clamp_images_to_window
+from megatron_grpo.compat.vllm_images import replace_processor
 from megatron_grpo.engine.adapter import lora_options
 from megatron_grpo.engine.all_to_all import all_to_all_options
+from megatron_grpo.engine.hf_config import language_model, whole_model
 from megatron_grpo.engine.request import logprobs_needed
 from megatron_grpo.engine.settings import EngineSettings
 from megatron_grpo.errors import InputError
-from megatron_grpo.families import Architecture
 from megatron_grpo.families.parts.attention import DeltaNet, LatentAttention
 from megatron_grpo.families.parts.mlp import Experts
 
@@ -44,6 +46,14 @@ _UNQUANTISED = [
     "*.q_a_proj",
     "*.kv_a_proj_with_mqa",
 ]
+# With these, the engine would compute other features than the trainer, or sample placeholders.
+_NOT_WITH_IMAGES = (
+    "language_model_only",
+    "limit_mm_per_prompt",
+    "mm_processor_kwargs",
+    "mm_device_do_normalize",
+    "enable_batch_sharded_sampling",
+)
 
 
 def engine_config(settings: EngineSettings, max_length: int, on_gpu: bool) -> Any:
@@ -65,12 +75,19 @@ def engine_config(settings: EngineSettings, max_length: int, on_gpu: bool) -> An
     try:
         with rank_within_expert_group(settings.rollout.vllm_expert_parallel_size):
             # `LLM()`'s defaults suit the device. With any other context, an engine step has only 2,048 tokens.
-            return EngineArgs(**options).create_engine_config(UsageContext.LLM_CLASS)
+            config = EngineArgs(**options).create_engine_config(UsageContext.LLM_CLASS)
     except (ValueError, TypeError) as error:
         if not user_kwargs:
             raise
         names = ", ".join(user_kwargs)
         raise InputError(f"vLLM refuses its settings, with rollout.vllm_kwargs {names}: {error}") from None
+
+    if settings.images:  # These two are no arguments.
+        scheduler = config.scheduler_config
+        tokens = settings.images.encoder_tokens(max_length, whole_prompts=not scheduler.enable_chunked_prefill)
+        scheduler.max_num_encoder_input_tokens = tokens
+        scheduler.encoder_cache_size = 2 * tokens  # With async scheduling, two steps are under way.
+    return config
 
 
 def _patch_vllm(settings: EngineSettings, on_gpu: bool) -> None:
@@ -81,6 +98,12 @@ def _patch_vllm(settings: EngineSettings, on_gpu: bool) -> None:
         complete_cpu_expert_parallelism()
     if rollout.lockstep_replicas > 1 and settings.architecture.part(LatentAttention):
         mend_single_tokens_in_deepseek()
+    if settings.images:
+        replace_processor(settings.images.profile_tokens, settings.images.profile_item)
+    if settings.vision and settings.vision.bidirectional:
+        clamp_images_to_window()
+        if not on_gpu:
+            attend_both_ways_on_cpu()
 
 
 def engine_options(settings: EngineSettings, max_length: int, on_gpu: bool) -> dict[str, Any]:
@@ -128,8 +151,10 @@ def _common_options(settings: EngineSettings, max_length: int) -> dict[str, Any]
         "seed": settings.seed,
     }
 
-    if settings.architecture.multimodal or settings.architecture.quantization:
-        options["hf_overrides"] = functools.partial(_language_model, settings.architecture)
+    if settings.images:
+        options.update(_image_options(settings))
+    elif settings.architecture.multimodal or settings.architecture.quantization:
+        options["hf_overrides"] = functools.partial(language_model, settings.architecture)
     if rollout.vllm_expert_parallel_size > 1:
         options["enable_expert_parallel"] = True
         options["data_parallel_size"] = rollout.lockstep_replicas
@@ -142,14 +167,23 @@ def _common_options(settings: EngineSettings, max_length: int) -> dict[str, Any]
     return options
 
 
-def _language_model(model: Architecture, hf_config: Any) -> Any:
-    """Turn transformers' config into that of what the weight sync sends: no vision tower, and nothing quantised."""
-    if model.multimodal and hasattr(hf_config, "text_config"):
-        hf_config = hf_config.text_config
-        hf_config.architectures = [model.causal_lm]
-        hf_config.tie_word_embeddings = model.tied
-    vars(hf_config).pop("quantization_config", None)
-    return hf_config
+def _image_options(settings: EngineSettings) -> dict[str, Any]:
+    for name in _NOT_WITH_IMAGES:
+        if name in settings.rollout.vllm_kwargs:
+            raise InputError(
+                f"rollout.vllm_kwargs has {name}, but the engine must read images as the trainer does: remove it. "
+                "model.image_processor_kwargs and model.language_model_only hold for both"
+            )
+
+    options = {
+        "hf_overrides": functools.partial(whole_model, settings.architecture),
+        "limit_mm_per_prompt": {"video": 0},
+        "mm_device_do_normalize": False,  # The pixels come normalised.
+        "mm_processor_cache_gb": 0,
+    }
+    if settings.takes_adapter:  # Otherwise these classes take experts' adapters only as stacks.
+        options["enable_mixed_moe_lora_format"] = True
+    return options
 
 
 def _gpu_options(settings: EngineSettings) -> dict[str, Any]:
@@ -174,8 +208,11 @@ def _gpu_options(settings: EngineSettings) -> dict[str, Any]:
     if expert_scheme == _PER_TENSOR and settings.rollout.lockstep_replicas > 1:
         # vLLM would send each replica's one scale to the others as if there were one for each token.
         expert_scheme = _PER_TOKEN
+    unquantised = list(_UNQUANTISED)
+    if settings.vision:
+        unquantised += [f"*{module}.*" for module in settings.vision.modules]
     options["quantization"] = scheme
-    options["quantization_config"] = {"moe": expert_scheme, "ignore": _UNQUANTISED}
+    options["quantization_config"] = {"moe": expert_scheme, "ignore": unquantised}
     return options
 
 

@@ -7,10 +7,9 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
 from megatron_grpo.data.rows import Row
 from megatron_grpo.engine.guests import Guests
+from megatron_grpo.engine.prompts import PromptEncoder
 from megatron_grpo.engine.request import Decoding, Generated, StopStrings
 from megatron_grpo.engine.resources import RolloutResources
 from megatron_grpo.engine.scoring import GroupScorer
@@ -19,7 +18,6 @@ from megatron_grpo.environments.turns import TurnLimits, forked
 from megatron_grpo.records import NO_IDS, Completion, FinishReason, Group, TokenData
 from megatron_grpo.runtime.causes import Tally
 from megatron_grpo.sampling.messages import Cache, Order, Report, Status
-from megatron_grpo.serialization import Ints
 
 _IDLE_WAIT_SECONDS = 0.02
 _CACHED_STOP_STRINGS = 64
@@ -56,6 +54,7 @@ class Replica:
         self.rows: dict[int, Row] = {}
         """Each group's row, by the same."""
         self._engine = resources.engine
+        self._prompts = PromptEncoder(resources.tokenizer)
         self._steps_done = 0
 
         self._running: dict[str, Place] = {}
@@ -102,6 +101,9 @@ class Replica:
         self.rows[position] = self.task.rows[prompt]
         self._steps_done = steps_done
         group.settle_failures()
+        if any(not completion.finish_reason for completion in group.completions):
+            # No token of the group may be among these, whichever of the two engines has sampled it.
+            group.suppressed_ids = [token for token in group.suppressed_ids if token in self._engine.suppressed_ids]
 
         for member, completion in enumerate(group.completions):
             if self.resources.multi_turn and not completion.finish_reason:
@@ -127,9 +129,10 @@ class Replica:
         if order.position not in self.groups:
             row = self.task.rows[order.prompt]
             # A conversation's prompt is known only after its environment's reset.
-            prompt_ids = NO_IDS if self.resources.multi_turn else self._encode_prompt(row)
+            group = Group(0, NO_IDS, []) if self.resources.multi_turn else self._prompts.new_group(row)
+            group.suppressed_ids = self._engine.suppressed_ids
             self.rows[order.position] = row
-            self.groups[order.position] = Group(0, prompt_ids, [])
+            self.groups[order.position] = group
 
         for _ in range(order.count):
             place = self._add_member(order.position)
@@ -262,9 +265,6 @@ class Replica:
         completions.append(Completion.started())
         return position, len(completions) - 1
 
-    def _encode_prompt(self, row: Row) -> Ints:
-        return np.array(self.resources.tokenizer.encode(row["prompt"]), np.int32)
-
     def _begin_conversation(self, place: Place) -> None:
         position, _ = place
         self._between_turns.add(place)
@@ -283,23 +283,23 @@ class Replica:
             self._away.remove(place)
             self._submit(place)
         else:
-            prompt_ids = self._encode_prompt(self.task.rows[order.prompt])
-            request = self._add_request(place, prompt_ids, Completion.started())
+            group = self._prompts.new_group(self.task.rows[order.prompt])
+            request = self._add_request(place, group, Completion.started())
             self._guests.admit(request, home)
 
     def _submit(self, place: Place) -> None:
         """Have the engine go on with a completion of one of this replica's groups."""
         position, _ = place
-        request = self._add_request(place, self.groups[position].prompt_ids, self._completion(place))
+        request = self._add_request(place, self.groups[position], self._completion(place))
         self._running[request] = place
 
-    def _add_request(self, place: Place, prompt_ids: Ints, completion: Completion) -> str:
+    def _add_request(self, place: Place, group: Group, completion: Completion) -> str:
         """Ask the engine to continue a completion, as far as every limit allows. Returns the request's name."""
         request = _request_name(place)
         written = len(completion.token_ids)
         turn_start = completion.turns[-1].start if completion.turns else 0
         written_in_turn = written - turn_start
-        context = completion.context(prompt_ids)
+        context = completion.context(group.prompt_ids)
 
         # Each completion has its own seed, whichever replica samples it, and a new one when it is resumed.
         seed_key = f"{self.task.seed}/{request}/{written}"
@@ -312,7 +312,9 @@ class Replica:
         decoding = replace(self.task.decoding, max_tokens=max_tokens)
         stop = self._stop_strings(limits.stop) if limits.stop else None
 
-        self._engine.add(request, context, decoding, seed, written_in_turn, stop)
+        self._engine.add(
+            request, context, decoding, seed, written_in_turn, stop, completion.context_images(group.images)
+        )
         return request
 
     def _receive(self, generated: Generated) -> None:

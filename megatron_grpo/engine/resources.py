@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from megatron_grpo.data.rows import Row
 from megatron_grpo.data.tokenizer import Tokenizer
+from megatron_grpo.engine.images import ImageSettings
 from megatron_grpo.engine.vllm_engine import Engine
 from megatron_grpo.environments.scheduler import Conversations
 from megatron_grpo.records import Completion
@@ -30,6 +31,8 @@ class RolloutResources:
     """The collective that runs the sharded reward models, if there are any."""
     parse_messages: bool = False
     """Whether reward functions get a completion's messages as TRL would parse them."""
+    images: ImageSettings | None = None
+    """Set where the run may have images."""
 
     def opening(self, row: Row, completion: Completion) -> str:
         """The part of the model's last turn that it did not write."""

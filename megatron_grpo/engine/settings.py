@@ -10,9 +10,11 @@ from megatron_grpo.config import Config
 from megatron_grpo.config.model import ModelConfig
 from megatron_grpo.config.rollout import RolloutConfig
 from megatron_grpo.engine.adapter import adapter_obstacles
+from megatron_grpo.engine.images import ImageSettings
 from megatron_grpo.errors import InputError
 from megatron_grpo.families import Architecture
 from megatron_grpo.families.parts.attention import DeltaNet
+from megatron_grpo.families.parts.vision import Vision
 from megatron_grpo.job.prepare import Job
 from megatron_grpo.model.weights.layouts import EngineLayout
 
@@ -41,6 +43,13 @@ class EngineSettings:
     """The sequences that it can have at once."""
     trainer_expert_parallel: int
     """Of a trainer in the same process, or 0 if there is none."""
+    images: ImageSettings | None = None
+    """Set where the run may have images, once its data is read. The weight sync does not go by it."""
+
+    @property
+    def vision(self) -> Vision | None:
+        """The vision tower, if the engine runs it."""
+        return self.architecture.vision if self.images else None
 
     @property
     def finest_dtype(self) -> torch.dtype:
@@ -67,7 +76,7 @@ class EngineSettings:
         return self.rollout.routing_replay and self.training
 
 
-def engine_settings(job: Job) -> EngineSettings:
+def engine_settings(job: Job, images: ImageSettings | None = None) -> EngineSettings:
     """The engine's settings for this job on this machine's devices."""
     config = job.config
     rollout = config.rollout
@@ -88,6 +97,7 @@ def engine_settings(job: Job) -> EngineSettings:
         step_tokens=config.engine_step_tokens,
         most_running=_most_running(config),
         trainer_expert_parallel=config.parallel.expert if beside_trainer else 0,
+        images=images,
     )
 
 

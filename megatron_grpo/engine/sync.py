@@ -1,18 +1,21 @@
 """The weight sync's way from the trainer's ranks, or from files, to the engine's ranks."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from megatron_grpo.config.model import ParallelConfig
 from megatron_grpo.engine.settings import EngineSettings
+from megatron_grpo.engine.tower_sync import over_bridge
 from megatron_grpo.model.fp8.emulation import is_quantised
 from megatron_grpo.model.weights.adapter import AdapterFactors, adapter_factors
 from megatron_grpo.model.weights.layouts import TrainerLayout
 from megatron_grpo.model.weights.local import LocalShards, SliceReader
+from megatron_grpo.model.weights.rounding import to_dtype
 from megatron_grpo.model.weights.slices import Box, TableTensor, WeightSlice, table_tensors
 from megatron_grpo.model.weights.transfer import Transfer, Want
 from megatron_grpo.model.weights.update import WeightUpdate
@@ -27,7 +30,13 @@ class WeightSync:
     """
 
     def __init__(
-        self, settings: EngineSettings, trainer: TrainerLayout, rank: int, group: Any, device: torch.device
+        self,
+        settings: EngineSettings,
+        trainer: TrainerLayout,
+        rank: int,
+        group: Any,
+        device: torch.device,
+        bridge: Bridge | None = None,
     ) -> None:
         """`rank` is this one's in `group`, which has the trainer's ranks and then those of any separate engines."""
         self.sends_adapter_apart = settings.takes_adapter
@@ -37,6 +46,7 @@ class WeightSync:
         self._rank = rank
         self._group = group
         self._device = device
+        self._bridge = bridge
         self._first_engine_rank = trainer.ranks if settings.rollout.engine_devices else 0
         self._plans: dict[bool, list[Transfer]] = {}
 
@@ -47,7 +57,7 @@ class WeightSync:
         """For a run that trains on the layout `parallel`. With a bridge, the ranks of both its sides need one."""
         trainer = TrainerLayout.of(parallel, settings.architecture)
         if bridge:
-            return cls(settings, trainer, bridge.everyone.rank, bridge.weights_group, world.device)
+            return cls(settings, trainer, bridge.everyone.rank, bridge.weights_group, world.device, bridge)
         return cls(settings, trainer, world.rank, dist.group.WORLD, world.device)
 
     @classmethod
@@ -55,9 +65,19 @@ class WeightSync:
         """For a job in which every rank can read all weights, so that nothing travels."""
         return cls(settings, TrainerLayout(world.size), world.rank, None, world.device)
 
-    def update(self, shards: LocalShards | None, version: int, base: bool = True) -> WeightUpdate:
-        """One sync. A separate engine's rank has no `shards`. Without `base`, only the adapter is sent."""
-        return WeightUpdate(self._slices(shards, base), version, base)
+    def update(
+        self,
+        shards: LocalShards | None,
+        version: int,
+        base: bool = True,
+        tower: Iterable[tuple[str, Tensor]] | None = None,
+    ) -> WeightUpdate:
+        """One sync. A separate engine's rank has no `shards`. Without `base`, the language model's adapter goes alone.
+
+        `tower` has the vision tower's tensors if they are sent, and is then empty on a separate engine's rank.
+        """
+        tower_tensors = None if tower is None else self._tower(tower)
+        return WeightUpdate(self._slices(shards, base), version, base, tower_tensors)
 
     def plan(self, base: bool = True) -> list[Transfer]:
         """What this rank sends and receives, for each bucket."""
@@ -73,6 +93,19 @@ class WeightSync:
         reader = SliceReader(shards, self._merged_adapters) if shards else None
         for transfer in self.plan(base):
             yield from transfer.run(reader, self._group, self._device)
+
+    def _tower(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+        """In the engine's type. Matrices are rounded stochastically, as the language model's are."""
+        dtype = getattr(torch, self._settings.dtype)
+
+        def rounded(values: Tensor) -> Tensor:
+            values = values.to(self._device)
+            return values.to(dtype) if values.ndim == 1 else to_dtype(values, dtype)
+
+        converted = ((name, rounded(values)) for name, values in tensors)
+        if self._bridge:
+            return over_bridge(converted, self._bridge, dtype, self._bucket_bytes)
+        return converted
 
     @property
     def _bucket_bytes(self) -> float:

@@ -1,21 +1,24 @@
 """vLLM inside the trainer's process, driven request by request."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 
-from megatron_grpo.compat.vllm import cpu_executor, do_without_torchvision, inspect_in_process
+from megatron_grpo.compat.vllm import cpu_executor, inspect_in_process
 from megatron_grpo.compat.vllm_core import EngineCore, StepResult
+from megatron_grpo.compat.vllm_images import limit_splits, suppress_tokens
+from megatron_grpo.engine.images import ImageInputs
 from megatron_grpo.engine.loading import WeightLoader
 from megatron_grpo.engine.options import engine_config
 from megatron_grpo.engine.request import Decoding, Generated, GenerationRequest, KeptSets, StopStrings, logprobs_needed
 from megatron_grpo.engine.routes import RouteRecorder
 from megatron_grpo.engine.settings import EngineSettings
 from megatron_grpo.errors import InputError, RetryableError
+from megatron_grpo.images.processor import ImageProcessor
 from megatron_grpo.model.weights.update import WeightUpdate
-from megatron_grpo.records import FinishReason
+from megatron_grpo.records import FinishReason, Image
 from megatron_grpo.runtime import activity
 from megatron_grpo.serialization import Ints
 
@@ -51,6 +54,13 @@ class Engine:
         self.tokens_written = 0
         """By all its requests so far."""
 
+        self.suppressed_ids: list[int] = []
+        """The tokens that it never samples."""
+        self._images: ImageInputs | None = None
+        self._reads_images_uncached = False
+        if settings.images:
+            self._prepare_for_images(settings.images.processor, getattr(torch, settings.dtype))
+
     def add(
         self,
         request: str,
@@ -59,10 +69,11 @@ class Engine:
         seed: int,
         written: int = 0,
         stop: StopStrings | None = None,
+        images: Sequence[Image] = (),
     ) -> None:
         """Start a request. The turn's first `written` tokens end its context.
 
-        `stop` ends this request alone, beside the run's stop strings.
+        `stop` ends this request alone, beside the run's stop strings. `images` have their placeholders in `context`.
         """
         from vllm.sampling_params import SamplingParams
 
@@ -77,10 +88,15 @@ class Engine:
             logprobs=top_logprobs,
             seed=seed,
             stop_token_ids=self._stop_ids,
+            skip_reading_prefix_cache=bool(images) and self._reads_images_uncached,
         )
         context_ids = context.tolist()
+        prompt: dict[str, Any] = {"type": "token", "prompt_token_ids": context_ids}
+        if images:
+            assert self._images
+            prompt = self._images.prompt(context, images)
         key = f"{request}-{next(self._serials)}"
-        self._core.add(key, context_ids, parameters, self._weights.adapter)
+        self._core.add(key, prompt, parameters, self._weights.adapter)
 
         stops = [strings for strings in (self._stop, stop) if strings]
         earlier = context_ids[-written - 1 :] if stops else []
@@ -125,9 +141,11 @@ class Engine:
         self.clear_cache()
 
     def clear_cache(self) -> None:
-        """Empty the prefix cache."""
+        """Empty the prefix cache, and that of encoded images."""
         if not self._engine.reset_prefix_cache():
             raise RetryableError("vLLM could not clear its prefix cache, which holds results of the old weights")
+        if self._images:
+            self._engine.reset_encoder_cache()
         if self._routes:
             self._routes.clear_cache()
 
@@ -136,6 +154,16 @@ class Engine:
         self.abort()
         self._weights.wake()  # Freeing a sleeping engine's tensors would unmap their memory a second time.
         self._engine.engine_core.shutdown()
+
+    def _prepare_for_images(self, processor: ImageProcessor, dtype: torch.dtype) -> None:
+        vision = processor.vision
+        self._images = ImageInputs(processor, dtype)
+        # See `attend_both_ways_on_cpu`.
+        self._reads_images_uncached = vision.bidirectional and not torch.cuda.is_available()
+        limit_splits(self._engine.engine_core.engine_core.scheduler, whole_images=vision.bidirectional)
+
+        self.suppressed_ids = [token_id for token_id in vision.suppressed_ids if token_id < self._vocab]
+        self._engine.apply_model(lambda model: suppress_tokens(model, self.suppressed_ids))
 
     def _drain(self) -> list[Generated]:
         return self._read(self._core.drain())
@@ -186,7 +214,6 @@ def _start_vllm(settings: EngineSettings, max_length: int, name: str) -> Any:
     on_gpu = torch.cuda.is_available()
     _check_build(on_gpu)
     inspect_in_process()
-    do_without_torchvision()
 
     if on_gpu:
         config = engine_config(settings, max_length, on_gpu=True)

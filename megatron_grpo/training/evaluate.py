@@ -37,7 +37,11 @@ def evaluate(job: Job, world: World, console: TextIO, callbacks: Callbacks) -> N
         source = ColocatedSource(job, world, report)
         settings = engine_settings(job)
         shards = LocalShards(weights.reader(settings.finest_dtype))
-        source.update_weights(WeightSync.from_files(settings, world).update(shards, version=0))
+        vision = job.architecture.vision
+        tower = None
+        if vision and source.limits.has_images:
+            tower = ((name, weights.read_carried(name)) for name in weights.carried if vision.holds(name))
+        source.update_weights(WeightSync.from_files(settings, world).update(shards, version=0, tower=tower))
         try:
             with activity.phase("evaluate"):
                 metrics = source.evaluate(0)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from megatron_grpo.engine.sync import WeightSync
 from megatron_grpo.model.offload import OffloadedState
+from megatron_grpo.model.weights.fusion import Named
 from megatron_grpo.model.weights.local import LocalShards
 from megatron_grpo.rollout.sources.base import BatchSource
 from megatron_grpo.training.learner import Learner
@@ -39,7 +40,8 @@ class Residency:
         with around_sync or nullcontext():
             if not self._engine_is_current:
                 self._make_room()
-                update = self._sync.update(self.weights(), self._learner.version, base=not self._engine_has_base)
+                base = not self._engine_has_base
+                update = self._sync.update(self.weights(), self._learner.version, base, self._tower_to_send(base))
                 self._source.update_weights(update)
                 self._engine_is_current = True
                 self._engine_has_base = self._engine_keeps_base
@@ -65,6 +67,13 @@ class Residency:
     def close(self) -> None:
         self._make_room()  # The engine must wake to close.
         self._source.close()
+
+    def _tower_to_send(self, base: bool) -> Named | None:
+        """The vision tower goes with the base, and whenever it trains: vLLM takes its adapter only merged."""
+        tower = self._learner.policy.model.tower
+        if tower is not None and (base or tower.trained()):
+            return tower.tensors()
+        return None
 
     def _make_room(self) -> None:
         if self._offloaded and not self._engine_is_current:

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from torch import Tensor
+
 from megatron_grpo.model.weights.slices import WeightSlice
 
 
@@ -16,4 +18,6 @@ class WeightUpdate(NamedTuple):
     version: int
     """Of the policy that these weights are: the number of steps that had a batch. The engine marks its tokens so."""
     has_base: bool = True
-    """If not, it has only the adapter."""
+    """If not, it has only the adapter, and perhaps the tower."""
+    tower: Iterator[tuple[str, Tensor]] | None = None
+    """The vision tower's whole tensors, under their names in the model's files. All ranks read this after `slices`."""

@@ -9,11 +9,11 @@ from dataclasses import replace
 from typing import Any
 
 import msgspec
-import numpy as np
 
 from megatron_grpo.data.rows import Row
 from megatron_grpo.engine.coordinator import Coordinator, Times
 from megatron_grpo.engine.outage_watch import OutageWatch
+from megatron_grpo.engine.prompts import PromptEncoder
 from megatron_grpo.engine.replica import Replica, Task
 from megatron_grpo.engine.request import Decoding, Generated
 from megatron_grpo.errors import AbandonedError, InputError
@@ -115,6 +115,8 @@ class ColocatedSource(BatchSource):
         self.length = config.run_length(prompts.sizes)
         model = job.architecture
         self.limits = GroupLimits.of_rollouts(config, prompts.longest_seen, model.context, model.vocab)
+        if resources.images:
+            self.limits = self.limits._replace(has_images=True, largest_image=prompts.largest_image)
         decoding = Decoding(
             max_tokens=rollout.max_completion_length,
             temperature=rollout.temperature,
@@ -166,20 +168,21 @@ class ColocatedSource(BatchSource):
         coordinator = self._coordinator
         candidates = itertools.count(step)
         row = self._prompts[self._prompts.next_usable(lambda: next(candidates) % len(self._prompts))]
-        prompt_ids = np.array(self._tokenizer.encode(row["prompt"]), np.int32)
-        max_tokens = min(_PROBE_TOKENS, self._resources.max_length - len(prompt_ids))
+        group = PromptEncoder(self._tokenizer).new_group(row)
+        group.version = self._engine.version
+        group.suppressed_ids = self._engine.suppressed_ids
+        max_tokens = min(_PROBE_TOKENS, self._resources.max_length - len(group.prompt_ids))
         decoding = replace(self._replica.task.decoding, max_tokens=max_tokens)
 
         self._replica.pause()
         first_seed = (step * coordinator.replicas + coordinator.replica) * _PROBE_COMPLETIONS
         for member in range(_PROBE_COMPLETIONS):
-            self._engine.add(f"probe.{member}", prompt_ids, decoding, first_seed + member)
+            self._engine.add(f"probe.{member}", group.prompt_ids, decoding, first_seed + member, images=group.images)
         ended: list[Generated] = []
         # The replicas of an expert group must all step until the last of them is done.
         while any(coordinator.vote(len(ended) < _PROBE_COMPLETIONS)):
             ended += self._engine.step()
 
-        group = Group(0, prompt_ids, [], self._engine.version)
         for generated in ended:
             completion = Completion.started()
             generated.add_to(group, completion)

@@ -27,6 +27,8 @@ _SHAPING_SETTINGS = (
     "environment.max_",
     "environment.mcp_servers",
     "environment.tools",
+    "model.image_processor_kwargs",
+    "model.language_model_only",
     "model.tokenizer",
     "rewards",
     "rollout.max_completion_length",

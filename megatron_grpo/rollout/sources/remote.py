@@ -13,6 +13,7 @@ they start.
 """
 
 import contextlib
+import itertools
 from collections import deque
 from collections.abc import Iterator
 from typing import Any, NamedTuple, assert_never
@@ -57,6 +58,7 @@ class _UpdateWeights(msgspec.Struct, tag=True):
 
     version: int
     has_base: bool
+    has_tower: bool
 
 
 class _Collect(msgspec.Struct, tag=True):
@@ -129,8 +131,9 @@ class RemoteSource(BatchSource):
         self.limits = bridge.everyone.all_gather_object(None, GroupLimits | None)[-1]
 
     def update_weights(self, update: WeightUpdate) -> None:
-        self._send(_UpdateWeights(update.version, update.has_base))
-        for _ in update.slices:  # Reading them sends this rank's share. It gets none itself.
+        self._send(_UpdateWeights(update.version, update.has_base, update.tower is not None))
+        # Reading them sends this rank's share. It gets none itself.
+        for _ in itertools.chain(update.slices, update.tower or ()):
             pass
 
     def collect(self, step: int) -> tuple[Batch, dict[str, float]]:
@@ -310,7 +313,8 @@ class EngineServer:
     def _update_weights(self, call: _UpdateWeights) -> None:
         step = min(self._last_taken_step + 1, self._source.length.steps)
         with doing("sync", step):
-            update = self._sync.update(None, call.version, base=call.has_base)
+            tower = () if call.has_tower else None
+            update = self._sync.update(None, call.version, call.has_base, tower)
             self._source.update_weights(update)
 
     def _collect(self, call: _Collect) -> None:

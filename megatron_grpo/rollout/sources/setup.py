@@ -19,6 +19,7 @@ from megatron_grpo.data.row_store import Contents, RowStore, write_rows
 from megatron_grpo.data.targets import TargetEncoder
 from megatron_grpo.data.tokenizer import Tokenizer, load_tokenizer
 from megatron_grpo.engine.coordinator import Coordinator
+from megatron_grpo.engine.images import ImageSettings
 from megatron_grpo.engine.request import StopStrings
 from megatron_grpo.engine.resources import RolloutResources
 from megatron_grpo.engine.settings import engine_settings
@@ -27,7 +28,7 @@ from megatron_grpo.environments.scheduler import Conversations
 from megatron_grpo.environments.start import check_template
 from megatron_grpo.environments.turns import TurnReader
 from megatron_grpo.errors import InputError
-from megatron_grpo.images.processor import ImageProcessor
+from megatron_grpo.images.processor import ImageProcessor, has_processor
 from megatron_grpo.job.prepare import Job
 from megatron_grpo.model import kernel_trial
 from megatron_grpo.parallel.world import World
@@ -83,7 +84,8 @@ def set_up(
     stop_ids = {token for token in (*job.architecture.stop_ids, tokenizer.end_id) if token is not None}
     stop = StopStrings(config.rollout.stop, tokenizer.decode) if config.rollout.stop else None
     run_id = world.from_first_rank(lambda: uuid.uuid4().hex, str)
-    engine = Engine(engine_settings(job), max_length, stop_ids, stop, f"{run_id}-{coordinator.replica}-")
+    images = _image_settings(job, tokenizer.image_processor, prompts, held_out)
+    engine = Engine(engine_settings(job, images), max_length, stop_ids, stop, f"{run_id}-{coordinator.replica}-")
     if config.rollout.engine_devices or not job.training:  # Otherwise the trainer reports on this process's trials.
         for kernel, reason in kernel_trial.left_out.items():
             notify(f"Left out of the engine: {kernel}, because {reason}")
@@ -103,6 +105,7 @@ def set_up(
         outages=coordinator.watch.outages,
         classify=sharded.classify if job.sharded_rewards else None,
         parse_messages=config.scoring.parse_messages,
+        images=images,
     )
     return resources, prompts, held_out
 
@@ -113,6 +116,17 @@ def image_processor(job: Job) -> ImageProcessor | None:
     if vision is None:
         return None
     return ImageProcessor(job.model_folder, vision, job.config.model.image_processor_kwargs)
+
+
+def _image_settings(job: Job, processor: ImageProcessor | None, *splits: Prompts) -> ImageSettings | None:
+    """None unless the run may have images: in its data, or from its tools, its environment or its agent."""
+    if processor is None:
+        return None
+    in_data = any(prompts.has_images for prompts in splits)
+    from_partners = job.config.environment.active and has_processor(job.model_folder)
+    if not in_data and not from_partners:
+        return None
+    return ImageSettings(processor, max(prompts.largest_image for prompts in splits))
 
 
 def load_prompts(
