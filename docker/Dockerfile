@@ -1,4 +1,4 @@
-# megatron-grpo on NVIDIA's PyTorch image, whose torch, Transformer Engine and Apex are kept.
+# megatron-grpo on NVIDIA's PyTorch image, whose torch, torchvision, Transformer Engine and Apex are kept.
 # From the repository's root: docker build -f docker/Dockerfile -t megatron-grpo .
 FROM nvcr.io/nvidia/pytorch:26.07-py3
 SHELL ["/bin/bash", "-o", "pipefail", "-c"]
@@ -11,7 +11,7 @@ RUN apt-get update && apt-get install -y --no-install-recommends bubblewrap && r
 # The base's own pins cover hundreds of packages and clash with vLLM's. These cover what must not change.
 ENV PIP_CONSTRAINT=/opt/base/constraints.txt PIP_NO_CACHE_DIR=1
 COPY docker/keep_base.py /opt/base/
-RUN python /opt/base/keep_base.py record torch transformer_engine apex
+RUN python /opt/base/keep_base.py record torch torchvision transformer_engine apex
 
 # vLLM's wheel asks for PyPI's torch, but its kernels use only torch's stable ABI.
 # Its FlashAttention-3 has no backward pass, so training takes PyTorch's build, which uses that ABI too.
@@ -30,7 +30,7 @@ RUN pip install ".[test]" fla-core==0.6.2
 # A build has no GPU driver. CUDA's stub library lets the extensions load.
 RUN mkdir /tmp/stubs && ln -s /usr/local/cuda/lib64/stubs/libcuda.so /tmp/stubs/libcuda.so.1 \
     && LD_LIBRARY_PATH="${LD_LIBRARY_PATH}:/tmp/stubs" python /opt/base/keep_base.py check \
-        torch transformer_engine.pytorch apex.optimizers amp_C fused_weight_gradient_mlp_cuda \
+        torch torchvision transformer_engine.pytorch apex.optimizers amp_C fused_weight_gradient_mlp_cuda \
         flash_attn_3._C vllm._C_stable_libtorch vllm.v1.engine.llm_engine megatron.core megatron_grpo \
     && rm -r /tmp/stubs
 

@@ -16,7 +16,7 @@ from pathlib import Path
 
 RECORD = Path(__file__).with_name("record.json")
 CONSTRAINTS = Path(__file__).with_name("constraints.txt")
-# Each is built against one torch. They are kept where the base has them, and text models can do without.
+# Each is built against one torch. They are kept where the base has them, and not installed where it does not.
 COMPANIONS = ("torchvision", "torchaudio", "torchcodec", "triton", "pytorch-triton", "flash-attn")
 
 

@@ -15,8 +15,10 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-# vLLM's CPU wheel brings these, built for CUDA, and fails on them. Text needs none.
-CUDA_LEFTOVERS = ("torchaudio", "torchcodec", "triton")
+from megatron_grpo.compat.torchvision_ops import declare_missing_operators
+
+# vLLM's CPU wheel brings these, built for CUDA, and fails on them. Text and images need none.
+_CUDA_LEFTOVERS = ("torchaudio", "torchcodec", "triton")
 _PAGED_STASH = "megatron.core.transformer.moe.ops.paged_stash"
 # Modules that name a CUDA device, with the upstream lines that do.
 _DEVICE_USERS = (
@@ -108,14 +110,16 @@ def _add_weight_gradient(inputs: torch.Tensor, output_gradient: torch.Tensor, to
 def hide_gpu_libraries() -> None:
     """Make the libraries that need a GPU look uninstalled where there is none. Call this before megatron is imported.
 
-    megatron would use them wherever they are installed, as in an NGC container.
+    megatron would use them wherever they are installed, as in an NGC container. A torchvision for CUDA stays, and is
+    made to import.
     """
     # None in `sys.modules` makes an import fail.
     if not torch.cuda.is_available():
         sys.modules.update(dict.fromkeys(["transformer_engine", "apex", "deep_ep"]))  # type: ignore[arg-type]
     if not torch.version.cuda:
-        for name in CUDA_LEFTOVERS:
+        for name in _CUDA_LEFTOVERS:
             sys.modules.setdefault(name, None)  # type: ignore[arg-type]
+        declare_missing_operators()
     if not importlib.util.find_spec("triton"):
         # megatron-core 0.19 always imports these Triton kernels, which only its paged stashing of activations calls.
         kernels = sys.modules.setdefault(_PAGED_STASH, ModuleType(_PAGED_STASH))

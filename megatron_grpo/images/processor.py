@@ -48,6 +48,9 @@ class ImageProcessor:
     @functools.cached_property
     def processor(self) -> Any:
         """transformers' own."""
+        from megatron_grpo.compat.torchvision_ops import declare_missing_operators
+
+        declare_missing_operators()
         from transformers import AutoProcessor
 
         if not has_processor(self.folder):

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from tests.cli.packages import fake_package
+from tests.compat.test_torchvision import broken_torchvision
 from tests.support.runs import (
     environment,
     free_port,
@@ -24,16 +25,15 @@ def test_doctor_passes_here():
 def test_doctor_gives_each_fault_its_fix(tmp_path):
     fake_package(tmp_path, "apex", "0.9.10")
     fake_package(tmp_path, "megatron_core", "0.12.0")
-    fake_package(tmp_path, "torchvision", "0.28.0")
-    (tmp_path / "torchvision.py").write_text("raise RuntimeError('operator torchvision::nms does not exist')")
-    (tmp_path / "vllm.py").write_text("raise RuntimeError('operator torchvision::nms does not exist')")
+    broken_torchvision(tmp_path)
+    (tmp_path / "vllm.py").write_text("raise RuntimeError('built for another torch')")
     alone = {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     line = [sys.executable, "-m", "megatron_grpo", "doctor", "--timeout", "1"]
     result = subprocess.run(line, env=environment(PYTHONPATH=str(tmp_path), **alone), capture_output=True, text=True)
     assert result.returncode == 1 and "found 4 fault(s)" in result.stderr, result.stdout
-    for text in ("megatron-core is 0.12.0", "removes torchvision", "pip uninstall apex", "NCCL_SOCKET_IFNAME"):
+    for text in ("megatron-core is 0.12.0", "run tools/install.sh", "pip uninstall apex", "NCCL_SOCKET_IFNAME"):
         assert text in result.stdout
-    assert "pip uninstall torchvision" in result.stdout
+    assert "python -m megatron_grpo.compat.torchvision_ops" in result.stdout
 
 
 def test_doctor_shows_the_engines_silent_fallbacks():

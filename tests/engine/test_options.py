@@ -10,6 +10,7 @@ from megatron_grpo.config import load_config
 from megatron_grpo.engine.options import engine_options
 from megatron_grpo.engine.settings import engine_settings
 from megatron_grpo.job.prepare import prepare_job
+from tests.compat.test_torchvision import broken_torchvision
 from tests.engine.test_routing_replay import assert_routes_are_the_models
 from tests.rollout.test_live import assert_engine_follows
 from tests.support.runs import (
@@ -115,10 +116,10 @@ def test_replicas_beside_a_split_trainer_take_the_defaults_of_vllms_llm_class_an
 
 
 @pytest.mark.slow
-def test_a_first_run_needs_no_home_folder_no_warm_cache_and_no_torchvision(tmp_path, tiny, monkeypatch):
+def test_a_first_run_needs_no_home_folder_no_warm_cache_and_no_torchvision_for_cpus(tmp_path, tiny, monkeypatch):
     """As after `pip install ".[cpu]"` alone, which leaves a torchvision that is built for CUDA."""
     if not torch.version.cuda:
-        (tmp_path / "torchvision.py").write_text("raise RuntimeError('operator torchvision::nms does not exist')")
+        broken_torchvision(tmp_path)
         monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(tmp_path), os.environ["PYTHONPATH"]]))
     settings = live_settings(tmp_path, tiny, max_steps=1)
     home = tmp_path / "home"
