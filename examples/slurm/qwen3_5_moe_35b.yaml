@@ -1,7 +1,7 @@
 # GSPO on Qwen3.5-35B-A3B, for 32 GPUs of 80 GiB. Not run on a GPU.
 max_steps: 300
 output_dir: ../../runs/qwen3_5_moe_35b
-model: {path: Qwen/Qwen3.5-35B-A3B, recompute: full}
+model: {path: Qwen/Qwen3.5-35B-A3B, language_model_only: true, recompute: full}
 data: {path: BytedTsinghua-SIA/DAPO-Math-17k, max_prompt_length: 2048}
 rewards: [math]
 parallel: {tensor: 2, expert: 8, max_tokens_per_microbatch: 16384}

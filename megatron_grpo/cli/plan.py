@@ -13,6 +13,7 @@ from megatron_grpo.config.python_inputs import with_rewards
 from megatron_grpo.errors import InputError
 from megatron_grpo.job.prepare import read_models, read_reward_models
 from megatron_grpo.plan import GIB, Plan, Planner
+from megatron_grpo.plan.images import expects_images
 from megatron_grpo.plan.search import best_layouts, own_layout, why_nothing_fits
 from megatron_grpo.plan.settings import Settings, held_settings, layout_overrides
 
@@ -46,7 +47,10 @@ def run(arguments: argparse.Namespace) -> None:
     if devices < 1 or cluster.gpus_per_node < 1 or not 0 < cluster.gpu_gib < math.inf:
         raise InputError("--gpus-per-node and --gpu-gib must be above 0, and --gpus above rollout.engine_devices")
 
-    planner = Planner(model, int(cluster.gpu_gib * GIB), frozen, read_reward_models(config), cluster.gpus_per_node)
+    device_bytes = int(cluster.gpu_gib * GIB)
+    rewards = read_reward_models(config)
+    has_images = expects_images(config, model)
+    planner = Planner(model, device_bytes, frozen, rewards, cluster.gpus_per_node, has_images=has_images)
     held = held_settings(config, overridden_keys(overrides))
     plans = best_layouts(planner, config, devices, held)
     if arguments.json or cluster.json:
@@ -86,6 +90,9 @@ def _print_plan(title: str, planner: Planner, plan: Plan) -> None:
     print(f"{title} on {plan.config.parallel.ranks} GPUs, in GiB on each. Activations and phases are estimates.\n")
     _print_stages(plan)
     _print_lengths(plan)
+    if planner.has_images:
+        print("These figures are for the vision tower, with images that fill the prompts.", end=" ")
+        print("If yours are text, set model.language_model_only.")
 
     if plan.config.generates:
         engine = plan.engine.memory

@@ -77,6 +77,7 @@ class Gemma3(Llama, model_type=("gemma3", "gemma3_text")):
         layers = tower["num_hidden_layers"]
         width = tower["hidden_size"]
         patches = (tower["image_size"] // tower["patch_size"]) ** 2
+        tokens = whole.get("mm_tokens_per_image", 256)
 
         block = siglip_linears(width, tower["intermediate_size"])
         return Vision(
@@ -86,7 +87,8 @@ class Gemma3(Llama, model_type=("gemma3", "gemma3_text")):
             layers=layers,
             width=width,
             patch_values=tower["num_channels"] * tower["patch_size"] ** 2,
-            patches_per_token=patches // whole.get("mm_tokens_per_image", 256),
+            patches_per_token=patches // tokens,
+            most_tokens=tokens,
             block_linears=in_each_block("vision_tower.encoder.layers", layers, block),
             projector_linears={},
             other_parameters=(patches + fields["hidden_size"]) * width,  # The positions, and the projector's matrix

@@ -39,6 +39,7 @@ class SmolVLM(Llama, model_type=("idefics3", "smolvlm")):
             width=width,
             patch_values=tower["num_channels"] * tower["patch_size"] ** 2,
             patches_per_token=patches_per_token,
+            most_tokens=17 * tile_patches // patches_per_token,  # Four by four tiles, and one of the whole
             block_linears=in_each_block("vision_model.encoder.layers", layers, block),
             projector_linears={
                 "connector.modality_projection.proj": (fields["hidden_size"], width * patches_per_token)

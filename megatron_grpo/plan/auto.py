@@ -12,6 +12,7 @@ from megatron_grpo.plan import devices as machine
 from megatron_grpo.plan import settings as keys
 from megatron_grpo.plan.candidates import Candidates
 from megatron_grpo.plan.hardware import GIB
+from megatron_grpo.plan.images import expects_images
 from megatron_grpo.plan.planner import COMFORTABLE_SHARE, Plan, Planner
 from megatron_grpo.plan.search import best_layouts, why_nothing_fits
 from megatron_grpo.plan.settings import Settings, given_settings, layout_settings, with_settings
@@ -45,7 +46,8 @@ def _choose(config: Config, training: bool, placement: Placement | None) -> tupl
     if placement:
         ranks_per_node = placement.local_size
     device_bytes = min(gpus, default=_NOMINAL_GPU)
-    planner = Planner(model, device_bytes, frozen, read_reward_models(config), ranks_per_node, training)
+    has_images = expects_images(config, model)
+    planner = Planner(model, device_bytes, frozen, read_reward_models(config), ranks_per_node, training, has_images)
 
     given = given_settings(config)
     held = given if gpus else {keys.ENGINE_EXPERT: 1} | given

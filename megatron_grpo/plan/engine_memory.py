@@ -110,17 +110,23 @@ class EngineShard:
 
 
 def engine_memory(
-    rollout: RolloutConfig, shard: EngineShard, workload: Workload, default_step_tokens: int, device_bytes: int
+    rollout: RolloutConfig,
+    shard: EngineShard,
+    workload: Workload,
+    default_step_tokens: int,
+    device_bytes: int,
+    tower_weights: int = 0,
+    tower_activations: int = 0,
 ) -> EngineMemory:
     """What a rank holds. Its largest step has `default_step_tokens`, unless the user has given vLLM another limit."""
     tokens = rollout.vllm_kwargs.get("max_num_batched_tokens")
     if not isinstance(tokens, int):
         tokens = default_step_tokens
 
-    weights = shard.weights()
+    weights = shard.weights() + tower_weights
     logits = _LOGIT_BYTES * rollout.vllm_max_num_seqs * shard.model.vocab
     largest_layer = max(_layer_activations(shard, kind, tokens) for kind in shard.parameters.kinds)
-    activations = max(logits, largest_layer)
+    activations = max(logits, largest_layer, tower_activations)
     lasting = _GRAPHS + _expert_workspace(shard, tokens)
 
     if rollout.vllm_kv_cache_gib:

@@ -19,6 +19,7 @@ from megatron_grpo.plan.generation_time import GenerationTime
 from megatron_grpo.plan.hardware import GIB
 from megatron_grpo.plan.parameters import Parameters
 from megatron_grpo.plan.phases import DeviceSharing
+from megatron_grpo.plan.tower import TowerEstimates
 from megatron_grpo.plan.trainer_memory import StageMemory, TrainerMemory, optimizer_bytes, step_tokens
 from megatron_grpo.plan.trainer_settings import TrainerSettings, number_bytes
 from megatron_grpo.plan.training_time import TrainingTime, usual_microbatches
@@ -123,6 +124,7 @@ class Planner:
         rewards: Mapping[str, Architecture] = {},
         gpus_per_node: int = 8,
         training: bool = True,
+        has_images: bool = False,
     ) -> None:
         """`frozen` has the reference and the teacher, by their section, and `rewards` the reward models."""
         self.model = model
@@ -130,6 +132,7 @@ class Planner:
         self.device_bytes = device_bytes
         self.gpus_per_node = gpus_per_node
         self.training = training
+        self.has_images = has_images
         self.parameters = Parameters(model)
         self._frozen_parameters = [Parameters(other) for other in frozen.values()]
         self._reward_parameters = [Parameters(other) for other in rewards.values()]
@@ -149,15 +152,21 @@ class Planner:
 
         memory = TrainerMemory(TrainerSettings.of(config), self.parameters, workload)
         contents = self.parameters.stages(config.parallel)
+        tower = self._tower(config, workload)
         if not self.training:
-            return [memory.forward_only(content) for content in contents]
+            stages = [memory.forward_only(content) for content in contents]
+            return [tower.added_to_forward(stage) for stage in stages] if tower else stages
 
         frozen_on_rank = [0] * len(contents)
         for frozen in self._frozen_parameters:
             parallel = frozen_settings(config, self.model, frozen.model).parallel
             for content in frozen.stages(parallel):
                 frozen_on_rank[content.pp_rank] += content.held.on_rank(parallel)
-        return [memory.stage(content, frozen_on_rank[content.pp_rank]) for content in contents]
+        stages = [memory.stage(content, frozen_on_rank[content.pp_rank]) for content in contents]
+        if tower is None:
+            return stages
+        other_towers = sum(model.vision.parameters for model in self.frozen.values() if model.vision)
+        return [tower.added_to(stage, other_towers) for stage in stages]
 
     def training_seconds(self, config: Config, workload: Workload, stages: list[StageMemory]) -> float:
         """Of all that the trainer does in a step."""
@@ -180,6 +189,11 @@ class Planner:
             frozen_time = TrainingTime(its_settings, frozen, workload, microbatches, self.gpus_per_node)
             total += settings.updates * frozen_time.scoring_seconds()
 
+        tower = self._tower(config, workload)
+        if tower:
+            total += settings.updates * config.optimizer.num_iterations * tower.update_seconds(self.gpus_per_node)
+            total += (scoring_passes + settings.updates * len(self.frozen)) * tower.scoring_seconds()
+
         if config.offloads(on_gpu=True):  # To the host, and back
             total += 2 * max(stage.optimizer + stage.reference for stage in stages) / hardware.PCIE
         return total
@@ -190,7 +204,9 @@ class Planner:
 
         rollout = config.rollout
         shard = EngineShard(rollout, config.model, self.parameters)
-        memory = engine_memory(rollout, shard, workload, config.engine_step_tokens, self.device_bytes)
+        tower = self._tower(config, workload)
+        tower_bytes = (tower.weights, tower.encoding()) if tower else (0, 0)
+        memory = engine_memory(rollout, shard, workload, config.engine_step_tokens, self.device_bytes, *tower_bytes)
 
         link_rate = hardware.NETWORK if config.ranks > self.gpus_per_node else hardware.NVLINK
         # A rank receives up to twice what it keeps.
@@ -198,7 +214,10 @@ class Planner:
 
         engine_ranks = rollout.engine_devices or config.parallel.ranks
         generation = GenerationTime(rollout, shard, workload, engine_ranks, self.gpus_per_node)
-        return EnginePlan(memory, sync_seconds, generation.seconds(memory.cache))
+        generate_seconds = generation.seconds(memory.cache)
+        if tower:
+            generate_seconds += tower.forward_seconds(engine_ranks, workload.groups)
+        return EnginePlan(memory, sync_seconds, generate_seconds)
 
     def reward_model_bytes(self, config: Config) -> int:
         """The most that the reward models take on any rank."""
@@ -214,7 +233,11 @@ class Planner:
     def checkpoint_bytes(self, config: Config) -> int:
         """A checkpoint's size on disk."""
         whole = self.parameters.whole_model
-        return int(_saved_bytes(config, whole.held.total, whole.trained.total))
+        size = _saved_bytes(config, whole.held.total, whole.trained.total)
+        tower = self._tower(config, read_workload(config, self.model))
+        if tower and self.model.vision:
+            size += _saved_bytes(config, self.model.vision.parameters, tower.trained)
+        return int(size)
 
     def node_host_bytes(self, plan: Plan) -> int:
         """The most host memory that a node of the trainer needs."""
@@ -226,6 +249,10 @@ class Planner:
             token_bytes += 2 * math.prod(route_shape(self.model))
         rollout_bytes = token_bytes * step_tokens(plan.workload, parallel.data or 1)
 
+        tower = self._tower(config, plan.workload)
+        if tower:
+            rollout_bytes += tower.features()
+
         rank_sizes = []
         for stage, content in zip(plan.stages, self.parameters.stages(parallel), strict=True):
             size: float = _HOST_RESERVE + rollout_bytes
@@ -235,6 +262,11 @@ class Planner:
                 size += _saved_bytes(config, content.held.owned(parallel), content.trained.owned(parallel))
             rank_sizes.append(size)
         return int(max(rank_sizes)) * min(parallel.ranks, self.gpus_per_node)
+
+    def _tower(self, config: Config, workload: Workload) -> TowerEstimates | None:
+        if not self.has_images:
+            return None
+        return TowerEstimates(self.model, TrainerSettings.of(config), workload)
 
 
 def _policy_scoring_passes(config: Config) -> int:

@@ -26,9 +26,8 @@ class GroupPart(NamedTuple):
 
     def images(self, members: Iterable[int]) -> Iterator[Image]:
         """Those of the prompt, and of these completions' turns."""
-        return msgspec.structs.replace(
-            self.group, completions=[self.completions[each] for each in members]
-        ).all_images()
+        completions = [self.completions[member] for member in members]
+        return msgspec.structs.replace(self.group, completions=completions).all_images()
 
     def with_images(self, change: Callable[[Image], Image]) -> "GroupPart":
         """A copy that has `change(image)` in place of each image."""

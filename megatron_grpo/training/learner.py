@@ -112,7 +112,7 @@ class Learner:
     def try_memory(self, microbatches: Sequence[Microbatch]) -> None:
         """Make an update's passes, with the optimizer's state on the device, and leave no trace in later steps."""
         settings = self._objective.settings
-        has_images = any(group.prompt.images for microbatch in microbatches for group in microbatch)
+        has_images = any(group.unread_images for microbatch in microbatches for group in microbatch)
         self.policy.optimizer.allocate(has_images)
         for model in self.frozen.models:
             model.score(microbatches)

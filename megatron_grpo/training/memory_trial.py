@@ -18,10 +18,13 @@ from megatron_grpo.config import Config
 from megatron_grpo.families import Architecture
 from megatron_grpo.metrics.timing import PhaseTimer
 from megatron_grpo.model.sharded import ShardedModel
+from megatron_grpo.model.vision.sharing import FEATURE_BYTES_ON_DEVICE, feature_bytes
 from megatron_grpo.parallel.world import World
 from megatron_grpo.plan.trainer_memory import LOSS_TOKEN_BYTES
+from megatron_grpo.records import Image
 from megatron_grpo.rollout.limits import GroupLimits
 from megatron_grpo.training.largest import LargestMicrobatches, Share
+from megatron_grpo.training.largest_images import largest_images
 from megatron_grpo.training.learner import Learner
 
 PHASE = "memory trial"
@@ -48,17 +51,28 @@ def try_memory(learner: Learner, limits: GroupLimits, config: Config, architectu
 
     seed = learner.policy.model.dp_rank
     largest = LargestMicrobatches(limits, update, config.parallel, config.model.fp8, architecture, seed)
-    loss_bytes = LOSS_TOKEN_BYTES * step.targets + _LOSS_WORKSPACE_BYTES * min(largest.tokens, update.targets)
+    ballast_bytes = LOSS_TOKEN_BYTES * step.targets + _LOSS_WORKSPACE_BYTES * min(largest.tokens, update.targets)
     if config.rollout.routing_replay:
-        loss_bytes += _ROUTING_MARK_BYTES * step.tokens
+        ballast_bytes += _ROUTING_MARK_BYTES * step.tokens
+
+    images: list[Image] = []
+    tower = learner.policy.model.tower
+    image_tokens, width, height = limits.largest_image
+    if tower and image_tokens:
+        prompt_tokens = min(update.tokens, groups_in_update * limits.prompt)
+        images = largest_images((width, height), tower.processor, config.parallel, prompt_tokens)
+        all_features = feature_bytes(tower.vision, prompt_tokens, tower.hidden, tower.dtype.itemsize)
+        ballast_bytes += min(FEATURE_BYTES_ON_DEVICE, all_features)
 
     timer = PhaseTimer()
     with timer(PHASE), contextlib.ExitStack() as routers:
         for model in (learner.policy.model, *learner.frozen.models):
             routers.enter_context(_made_up_routing(model))
-        # It stands for the loss's tensors. The loss itself may be the user's code, which must not see made-up data.
-        ballast = torch.zeros(loss_bytes, dtype=torch.uint8, device=world.device)
+        # It stands for the loss's tensors and the images' features. The loss itself may be the user's code, which
+        # must not see made-up data.
+        ballast = torch.zeros(ballast_bytes, dtype=torch.uint8, device=world.device)
         for microbatches in largest.passes():
+            microbatches[0][0] = microbatches[0][0]._replace(unread_images=images)
             learner.try_memory(microbatches)
         del ballast
 

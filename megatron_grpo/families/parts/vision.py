@@ -28,6 +28,8 @@ class Vision:
     patch_values: int
     """The pixel values in one patch."""
     patches_per_token: int
+    most_tokens: int = 16384
+    """The published processor makes at most this many of one image. Only estimates read it."""
     block_linears: Shapes = field(hash=False)
     """[outputs, inputs] of each linear layer that reads patches, by its module's name in the base model."""
     projector_linears: Shapes = field(hash=False)

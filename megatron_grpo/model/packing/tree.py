@@ -37,10 +37,13 @@ class PackedGroup(NamedTuple):
     """The plan counts on sharing this many of the prompt's first tokens with other groups."""
     suppressed_ids: Sequence[int] = ()
     """As in `Group`."""
+    unread_images: Sequence[Image] = ()
+    """For the memory trial: images that are encoded though no token reads them."""
 
     def images(self) -> Iterator[Image]:
         """Those of the prompt and of its completions' turns."""
         yield from self.prompt.images
+        yield from self.unread_images
         for completion in self.completions:
             for turn in completion.turns:
                 yield from turn.images

@@ -22,7 +22,7 @@ from torch import Tensor
 
 from megatron_grpo.model.packing.images import ImageTokens
 from megatron_grpo.model.packing.row import to_device
-from megatron_grpo.model.vision.sharing import FEATURE_BYTES_ON_DEVICE, deal_images, in_batches
+from megatron_grpo.model.vision.sharing import FEATURE_BYTES_ON_DEVICE, deal_images, feature_bytes, in_batches
 from megatron_grpo.model.vision.tower import Tower
 from megatron_grpo.records import Image
 from megatron_grpo.runtime import activity
@@ -55,9 +55,9 @@ class ImageFeatures:
         self._feature_shape = (1 + self._tower.vision.deepstack, self._tower.hidden)
 
         # An update may have thousands of images. Their features then wait in host memory.
-        values = sum(image.tokens for image in images) * np.prod(self._feature_shape)
-        fits = values * (self._tower.dtype.itemsize + torch.float32.itemsize) <= FEATURE_BYTES_ON_DEVICE
-        self._store = self._tower.device if fits else torch.device("cpu")
+        tokens = sum(image.tokens for image in images)
+        needed = feature_bytes(self._tower.vision, tokens, self._tower.hidden, self._tower.dtype.itemsize)
+        self._store = self._tower.device if needed <= FEATURE_BYTES_ON_DEVICE else torch.device("cpu")
         self._features: dict[Image, Tensor] = {}
         self._gradients: dict[Image, Tensor] = {}
         self._with_graph: Tensor | None = None

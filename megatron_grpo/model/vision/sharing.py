@@ -2,10 +2,16 @@
 
 from collections.abc import Iterable, Sequence
 
+from megatron_grpo.families.parts.vision import Vision
 from megatron_grpo.records import Image
 
 FEATURE_BYTES_ON_DEVICE = 2**30
 """The most that an update's features and their gradients take on a device. More than that wait in host memory."""
+
+
+def feature_bytes(vision: Vision, tokens: int, hidden: int, number_bytes: int) -> int:
+    """Of the features of so many tokens, together with their gradients in float32."""
+    return tokens * (1 + vision.deepstack) * hidden * (number_bytes + 4)
 
 
 def distinct(images: Iterable[Image]) -> list[Image]:

@@ -36,7 +36,7 @@ class Tower:
         self.dtype = dtype
         self.device = device
         self._folder = folder
-        self._processor = ImageProcessor(folder, vision, processor_options)
+        self.processor = ImageProcessor(folder, vision, processor_options)
         self.module = _without_language_model(folder, vision, dtype).to(device).requires_grad_(False)
         """transformers' base model, with only the tower and the projector left in it."""
         self.hidden: int = self.module.config.text_config.hidden_size
@@ -122,14 +122,14 @@ class Tower:
             parameter.grad = None
 
     def _pixels(self, image: Image) -> dict[str, Tensor]:
-        own = self._processor.measured(image)
+        own = self.processor.measured(image)
         if (own.tokens, own.columns) != (image.tokens, image.columns):
             raise InputError(
                 f"the processor of {self._folder} makes {own.tokens} tokens of an image of {image.width} x "
                 f"{image.height} pixels, and its prompt has {image.tokens}: a reference or a teacher must prepare "
                 "images as the policy does, and a resumed run as it did before"
             )
-        return self._processor.pixels(image)
+        return self.processor.pixels(image)
 
 
 def _without_language_model(folder: Path, vision: Vision, dtype: torch.dtype) -> Any:
