@@ -1,9 +1,10 @@
 """Time this trainer and TRL in turn, on the same cores, model, dtype, prompts and lengths.
 
-python benchmarks/speed.py [--gsm8k TRAIN_JSONL] [--only long short step scale] [--model qwen3.5]
+python benchmarks/speed.py [--gsm8k TRAIN_JSONL] [--only long short step scale images] [--model qwen3.5]
 
 `long` and `short` are the training phase alone, on the same random rollouts. `step` is a whole step, with generation.
-`scale` leaves TRL out, and compares `long` with ten times its batch.
+`scale` leaves TRL out, and compares `long` with ten times its batch. `images` is the training phase of SmolVLM,
+with one image in each prompt.
 """
 
 import argparse
@@ -18,8 +19,10 @@ import contest
 from markdown_table import print_table
 
 from megatron_grpo.config import Config, load_config
+from megatron_grpo.config.model import ParallelConfig
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 GROUP_SIZE = 8
 END_TOKEN = 2
 # A prompt's tokens, and a completion's fewest and most.
@@ -90,6 +93,35 @@ def replay_config(folder: Path, arguments: argparse.Namespace, shape: str, copie
     return load_config(settings(arguments, arguments.groups * copies, longest, replay=path))
 
 
+def images_config(folder: Path, arguments: argparse.Namespace) -> Config:
+    """The completions of `long`, after prompts that each have a question and their own picture, as one tile."""
+    import PIL.Image
+    import transformers
+
+    one_tile = {"do_image_splitting": False}
+    processor = transformers.AutoProcessor.from_pretrained(VISION_MODEL, **one_tile)
+    config = replay_config(folder, arguments, "long")
+    path = config.rollout.replay
+
+    lines = []
+    for number, line in enumerate(path.read_text().splitlines()):
+        picture = PIL.Image.frombytes("RGB", (512, 512), random.Random(number).randbytes(3 * 512 * 512))
+        picture.save(folder / f"{number}.png")
+        # trl_side.py finds a group by the number in its prompt.
+        content = [{"type": "image"}, {"type": "text", "text": str(number)}]
+        text = processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
+        (prompt_ids,) = processor(images=[[picture]], text=[text])["input_ids"]
+
+        group = json.loads(line) | {"prompt_ids": prompt_ids, "images": [f"{number}.png"]}
+        for completion in group["completions"]:
+            completion["token_ids"][-1] = processor.tokenizer.eos_token_id
+        lines.append(json.dumps(group))
+    path.write_text("\n".join(lines))
+
+    config = config.model_copy(update={"parallel": ParallelConfig()})  # The default token budget
+    return config.changed("model", path=VISION_MODEL, image_processor_kwargs=one_tile)
+
+
 def whole_step_config(folder: Path, arguments: argparse.Namespace) -> Config:
     """Write GSM8K's first questions as prompts to generate from."""
     count = (arguments.warmup + arguments.steps) * arguments.groups
@@ -104,6 +136,8 @@ def whole_step_config(folder: Path, arguments: argparse.Namespace) -> Config:
 def config_for(work: str, folder: Path, arguments: argparse.Namespace) -> Config:
     if work == "step":
         return whole_step_config(folder, arguments)
+    if work == "images":
+        return images_config(folder, arguments)
     if work == "scale":
         return replay_config(folder, arguments, "long")
     return replay_config(folder, arguments, work)
@@ -148,7 +182,7 @@ def whole_step_notes(ours: contest.Lines, trl: contest.Lines, warmup: int) -> li
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     contest.add_arguments(parser)
-    parser.add_argument("--only", nargs="+", default=[*SHAPES, "step"], choices=[*SHAPES, "step", "scale"])
+    parser.add_argument("--only", nargs="+", default=[*SHAPES, "step"], choices=[*SHAPES, "step", "scale", "images"])
     parser.add_argument("--model", default=MODEL, help="a name or folder, or qwen3.5 for a random one")
     parser.add_argument("--gsm8k", type=Path, help="GSM8K's train.jsonl, for the whole step")
     parser.add_argument("--tokens", type=int, default=1536, help="our micro-batch; the default is 4 x (256 + 128)")

@@ -13,9 +13,10 @@ from typing import Any
 
 os.environ["TRL_EXPERIMENTAL_SILENCE"] = "1"
 
+import PIL.Image
 import torch
 from datasets import Dataset
-from transformers import TrainerCallback
+from transformers import AutoProcessor, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 FOLDER = Path(sys.argv[1])
@@ -34,10 +35,11 @@ def replayed() -> dict[str, Any]:
     """The trainer's arguments for training on our file of rollouts. A prompt is the number of a group in it."""
     groups = read(ROLLOUT["replay"])
 
-    def recorded(prompts: list[str], trainer: GRPOTrainer) -> dict[str, list[Any]]:
+    def recorded(prompts: list[Any], trainer: GRPOTrainer) -> dict[str, list[Any]]:
         rows = []
         for index, prompt in enumerate(prompts):  # TRL repeats a prompt for each of its completions.
-            group = groups[int(prompt)]
+            number = prompt if isinstance(prompt, str) else prompt[0]["content"][-1]["text"]
+            group = groups[int(number)]
             rows.append((group, group["completions"][index % GROUP_SIZE]))
         return {
             "prompt_ids": [group["prompt_ids"] for group, _ in rows],
@@ -49,8 +51,18 @@ def replayed() -> dict[str, Any]:
     def reward(recorded_reward: list[float], **_: Any) -> list[float]:
         return recorded_reward
 
-    prompts = Dataset.from_list([{"prompt": str(index)} for index in range(len(groups))])
-    return {"reward_funcs": reward, "train_dataset": prompts, "rollout_func": recorded}
+    arguments: dict[str, Any] = {"reward_funcs": reward, "rollout_func": recorded}
+    if "images" not in groups[0]:
+        rows = [{"prompt": str(index)} for index in range(len(groups))]
+        return arguments | {"train_dataset": Dataset.from_list(rows)}
+
+    rows = []
+    for index, group in enumerate(groups):
+        picture = PIL.Image.open(Path(ROLLOUT["replay"]).parent / group["images"][0])
+        rows.append({"prompt": [{"role": "user", "content": str(index)}], "image": picture})
+    model = SETTINGS["model"]
+    processor = AutoProcessor.from_pretrained(model["path"], padding_side="left", **model["image_processor_kwargs"])
+    return arguments | {"train_dataset": Dataset.from_list(rows), "processing_class": processor}
 
 
 def live() -> dict[str, Any]:
