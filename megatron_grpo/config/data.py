@@ -108,8 +108,8 @@ class DataConfig(PromptFiles):
     template rejects. The run stops if their share is above this. A source counts as having at least 1,000 rows, unless
     over half of its rows with images are rejected."""
     image_hosts: list[str] = []
-    """Images that rows name by URL are fetched from these hosts, and from no other. A name may have `*`, as in
-    `*.example.org`."""
+    """Images that rows, tools, environments or agents name by URL are fetched from these hosts, and from no other. A
+    name may have `*`, as in `*.example.org`."""
     prompt_column: str | None = None
     """This column holds the prompt. The default is `prompt`, or else `question`, `problem` or Alpaca's
     `instruction`."""

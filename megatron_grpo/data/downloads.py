@@ -45,8 +45,7 @@ def download(url: str, hosts: Sequence[str], path: Path) -> None:
     """Fetch the file, unless it is there. Of several processes that do so at once, the first one's stays."""
     if path.exists():
         return
-    with ThreadPoolExecutor(1) as thread:  # The caller's may have a running loop.
-        data = thread.submit(asyncio.run, _fetch(url, hosts)).result()
+    data = fetch(url, hosts)
 
     path.parent.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
@@ -57,6 +56,12 @@ def download(url: str, hosts: Sequence[str], path: Path) -> None:
                 os.link(whole, path)
         except OSError:  # Some file systems have no links.
             whole.replace(path)
+
+
+def fetch(url: str, hosts: Sequence[str]) -> bytes:
+    """The file at a URL, if it is on one of these hosts."""
+    with ThreadPoolExecutor(1) as thread:  # The caller's may have a running loop.
+        return thread.submit(asyncio.run, _fetch(url, hosts)).result()
 
 
 async def _fetch(url: str, hosts: Sequence[str]) -> bytes:
@@ -70,6 +75,8 @@ async def _fetch(url: str, hosts: Sequence[str]) -> bytes:
                     if response.status not in _REDIRECTS:
                         return await _body(response)
                     url = urllib.parse.urljoin(url, response.headers.get("Location"))
+    except InputError:  # It is a ValueError too.
+        raise
     except TimeoutError:
         raise InputError(f"it has not arrived after {TIMEOUT_SECONDS:g} seconds") from None
     except (aiohttp.ClientError, ValueError) as error:  # Their texts may quote the whole URL.

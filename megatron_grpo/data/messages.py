@@ -73,7 +73,7 @@ def text_of(message: Message, image_text: str = "") -> str:
     content = message.get("content") or ""
     if isinstance(content, str):
         return content
-    return "".join(image_text if _is_image(part) else part["text"] for part in content)
+    return "".join(image_text if is_image(part) else part["text"] for part in content)
 
 
 def image_parts(messages: Iterable[Message]) -> list[dict[str, Any]]:
@@ -81,7 +81,7 @@ def image_parts(messages: Iterable[Message]) -> list[dict[str, Any]]:
     parts: list[dict[str, Any]] = []
     for message in messages:
         if isinstance(message.get("content"), list):
-            parts += filter(_is_image, message["content"])
+            parts += filter(is_image, message["content"])
     return parts
 
 
@@ -91,13 +91,13 @@ def with_pictures_in(messages: list[Message], pictures: Sequence[Any]) -> list[M
     filled = []
     for message in messages:
         if image_parts([message]):
-            content = [IMAGE_PART | {"image": next(remaining)} if _is_image(p) else p for p in message["content"]]
+            content = [IMAGE_PART | {"image": next(remaining)} if is_image(p) else p for p in message["content"]]
             message = message | {"content": content}
         filled.append(message)
     return filled
 
 
-def _is_image(part: Any) -> bool:
+def is_image(part: Any) -> bool:
     return isinstance(part, dict) and part.get("type") == "image"
 
 

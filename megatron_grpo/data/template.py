@@ -13,6 +13,7 @@ from megatron_grpo.data.messages import (
     REASONING_FIELDS,
     Message,
     image_parts,
+    is_image,
     is_prefilled,
     reasoning_of,
     text_of,
@@ -133,6 +134,15 @@ class ChatTemplate:
         raise InputError("the chat template does not show images: set data.chat_template to one that does")
 
     @functools.cached_property
+    def _roles_with_images(self) -> set[str]:
+        """Of `user` and `tool`, those in whose last message it writes an image's part."""
+        roles = set()
+        for *earlier, last in ([_QUESTION], tool_probe()):
+            if self._image_text in self._probe([*earlier, last | {"content": [IMAGE_PART]}]):
+                roles.add(last["role"])
+        return roles
+
+    @functools.cached_property
     def _needs_parts(self) -> bool:
         """Whether it reads a content only as a list of parts, as some that were written for images do."""
         as_text = self._probe([{"role": "user", "content": MARK}])
@@ -175,6 +185,11 @@ class ChatTemplate:
         text = apply(flat)
         if checked:
             _check_shows_all(flat, text, apply)
+
+        # A template that reads these roles' images leaves one out on purpose, as some do with earlier screenshots.
+        roles = {message["role"] for message in messages if image_parts([message])}
+        if roles and roles <= self._roles_with_images:
+            image_text = ""
         return _with_parts(messages, text, image_text, apply)
 
     def _adapted(self, message: Message) -> Message:
@@ -262,12 +277,15 @@ def _with_parts(messages: list[Message], flat_text: str, image_text: str, apply:
     """The text for content in parts, if the template reads parts. Any other would drop them, fail, or print the list.
 
     `flat_text` is its text for the messages with their parts joined, in which `image_text` stands for each image.
+    If that is empty, the template may drop images.
     """
     parts = []
     for message in messages:
         if isinstance(message.get("content"), list):
-            parts += [part.get("text", image_text).strip() for part in message["content"]]
-    if not parts:
+            parts += [part["text"].strip() for part in message["content"] if not is_image(part)]
+    if image_text:
+        parts.append(image_text)
+    if not parts and not image_parts(messages):
         return flat_text
 
     try:

@@ -14,6 +14,8 @@ import numpy as np
 
 from megatron_grpo.data.messages import Message, is_prefilled
 from megatron_grpo.data.rows import Row
+from megatron_grpo.environments.content import image_part, with_images_replaced
+from megatron_grpo.environments.placeholders import Rendered
 from megatron_grpo.environments.turns import (
     LimitedTurn,
     Said,
@@ -24,7 +26,7 @@ from megatron_grpo.environments.turns import (
     forked,
     structured_calls,
 )
-from megatron_grpo.records import Completion, FinishReason, Group, Turn
+from megatron_grpo.records import Completion, FinishReason, Group, Image, Turn
 from megatron_grpo.serialization import Ints
 
 _Result = TypeVar("_Result")
@@ -60,7 +62,7 @@ class TurnRequest(NamedTuple):
 
     messages: list[Message]
     """The whole history."""
-    rendered: str
+    rendered: Rendered
     """Those messages, through the chat template."""
     new_messages: Sequence[Message]
     """What the partner has added since the model's last turn. Reward functions get these between the model's own."""
@@ -92,7 +94,7 @@ class Prefix(NamedTuple):
     """A sequence up to the end of one of the model's turns. A later turn may go on from its very tokens."""
 
     turn_number: int
-    rendered: str
+    rendered: Rendered
     """The messages before that turn, through the chat template."""
     said: Said
     token_ids: Ints
@@ -173,6 +175,12 @@ class Conversation:
         self._group = group
         self._completion = completion
 
+    def row_images(self) -> list[Image]:
+        """Those of the row's prompt, in order."""
+        if self.reader.placeholders is None:
+            return []
+        return self.reader.placeholders.row_images(self.row)
+
     @property
     def tokens_left(self) -> int:
         """How many more the model may write, in all its turns."""
@@ -218,6 +226,7 @@ class Conversation:
         """The tokens for a request. They go on from the first of `prefixes` that its text still begins with.
 
         The model then reads its own tokens as it wrote them. A turn that does not go on from the latest one forks.
+        Raises `ContentError` if the template has written a placeholder that no image stands behind.
         """
         turn = self._turn_for(request.rendered, prefixes)
         prompt_ids = self._group.prompt_ids
@@ -239,9 +248,9 @@ class Conversation:
         self._completion.extras["tools/call_frequency"] += calls
         self._completion.extras["tools/failures"] += failures
 
-    def _turn_for(self, rendered: str, prefixes: Iterable[Prefix]) -> Turn:
+    def _turn_for(self, rendered: Rendered, prefixes: Iterable[Prefix]) -> Turn:
         if not self.turns_taken:
-            return Turn(0, self.reader.encode(rendered), "nothing")
+            return Turn(0, self.reader.encode(rendered.text, rendered.images), "nothing", rendered.images)
 
         start = len(self._completion.token_ids)
         for prefix in prefixes:
@@ -249,13 +258,15 @@ class Conversation:
             if added_ids is None:
                 continue
             if prefix.turn_number == self.turns_taken:
-                return Turn(start, added_ids)
-            return forked(start, np.concatenate([prefix.token_ids, added_ids]), [], self._group)
-        return forked(start, self.reader.encode(rendered), [], self._group)
+                return Turn(start, added_ids, images=rendered.images[len(prefix.rendered.images) :])
+            return forked(start, np.concatenate([prefix.token_ids, added_ids]), rendered.images, self._group)
+        return forked(start, self.reader.encode(rendered.text, rendered.images), rendered.images, self._group)
 
     def _begin_turn(self, context: Context) -> None:
         completion = self._completion
-        completion.messages += context.request.new_messages
+        # The turns hold the images' files, and the messages only name them.
+        new_messages = context.request.new_messages
+        completion.messages += with_images_replaced(new_messages, lambda part: [image_part(part["image"].path)])
         if self.turns_taken and context.turn.follows != "history":
             completion.extras["environment/rows"] += 1
         self.turns_taken += 1
@@ -286,5 +297,5 @@ class Conversation:
 
         A completion needs a token. It gets no more, as it will count as wrong whatever the model writes.
         """
-        prompt_ids = np.array(self.reader.tokenizer.encode(self.row["prompt"]), np.int32)
-        return LimitedTurn(Turn(0, prompt_ids, "nothing"), TurnLimits(max_tokens=1))
+        prompt_ids, images = self.reader.tokenizer.encode_with_images(self.row["prompt"], self.row_images())
+        return LimitedTurn(Turn(0, np.array(prompt_ids, np.int32), "nothing", images), TurnLimits(max_tokens=1))

@@ -7,6 +7,7 @@ from megatron_grpo.config.rollout import EnvironmentConfig, WorkerSettings
 from megatron_grpo.data.template import tool_probe
 from megatron_grpo.data.tokenizer import Tokenizer
 from megatron_grpo.environments.agents.supervisor import Agents
+from megatron_grpo.environments.given_images import ImageSupport
 from megatron_grpo.environments.pool import PartnerPool
 from megatron_grpo.environments.tools.client import Environments
 from megatron_grpo.environments.turns import shows_tools
@@ -20,6 +21,7 @@ def start_partners(
     notify: Callable[[str], None],
     outages: Outages | None = None,
     has_worked: bool = False,
+    images: ImageSupport | None = None,
 ) -> PartnerPool:
     """Load the user's agent, or else the environment and its tools, in worker processes.
 
@@ -27,8 +29,8 @@ def start_partners(
     """
     outages = outages or Outages()
     if settings.agent:
-        return Agents(settings, workers, notify, outages, has_worked)
-    return Environments(settings, workers, outages, has_worked)
+        return Agents(settings, workers, notify, outages, has_worked, images)
+    return Environments(settings, workers, outages, has_worked, images)
 
 
 def check_template(tokenizer: Tokenizer, settings: EnvironmentConfig, schemas: list[dict[str, Any]]) -> None:

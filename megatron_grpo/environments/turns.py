@@ -9,6 +9,7 @@ from megatron_grpo.data.messages import Message
 from megatron_grpo.data.template import tool_probe
 from megatron_grpo.data.tokenizer import Tokenizer
 from megatron_grpo.data.tool_calls import Reply
+from megatron_grpo.environments.placeholders import Placeholders, Rendered
 from megatron_grpo.records import Group, Image, Turn
 from megatron_grpo.serialization import Ints
 
@@ -50,9 +51,23 @@ class TurnReader(NamedTuple):
 
     tokenizer: Tokenizer
     stop_ids: Collection[int]
+    placeholders: Placeholders | None = None
+    """Set if the model reads images."""
 
-    def encode(self, rendered: str) -> Ints:
-        return np.array(self.tokenizer.encode_rendered(rendered), np.int32)
+    def render(self, messages: list[Message]) -> Rendered:
+        """Raises what the chat template raises, or `ContentError`."""
+        if self.placeholders is None:
+            return Rendered(self.tokenizer.template.render(messages), [])
+        return self.placeholders.render(self.tokenizer.template.render, messages)
+
+    def encode(self, rendered: str, images: Sequence[Image]) -> Ints:
+        if self.placeholders is None:
+            return np.array(self.tokenizer.encode_rendered(rendered), np.int32)
+        return self.placeholders.encode(rendered, images)
+
+    def escaped(self, value: Any) -> Any:
+        """Text as `render` hands it to the template."""
+        return value if self.placeholders is None else self.placeholders.escaped(value)
 
     def read(self, ids: list[int], history: list[Message], may_call: bool) -> Said:
         """The turn that the model wrote after `history`."""
@@ -91,30 +106,33 @@ class TurnReader(NamedTuple):
         characters_cut = len(in_context) - min(starts)
         return decode(ids)[:-characters_cut]
 
-    def added(self, old: str, said: Said, new: str) -> Ints | None:
+    def added(self, old: Rendered, said: Said, new: Rendered) -> Ints | None:
         """The tokens after the model's own, from the rendered conversation before its turn and before the next.
 
         None if the history has changed. A template's own layout of calls is no change: the model's tokens stay.
         """
-        if not new.startswith(old):
+        if not new.text.startswith(old.text) or new.images[: len(old.images)] != old.images:
             return None
-        rest = new.removeprefix(old).lstrip()
-        text = said.text.strip()
+        rest = new.text.removeprefix(old.text).lstrip()
+        images = new.images[len(old.images) :]
+        text = self.escaped(said.text).strip()
         # If it has closed its turn, the model has written the template's end token, or one like it.
         end_tokens_written = 1 if said.closed else 0
 
         reasoning_dropped = "</think>" in text and "</think>" not in rest
         if said.structured and not reasoning_dropped:
             # The template has the calls in other words than the model's, so only the end token shows where they end.
-            ids = self.encode(rest)
+            ids = self.encode(rest, images)
             for index, token in enumerate(ids):
+                if images and token == images[0].placeholder_id:  # An image was put into the model's message.
+                    return None
                 if token in self.stop_ids:
                     return ids[index + end_tokens_written :]
             return None
 
         if not rest.startswith(text):
             return None
-        ids = self.encode(rest.removeprefix(text).lstrip())
+        ids = self.encode(rest.removeprefix(text).lstrip(), images)
         if len(ids) == 0 or ids[0] not in self.stop_ids:
             return None
         return ids[end_tokens_written:]

@@ -49,7 +49,7 @@ def to_pil(image: Image) -> PIL.Image.Image:
 
 def to_file(picture: PIL.Image.Image) -> bytes:
     """A lossless file of a picture that a program holds, from which `to_pil` gives what a person sees of it."""
-    _check_size(picture)
+    check_size(picture)
     file = io.BytesIO()
     try:
         _as_seen(picture).save(file, "PNG", compress_level=1, icc_profile=None)
@@ -63,7 +63,7 @@ def decode(data: bytes) -> PIL.Image.Image:
     _check_file_size(len(data))
     try:
         picture = PIL.Image.open(io.BytesIO(data), formats=_FORMATS)
-        _check_size(picture)
+        check_size(picture)
         return _as_seen(picture)
     except InputError:
         raise
@@ -80,7 +80,8 @@ def _check_file_size(size: int) -> None:
         raise InputError(f"the image's file has {size:,} bytes, and the limit is {MAX_FILE_BYTES:,}")
 
 
-def _check_size(picture: PIL.Image.Image) -> None:
+def check_size(picture: PIL.Image.Image) -> None:
+    """Refuse a picture that is too large, before its pixels are decoded."""
     width, height = picture.size
     if width * height > MAX_PIXELS:
         raise InputError(f"the image has {width} x {height} pixels, and the limit is {MAX_PIXELS:,} in all")

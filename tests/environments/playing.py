@@ -41,29 +41,34 @@ def template_with_tools(model):
     return names + (model / "chat_template.jinja").read_text()
 
 
-def open_pool(environment, notify=print, outages=None, **sections):
+def open_pool(environment, notify=print, outages=None, images=None, **sections):
     """A context manager for the pool that these settings name."""
     config = make_config(environment={"workers": 1} | environment, **sections)
-    return contextlib.closing(start_partners(config.environment, config.workers, notify, outages))
+    return contextlib.closing(start_partners(config.environment, config.workers, notify, outages, images=images))
 
 
 @dataclass
 class Played:
     completion: Completion
+    group: Group
     contexts: list = field(default_factory=list)
     """For each turn, the ids that the model read."""
+    images: list = field(default_factory=list)
+    """The images among them."""
     replies: list = field(default_factory=list)
-    """And those that it wrote."""
+    """And the ids that it wrote."""
     finish_reason: str | None = None
     failure: str | None = None
 
 
-def play(pool, tokenizer, row, texts, max_length=4096, max_turns=8, max_tokens=999):
-    """Run one conversation, against a model that would write these texts."""
+def play(pool, tokenizer, row, texts, max_length=4096, max_turns=8, max_tokens=999, placeholders=None):
+    """Run one conversation, against a model that would write these texts. A list's pieces are encoded apart."""
     completion = Completion.started()
-    played = Played(completion)
-    conversations = Conversations(pool, TurnReader(tokenizer, {tokenizer.end_id}), max_length, max_turns)
-    script = conversations.script(f"played/{next(_KEYS)}", row, Group(1, NO_IDS, [completion]), 0, max_tokens)
+    group = Group(1, NO_IDS, [completion])
+    played = Played(completion, group)
+    reader = TurnReader(tokenizer, {tokenizer.end_id}, placeholders)
+    conversations = Conversations(pool, reader, max_length, max_turns)
+    script = conversations.script(f"played/{next(_KEYS)}", row, group, 0, max_tokens)
     texts = iter(texts)
     result = None
     while True:
@@ -81,6 +86,7 @@ def play(pool, tokenizer, row, texts, max_length=4096, max_turns=8, max_tokens=9
         ids, result = _write(tokenizer, next(texts, "No text is left."), context, needed.limits)
         completion.extend(make_completion(ids))
         played.contexts.append(context.tolist())
+        played.images.append(completion.context_images([]))
         played.replies.append(ids)
 
 
@@ -88,7 +94,9 @@ def _write(tokenizer, text, context, limits):
     """As the engine does: the text's tokens up to a stop string or the limit, and why they end."""
     request = GenerationRequest("", 0, context[-1:].tolist())
     stop = StopStrings(limits.stop, tokenizer.decode) if limits.stop else None
-    for token in [*tokenizer.encode_rendered(text), tokenizer.end_id]:
+    pieces = [text] if isinstance(text, str) else text
+    ids = [token for piece in pieces for token in tokenizer.encode_rendered(piece)]
+    for token in [*ids, tokenizer.end_id]:
         request.ids.append(token)
         if token == tokenizer.end_id or (stop and request.ends_in(stop)):
             return request.ids, "stop"

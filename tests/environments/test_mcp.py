@@ -58,11 +58,11 @@ def ask(pool, key, name, **arguments):
 
 def notes(pool, keys):
     """Each of these rollouts notes its key in turn."""
-    return [ask(pool, key, "note", word=key).results[0].text for key in keys]
+    return [ask(pool, key, "note", word=key).results[0].content for key in keys]
 
 
 def server_pid(pool, key):
-    return int(ask(pool, key, "act").results[0].text)
+    return int(ask(pool, key, "act").results[0].content)
 
 
 def test_a_live_model_calls_an_mcp_servers_tool(tmp_path, tiny):
@@ -124,16 +124,16 @@ def test_a_server_that_fails_is_restarted_and_none_outlives_its_worker(monkeypat
         assert act["description"] == ""
         pool.reset("key", {}).result()
         first = server_pid(pool, "key")
-        assert [use("act", what=name).text for name in ("GIVEN", "WITHHELD")] == ["yes", "unset"]
+        assert [use("act", what=name).content for name in ("GIVEN", "WITHHELD")] == ["yes", "unset"]
 
         # A tool's error leaves its server running.
-        assert "not zero" in use("double", x=0).text
+        assert "not zero" in use("double", x=0).content
         assert use("double", y=1).failed
         assert use("double", x=4) == ("8", False)
         assert server_pid(pool, "key") == first
 
         # A server that hangs or exits is replaced.
-        told = use("act", what="hang").text
+        told = use("act", what="hang").content
         assert "timed out after 2 s" in told and "without what earlier calls did" in told
         wait_until(lambda: not is_running(first), 20)
         assert server_pid(pool, "key") != first

@@ -49,16 +49,16 @@ def test_an_environment_keeps_its_state_when_its_worker_is_struck(orders, number
     with open_pool(DIARY, rewards=["environment"]) as pool:
         pool.reset("a", {})
         pool.reset("dice", {"dice": True})
-        assert pool.step("a", "1").result().text == "1"
+        assert pool.step("a", "1").result().content == "1"
 
         idle = (orders / "pid").read_text()
         os.kill(int(idle), number)
-        assert pool.step("a", "2").result().text == "1 2"
+        assert pool.step("a", "2").result().content == "1 2"
         with pytest.raises(StartAgainError):
             pool.step("dice", "1").result()
 
         (orders / "step").write_text(str(int(number)))
-        assert pool.step("a", "3").result().text == "1 2 3"
+        assert pool.step("a", "3").result().content == "1 2 3"
         assert pool.finish("a").result().reward == 3
     pids = (idle, (orders / "struck").read_text())
     assert messages(orders) == [f"the environment worker with pid {pid} {fate}" for pid in pids]
@@ -73,7 +73,7 @@ def test_what_a_call_did_before_an_outage_is_undone(orders):  # noqa: F811
         answer = pool.step("a", "1")
         wait_until(lambda: outages.has_news, 60)
         (orders / "step is down").unlink()
-        assert answer.result().text == "1"
+        assert answer.result().content == "1"
 
 
 @pytest.mark.slow

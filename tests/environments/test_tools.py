@@ -28,7 +28,7 @@ def game():
 
 
 def test_an_environment_takes_its_columns_as_people_spell_them(game):
-    assert game.reset("key", {"prompt": [], "KIND": "plain"}).result().text == " 77"
+    assert game.reset("key", {"prompt": [], "KIND": "plain"}).result().content == " 77"
 
 
 def test_a_rollout_whose_reset_fails_has_its_own_cause_and_one_token(game, tiny):
@@ -70,7 +70,7 @@ def test_a_tool_that_fails_or_hangs_becomes_an_observation_which_shows_no_key(mo
 
     assert [result.failed for result in results] == [True, True, True, False, True, True]
     causes = ["not zero", "timed out after 0.5 s", "environment.timeout", "6", "no tool named other", "JSON object"]
-    assert all(cause in result.text for cause, result in zip(causes, results, strict=True))
+    assert all(cause in result.content for cause, result in zip(causes, results, strict=True))
 
     assert quoted_error == ("{'error': '<redacted> refuses <redacted>'}", True)
     assert quoted_result == ("postgres refuses <redacted>", False)
@@ -121,7 +121,7 @@ def test_two_tools_of_one_name_are_refused():
 
 def test_a_result_is_cut_to_the_users_limit():
     service = EnvironmentService(EnvironmentConfig(tools=[f"{OWN}:report"], max_observation_characters=1000))
-    text = service.use_tool("key", "report", {}).text
+    text = service.use_tool("key", "report", {}).content
     assert len(text) == 1000 and text.count("[... truncated ...]") == 1
     assert text.startswith("HEAD") and text.endswith("TAIL")
 

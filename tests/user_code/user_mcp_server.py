@@ -6,6 +6,7 @@ import time
 
 from mcp.server.mcpserver import Context, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
+from mcp.types import AudioContent, ImageContent
 
 server = MCPServer("test", log_level="CRITICAL")
 
@@ -25,6 +26,13 @@ async def act(what: str = "") -> str:
     if what == "exit":
         os._exit(1)
     return os.environ.get(what, "unset") if what else str(os.getpid())
+
+
+@server.tool(structured_output=False)
+def show(png: str):
+    """Returns this image, between a caption and a sound."""
+    sound = AudioContent(type="audio", data="AAAA", mime_type="audio/wav")
+    return ["One", "Two", ImageContent(type="image", data=png, mime_type="image/png"), sound]
 
 
 NOTES = {}

@@ -1,6 +1,7 @@
 """The HTTP server through which agents call the policy. It runs on a thread of a replica's first rank."""
 
 import asyncio
+import hashlib
 import socket
 import threading
 from collections.abc import Mapping
@@ -12,13 +13,14 @@ from megatron_grpo.environments.agents.session import PendingChatRequest, Sessio
 from megatron_grpo.errors import InputError
 
 _REQUEST_BYTES = 8 * 2**20
+_REQUEST_BYTES_WITH_IMAGES = 128 * 2**20  # Each call has all the images so far, in Base64.
 _BACKLOG = 4096
 
 
 class Endpoint:
     """Serves OpenAI's chat completions API on a free port. A call's API key tells which rollout it belongs to."""
 
-    def __init__(self, host: str, sessions: Mapping[str, Session]) -> None:
+    def __init__(self, host: str, sessions: Mapping[str, Session], takes_images: bool = False) -> None:
         """`sessions` has those that run, by their API key."""
         try:
             listener = socket.create_server((host, 0))
@@ -28,8 +30,9 @@ class Endpoint:
         port = listener.getsockname()[1]
         self.url = f"http://{public_host}:{port}/v1"
         self._sessions = sessions
+        self._request_bytes = _REQUEST_BYTES_WITH_IMAGES if takes_images else _REQUEST_BYTES
 
-        application = web.Application(client_max_size=_REQUEST_BYTES)
+        application = web.Application(client_max_size=self._request_bytes)
         application.router.add_route("*", "/{path:.*}", self._handle)
         # With `handler_cancellation`, a handler learns that its client has hung up.
         self._runner = web.AppRunner(application, access_log=None, shutdown_timeout=1, handler_cancellation=True)
@@ -67,9 +70,15 @@ class Endpoint:
         try:
             body = await http.read()
         except web.HTTPRequestEntityTooLarge:
-            raise Refusal(f"a request may have at most {_REQUEST_BYTES >> 20} MiB", "request_too_large", 413) from None
+            message = f"a request may have at most {self._request_bytes >> 20} MiB"
+            raise Refusal(message, "request_too_large", 413) from None
+
+        if session.images is None:
+            request = read_request(body)
+        else:  # Decoding or fetching an image must not hold up the other agents.
+            request = await asyncio.to_thread(read_request, body, session.images)
         repeated = http.headers.get("X-Stainless-Retry-Count", "0") != "0"
-        pending = session.add(PendingChatRequest(body, read_request(body)), repeated)
+        pending = session.add(PendingChatRequest(hashlib.blake2b(body).digest(), request), repeated)
 
         try:
             # The answer must outlive a client that hangs up, which may ask for it again.

@@ -23,6 +23,7 @@ from megatron_grpo.environments.conversation import (
     TurnRequest,
     Waiting,
 )
+from megatron_grpo.environments.given_images import ContentError
 from megatron_grpo.environments.pool import CANNOT_START_AGAIN, StartAgainError
 from megatron_grpo.environments.turns import TemplateCall, assistant_message
 from megatron_grpo.errors import InputError
@@ -94,6 +95,8 @@ class AgentPartner(Partner):
                 return self._context(self._turn_request(self._call))
             except Refusal as refusal:
                 self._answer(refusal)
+            except ContentError as error:
+                self._answer(Refusal(str(error)))
 
     def hear(self, turn: ModelTurn) -> list[TemplateCall]:
         request = turn.context.request
@@ -140,12 +143,13 @@ class AgentPartner(Partner):
             raise ContextLengthError(max_length)
 
         messages = self._with_written_content(call.messages)
-        tokenizer, rendered = self._renderer.render(conversation.reader.tokenizer, call, messages)
-        if len(rendered) > _TOKEN_CHARACTERS * max_length:
+        reader, rendered = self._renderer.render(conversation.reader, call, messages)
+        if len(rendered.text) > _TOKEN_CHARACTERS * max_length:
+            raise ContextLengthError(max_length)
+        if sum(image.tokens for image in rendered.images) >= max_length:
             raise ContextLengthError(max_length)
 
         new_messages = _after_last_reply(messages) if self._earlier else []
-        reader = conversation.reader._replace(tokenizer=tokenizer)
         return TurnRequest(messages, rendered, new_messages, reader, call.tool_choice.may_call, call.limits)
 
     def _with_written_content(self, messages: list[Message]) -> list[Message]:

@@ -7,9 +7,10 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 
-from megatron_grpo.data.messages import REASONING_FIELDS, Message, read_messages
+from megatron_grpo.data.messages import REASONING_FIELDS, Message
 from megatron_grpo.environments.agents.fields import check_other_fields
 from megatron_grpo.environments.agents.tool_choice import GivenChoice, ToolChoice, read_tool_choice
+from megatron_grpo.environments.given_images import ImageReader, text_messages
 from megatron_grpo.environments.turns import TemplateCall, TurnLimits
 from megatron_grpo.errors import InputError
 
@@ -93,13 +94,17 @@ class ChatReply(NamedTuple):
     completion_tokens: int
 
 
-def read_request(body: bytes) -> ChatRequest:
-    """Parse the body of an HTTP request. Raises `Refusal` if it is malformed, or asks for what cannot be given."""
+def read_request(body: bytes, images: ImageReader | None = None) -> ChatRequest:
+    """Parse the body of an HTTP request. Raises `Refusal` if it is malformed, or asks for what cannot be given.
+
+    Without `images`, its messages may have only text.
+    """
+    read = text_messages if images is None else images.messages
     try:
         fields = msgspec.json.decode(body, type=dict[str, Any])
         given = msgspec.convert(fields, _Honoured)
         tools = msgspec.convert(given.tools or [], list[_Tool])
-        messages = read_messages(_for_template(given.messages))
+        messages = read(_for_template(given.messages))
     except (msgspec.DecodeError, InputError, ValueError, RecursionError) as error:
         raise Refusal(f"the request cannot be read: {error}") from None
     if messages is None:

@@ -8,7 +8,9 @@ from megatron_grpo.data.messages import Message
 from megatron_grpo.data.template import tool_probe
 from megatron_grpo.data.tokenizer import Tokenizer
 from megatron_grpo.environments.agents.protocol import ChatRequest, Refusal
-from megatron_grpo.environments.turns import shows_tools
+from megatron_grpo.environments.given_images import ContentError
+from megatron_grpo.environments.placeholders import Rendered
+from megatron_grpo.environments.turns import TurnReader, shows_tools
 
 _CACHED_TOKENIZERS = 64
 
@@ -20,11 +22,14 @@ class CallRenderer:
         self._notify = notify
         self._configured = functools.lru_cache(_CACHED_TOKENIZERS)(self._configure)
 
-    def render(self, tokenizer: Tokenizer, request: ChatRequest, messages: list[Message]) -> tuple[Tokenizer, str]:
-        """A copy of `tokenizer` with the request's tools and variables, and the text that it makes of `messages`."""
+    def render(self, reader: TurnReader, request: ChatRequest, messages: list[Message]) -> tuple[TurnReader, Rendered]:
+        """A copy of `reader` with the request's tools and variables, and what it makes of `messages`."""
         try:
-            tokenizer = self._configured(tokenizer, json.dumps([request.tools, request.variables]))
-            return tokenizer, tokenizer.template.render(messages)
+            tools_and_variables = json.dumps(reader.escaped([request.tools, request.variables]))
+            reader = reader._replace(tokenizer=self._configured(reader.tokenizer, tools_and_variables))
+            return reader, reader.render(messages)
+        except ContentError as error:
+            raise Refusal(str(error)) from None
         except Exception as error:
             raise Refusal(f"the chat template rejects this call: {error!s:.500}") from None
 

@@ -1,10 +1,12 @@
 """The agent as a worker process holds it. Each rollout runs in a fork, so its hang or crash is its own."""
 
 import asyncio
+import base64
 import contextlib
 import ctypes
 import functools
 import inspect
+import mimetypes
 import mmap
 import multiprocessing
 import os
@@ -22,9 +24,12 @@ import numpy as np
 
 from megatron_grpo.config.functions import import_function
 from megatron_grpo.config.rollout import EnvironmentConfig
+from megatron_grpo.data.images import row_images, with_pictures
 from megatron_grpo.data.rows import Row, spelt_for
+from megatron_grpo.environments.content import Part, with_images_replaced
 from megatron_grpo.environments.hosting import allow_many_open_files, as_reward
-from megatron_grpo.errors import OutageError
+from megatron_grpo.errors import InputError, OutageError
+from megatron_grpo.records import Image
 from megatron_grpo.runtime.children import ChildProcesses
 from megatron_grpo.runtime.placement import die_with_parent
 from megatron_grpo.runtime.sandbox import check_python_tool, raise_python_tool_fault
@@ -142,6 +147,11 @@ class AgentService:
         return agent_exit
 
     def _call_agent(self, api_key: str, row: Row) -> AgentExit:
+        try:
+            row = _with_images(row)
+        except InputError as error:
+            return AgentExit(error=encodable(f"it cannot be given its row: {error}"))
+
         offered = spelt_for(self._signature, row | {"base_url": self._base_url, "api_key": api_key})
         parameters = self._signature.parameters
         takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
@@ -165,6 +175,21 @@ class AgentService:
             return AgentExit(reward=as_reward(result))
         except ValueError as error:
             return AgentExit(error=encodable(f"it {error}"))
+
+
+def _with_images(row: Row) -> Row:
+    """The row with PIL images in its columns, and with a prompt that OpenAI's clients can send as it is."""
+    given = with_pictures(row)
+    if given is row or isinstance(row["prompt"], str):
+        return given
+    images = iter(row_images(row))
+    return given | {"prompt": with_images_replaced(row["prompt"], lambda _: [_url_part(next(images))])}
+
+
+def _url_part(image: Image) -> Part:
+    media_type, _ = mimetypes.guess_type(image.path)
+    url = f"data:{media_type or 'application/octet-stream'};base64,{base64.b64encode(image.data).decode()}"
+    return {"type": "image_url", "image_url": {"url": url}}
 
 
 def _leave_time(waits_until: ctypes.c_double, seconds: float) -> None:

@@ -1,6 +1,5 @@
 """One running agent, as the endpoint's thread, the worker's thread and its conversation share it."""
 
-import hashlib
 import math
 import secrets
 import threading
@@ -12,6 +11,7 @@ from typing import NamedTuple
 
 from megatron_grpo.environments.agents.protocol import ChatReply, ChatRequest, Refusal
 from megatron_grpo.environments.agents.service import AgentExit
+from megatron_grpo.environments.given_images import ImageReader, ImageSupport
 from megatron_grpo.errors import OutageError
 
 # After this many refusals in a row, a further one no longer restarts the agent's clock.
@@ -23,8 +23,8 @@ _ENDED = ("this rollout has ended", "invalid_api_key", 401)
 class PendingChatRequest:
     """An agent's HTTP request, from when the endpoint has read it until the conversation answers it."""
 
-    body: bytes
-    """As it was sent, to know it again if it is repeated."""
+    digest: bytes
+    """Of its body, to know it again if it is repeated. A body with images is too large to keep."""
     request: ChatRequest
     answer: Future[ChatReply | Refusal] = field(default_factory=Future)
     abandoned: bool = False
@@ -33,7 +33,6 @@ class PendingChatRequest:
 
 class _PastCall(NamedTuple):
     digest: bytes
-    """Of its body, which may be long."""
     answer: Future[ChatReply | Refusal]
 
 
@@ -44,10 +43,11 @@ class Session:
     An agent that has to be run again gets its old answers for the same calls, so the conversation does not notice.
     """
 
-    def __init__(self, timeout: float) -> None:
+    def __init__(self, timeout: float, images: ImageSupport | None = None) -> None:
         self.api_key = f"sk-{secrets.token_urlsafe(24)}"
         self.refusal: Refusal | None = None
         """The first error that the endpoint gave the agent."""
+        self.images = None if images is None else ImageReader(images)
         self._timeout = timeout
         self._deadline = math.inf
         self._lock = threading.Lock()
@@ -106,12 +106,12 @@ class Session:
 
         OpenAI's clients say that a call is `repeated`. Others are known by having hung up on the same call.
         """
-        call = _PastCall(hashlib.blake2b(pending.body).digest(), pending.answer)
+        call = _PastCall(pending.digest, pending.answer)
         with self._lock:
             if self._to_repeat:
                 return self._repeat(pending, call.digest)
             for earlier in reversed([self._last_answered, *self._unanswered]):
-                if earlier is not None and earlier.body == pending.body and (repeated or earlier.abandoned):
+                if earlier is not None and earlier.digest == pending.digest and (repeated or earlier.abandoned):
                     earlier.abandoned = False
                     return earlier
             self._past.append(call)

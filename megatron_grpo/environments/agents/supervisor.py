@@ -16,6 +16,7 @@ from megatron_grpo.environments.agents.rendering import CallRenderer
 from megatron_grpo.environments.agents.service import AgentExit, AgentService
 from megatron_grpo.environments.agents.session import Session
 from megatron_grpo.environments.conversation import Conversation, Partner
+from megatron_grpo.environments.given_images import ImageSupport
 from megatron_grpo.environments.pool import PartnerPool
 from megatron_grpo.errors import OutageError
 from megatron_grpo.runtime.causes import FirstOfEachKind
@@ -52,9 +53,11 @@ class Agents(PartnerPool):
         notify: Callable[[str], None],
         outages: Outages,
         has_worked: bool,
+        images: ImageSupport | None,
     ) -> None:
         self._timeout = settings.timeout
         self._workers = workers
+        self._images = images
         self._notices = FirstOfEachKind(notify, _MOST_NOTICES)
         self._renderer = CallRenderer(self._notices.show)
         self._rollouts: dict[str, _Rollout] = {}
@@ -63,7 +66,7 @@ class Agents(PartnerPool):
         self._running: dict[str, _Rollout] = {}
         """Those whose fork is alive. Only the worker's thread changes this."""
 
-        self._endpoint = Endpoint(settings.host, self._by_api_key)
+        self._endpoint = Endpoint(settings.host, self._by_api_key, takes_images=images is not None)
         worker = Worker(workers, "agent", "environment.agent", AgentService, settings, self._endpoint.url)
         super().__init__([worker], outages, has_worked)
         self._closing = threading.Event()
@@ -72,7 +75,7 @@ class Agents(PartnerPool):
 
     def partner(self, key: str, conversation: Conversation) -> Partner:
         """Start an agent on the conversation's row."""
-        session = Session(self._timeout)
+        session = Session(self._timeout, self._images)
         rollout = _Rollout(key, conversation.row, session)
         self._rollouts[key] = rollout
         self._by_api_key[session.api_key] = session

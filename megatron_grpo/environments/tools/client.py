@@ -7,7 +7,9 @@ from megatron_grpo.config.redaction import scrubbed, without_keys
 from megatron_grpo.config.rollout import EnvironmentConfig, WorkerSettings
 from megatron_grpo.data.rows import Row
 from megatron_grpo.data.tool_calls import ToolCall
+from megatron_grpo.environments.content import with_texts_changed
 from megatron_grpo.environments.conversation import Conversation, Partner
+from megatron_grpo.environments.given_images import ImageSupport
 from megatron_grpo.environments.pool import CANNOT_START_AGAIN, PartnerPool, StartAgainError
 from megatron_grpo.environments.tools.partner import Answer, EnvironmentPartner
 from megatron_grpo.environments.tools.replay import Replayer
@@ -21,11 +23,16 @@ class Environments(PartnerPool):
     """The user's environment and tools. Each method asks a conversation's worker, and returns without waiting."""
 
     def __init__(
-        self, settings: EnvironmentConfig, workers: WorkerSettings, outages: Outages, has_worked: bool
+        self,
+        settings: EnvironmentConfig,
+        workers: WorkerSettings,
+        outages: Outages,
+        has_worked: bool,
+        images: ImageSupport | None,
     ) -> None:
         what = "the environment and its tools"
         processes = [
-            Worker(workers, "environment", what, EnvironmentService, settings) for _ in range(settings.workers)
+            Worker(workers, "environment", what, EnvironmentService, settings, images) for _ in range(settings.workers)
         ]
         super().__init__(processes, outages, has_worked)
         self._replayers: dict[str, Replayer] = {}
@@ -61,7 +68,7 @@ class Environments(PartnerPool):
         """Give the conversation an instance of the environment, and call its `reset` with the row."""
 
         def reset(replayer: Replayer) -> Answer:
-            return Answer(text=replayer.call("reset", row))
+            return Answer(content=replayer.call("reset", row))
 
         return self._ask(key, reset)
 
@@ -78,9 +85,9 @@ class Environments(PartnerPool):
 
         def step(replayer: Replayer) -> Answer:
             result = replayer.call("step", text)
-            if isinstance(result, list):
+            if isinstance(result, list) and "role" in result[0]:
                 return Answer(history=result)
-            return Answer(text=result)
+            return Answer(content=result)
 
         return self._ask(key, step)
 
@@ -134,7 +141,6 @@ class Environments(PartnerPool):
             return error_result(last_line)
 
         # What the model reads is saved with the completion, and a failed request often quotes its key.
-        text, failed = result
-        if failed:
-            return ToolResult(scrubbed(text, self._secrets), failed=True)
-        return ToolResult(without_keys(text, self._secrets), failed=False)
+        hide = scrubbed if result.failed else without_keys
+        content = with_texts_changed(result.content, lambda text: hide(text, self._secrets))
+        return ToolResult(content, result.failed)

@@ -24,7 +24,9 @@ _REFUSED_KEY = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
 class McpTools:
     """One server, as a worker holds it. A conversation gets its session when it first calls one of the tools."""
 
-    def __init__(self, settings: McpServerConfig) -> None:
+    def __init__(self, settings: McpServerConfig, gives_images: bool) -> None:
+        """Unless it `gives_images`, a note stands in a result for each."""
+        self._gives_images = gives_images
         self._mcp = import_extra("mcp", "mcp")
         self._settings = settings
         self.is_command = bool(settings.command)
@@ -70,8 +72,8 @@ class McpTools:
         self._connections[owner] = connection
         return connection
 
-    def call(self, key: str, name: str, arguments: dict[str, Any]) -> str:
-        """Call a tool in a conversation's session. Returns its result as text, or raises its error."""
+    def call(self, key: str, name: str, arguments: dict[str, Any]) -> str | list[dict[str, str]]:
+        """Call a tool in a conversation's session. Returns its result as text or as parts, or raises its error."""
         connection = self.connect(key)
         if connection is None:
             raise ConnectionError(f"its session with {self._name} was lost")
@@ -90,6 +92,8 @@ class McpTools:
             text = json.dumps(result.structured_content, ensure_ascii=False)
         if result.is_error:
             raise RuntimeError(text)
+        if self._gives_images and any(_image_data(part) is not None for part in result.content):
+            return _parts(result.content)
         return text
 
     def has_session(self, key: str) -> bool:
@@ -171,8 +175,31 @@ def _schema(tool: Any) -> dict[str, Any]:
     return {"type": "function", "function": described}
 
 
+def _image_data(part: Any) -> str | None:
+    """In Base64, if this part of a tool's result is an image, or an embedded resource that is one."""
+    if part.type == "image":
+        return str(part.data)
+    if part.type == "resource" and (part.resource.mime_type or "").startswith("image/"):
+        return getattr(part.resource, "blob", None)
+    return None
+
+
+def _parts(content: list[Any]) -> list[dict[str, str]]:
+    """A result that has images. As in one without, texts that follow each other are joined by a line break."""
+    parts: list[dict[str, str]] = []
+    for part in content:
+        data = _image_data(part)
+        if data is not None:
+            parts.append({"type": "image", "data": data})
+        elif parts and parts[-1]["type"] == "text":
+            parts[-1]["text"] += f"\n{_text(part)}"
+        else:
+            parts.append({"type": "text", "text": _text(part)})
+    return parts
+
+
 def _text(part: Any) -> str:
-    """A part of a tool's result. The model reads only text, so it is told what kind of part is left out."""
+    """A part of a tool's result. If it is no text, the model is told what kind of part is left out."""
     holder = getattr(part, "resource", part)  # An embedded resource has its text one level down.
     text = getattr(holder, "text", None)
     if text is not None:

@@ -1,9 +1,11 @@
 """An environment with tools as the partner of one conversation."""
 
+import itertools
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from megatron_grpo.data.messages import Message, with_text_added
+from megatron_grpo.data.messages import Message, with_pictures_in
+from megatron_grpo.environments.content import Content, images_in, images_of, with_content_added
 from megatron_grpo.environments.conversation import (
     Context,
     Conversation,
@@ -15,10 +17,12 @@ from megatron_grpo.environments.conversation import (
     TurnRequest,
     Waiting,
 )
-from megatron_grpo.environments.tools.observations import shorten_longest
-from megatron_grpo.environments.tools.service import ToolResult
+from megatron_grpo.environments.given_images import ContentError
+from megatron_grpo.environments.tools.observations import shorten_longest, with_first_images
+from megatron_grpo.environments.tools.service import ToolResult, error_result
 from megatron_grpo.environments.turns import TemplateCall, assistant_message
 from megatron_grpo.errors import InputError
+from megatron_grpo.records import Image
 
 if TYPE_CHECKING:
     from megatron_grpo.environments.tools.client import Environments
@@ -28,7 +32,7 @@ if TYPE_CHECKING:
 class Answer:
     """What the environment gives back for one question. Each kind of question sets one field."""
 
-    text: str | None = None
+    content: Content | None = None
     """From `reset` or `step`."""
     history: list[Message] | None = None
     """From `step`: messages that replace all so far."""
@@ -68,6 +72,8 @@ class EnvironmentPartner(Partner):
             return (yield from self._respond(self._last_turn))
         except _TemplateError as error:
             return self._give_up(f"the chat template rejects the conversation: {error!s:.500}")
+        except ContentError as error:
+            return self._give_up(str(error))
 
     def hear(self, turn: ModelTurn) -> list[TemplateCall]:
         self._last_turn = turn
@@ -79,17 +85,22 @@ class EnvironmentPartner(Partner):
 
     def _open(self) -> Waiting[Context | Ending]:
         row = self._conversation.row
+        messages = row["prompt"]
+        images = self._conversation.row_images()
+        if images:
+            messages = with_pictures_in(messages, images)
+
         answer: Answer = yield self._environments.reset(self._key, row)
         if answer.error is not None:
             return _failure(answer.error)
 
-        messages = row["prompt"]
-        if answer.text:  # As in TRL, it is added to the last message.
-            messages = [*messages[:-1], with_text_added(messages[-1], answer.text)]
+        if answer.content:  # As in TRL, it is added to the last message.
+            messages = [*messages[:-1], with_content_added(messages[-1], answer.content)]
         context = self._context(messages, new_messages=[], prefixes=[])
         if not self._conversation.has_room(context):
             length = len(context.token_ids)
-            return self._give_up(f"with the text from reset, a prompt has {length} tokens (environment.max_length)")
+            added = "what came" if images_of(answer.content or "") else "the text"
+            return self._give_up(f"with {added} from reset, a prompt has {length} tokens (environment.max_length)")
         return context
 
     def _respond(self, turn: ModelTurn) -> Waiting[Context | Ending]:
@@ -99,6 +110,7 @@ class EnvironmentPartner(Partner):
             # Tools do not run for results that the model could never read.
             self._conversation.check_turn_is_left()
             answer = yield self._environments.use_tools(self._key, calls)
+            answer.results = [self._readable(result) for result in answer.results]
             self._conversation.count_tool_calls(len(calls), failures=sum(result.failed for result in answer.results))
         else:
             answer = yield self._environments.step(self._key, turn.said.text)
@@ -107,8 +119,8 @@ class EnvironmentPartner(Partner):
 
         if answer.history:
             return self._context(answer.history, new_messages=answer.history[-1:], prefixes=[turn.as_prefix()])
-        if answer.text is not None:
-            return self._context_after(turn, [{"role": "user", "content": answer.text}])
+        if answer.content is not None:
+            return self._context_after(turn, [{"role": "user", "content": answer.content}])
         if calls:
             return self._context_with_results(turn, answer.results)
         return (yield from self._finish())
@@ -127,18 +139,48 @@ class EnvironmentPartner(Partner):
         replies = []
         for call, result in zip(turn.calls, results, strict=True):
             name = call["function"]["name"]
-            replies.append({"role": "tool", "tool_call_id": call["id"], "name": name, "content": result.text})
-        context = self._context_after(turn, replies)
+            replies.append({"role": "tool", "tool_call_id": call["id"], "name": name, "content": result.content})
         if not self._environments.fits_results:
-            return context
+            return self._context_after(turn, replies)
 
-        # Results that leave no room to answer in would end the conversation before the model has read them.
-        max_length = self._conversation.limits.max_length
-        room = max_length - len(turn.context.token_ids) - len(turn.token_ids)
-        kept_for_answer = max(1, min(self._conversation.tokens_left, room // 2))
-        while len(context.token_ids) > max_length - kept_for_answer and shorten_longest(replies):
-            context = self._context_after(turn, replies)
+        # Results that leave no room to answer in would end the conversation before the model has read them. An image
+        # cannot be cut, so it stays whole while there is any room at all.
+        room = self._conversation.limits.max_length - len(turn.context.token_ids) - len(turn.token_ids)
+        totals = itertools.accumulate(self._tokens_of(images_in(replies)))
+        kept_images = sum(total < room for total in totals)
+        context = self._context_within(room, turn, replies, kept_images)
+        while kept_images and not self._conversation.has_room(context):
+            kept_images -= 1
+            context = self._context_within(room, turn, replies, kept_images)
+
+        for reply, shown in zip(replies, with_first_images(replies, kept_images), strict=True):
+            if shown != reply:
+                self._conversation.count_tool_calls(0, failures=1)
         return context
+
+    def _context_within(self, room: int, turn: ModelTurn, replies: list[Message], kept_images: int) -> Context:
+        """Cut the replies' texts. `room` is what the conversation has left for them and for the model's answer."""
+        replies = [dict(reply) for reply in replies]
+        kept_for_answer = max(1, min(self._conversation.tokens_left, room // 2))
+        longest = self._conversation.limits.max_length - kept_for_answer
+        while True:
+            context = self._context_after(turn, with_first_images(replies, kept_images))
+            if len(context.token_ids) <= longest or not shorten_longest(replies):
+                return context
+
+    def _readable(self, result: ToolResult) -> ToolResult:
+        """The result, or an error if the model's processor refuses one of its images."""
+        try:
+            self._tokens_of(images_of(result.content))
+        except ContentError as error:
+            return error_result(str(error))
+        return result
+
+    def _tokens_of(self, images: list[Image]) -> list[int]:
+        placeholders = self._conversation.reader.placeholders
+        if placeholders is None:
+            return []
+        return [placeholders.measured(image).tokens for image in images]
 
     def _context_after(self, turn: ModelTurn, replies: list[Message]) -> Context:
         """The conversation so far, followed by the model's `turn` and these replies to it."""
@@ -150,7 +192,9 @@ class EnvironmentPartner(Partner):
     def _context(self, messages: list[Message], new_messages: list[Message], prefixes: list[Prefix]) -> Context:
         reader = self._conversation.reader
         try:
-            rendered = reader.tokenizer.template.render(messages)
+            rendered = reader.render(messages)
+        except ContentError:
+            raise
         except Exception as error:
             raise _TemplateError(str(error)) from None
         request = TurnRequest(messages, rendered, new_messages, reader, may_call=bool(self._environments.schemas))

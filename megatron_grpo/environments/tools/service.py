@@ -8,11 +8,14 @@ from typing import Any, NamedTuple, NoReturn
 
 from megatron_grpo.config.functions import import_function
 from megatron_grpo.config.rollout import EnvironmentConfig
-from megatron_grpo.data.messages import Message, read_messages
+from megatron_grpo.data.images import row_images, with_pictures
+from megatron_grpo.data.messages import Message
 from megatron_grpo.data.rows import Row, spelt_for
+from megatron_grpo.environments.content import Content
+from megatron_grpo.environments.given_images import ImageReader, ImageSupport, text_messages
 from megatron_grpo.environments.hosting import allow_many_open_files, as_reward
 from megatron_grpo.environments.tools.mcp_tools import McpTools
-from megatron_grpo.environments.tools.observations import within
+from megatron_grpo.environments.tools.observations import content_within
 from megatron_grpo.errors import InputError, OutageError
 from megatron_grpo.runtime.sandbox import check_python_tool, raise_python_tool_fault
 from megatron_grpo.runtime.service import recognising_outages, time_limits
@@ -36,7 +39,7 @@ class Description(NamedTuple):
 
 
 class ToolResult(NamedTuple):
-    text: str
+    content: Content
     """What the model is told."""
     failed: bool
 
@@ -73,14 +76,17 @@ def _leave_time(seconds: float) -> None:
 class EnvironmentService:
     """Each conversation has its own instance of the environment, and its own session with each MCP server."""
 
-    def __init__(self, settings: EnvironmentConfig) -> None:
+    def __init__(self, settings: EnvironmentConfig, images: ImageSupport | None = None) -> None:
         self._settings = settings
+        self._images = images
+        self._readers: dict[str, ImageReader] = {}
+        """For what `reset` and `step` return, by the conversation's key. Empty if the model reads no images."""
         self._runner = asyncio.Runner()
         allow_many_open_files()
         time_limits.append(_leave_time)
 
         self._functions = [import_function(spec, settings.pickled) for spec in settings.tools]
-        self._servers = [McpTools(server) for server in settings.mcp_servers]
+        self._servers = [McpTools(server, gives_images=images is not None) for server in settings.mcp_servers]
         self._server_of = {name: server for server in self._servers for name in server.schemas}
 
         # With tools alone, None stands for the environment.
@@ -117,19 +123,29 @@ class EnvironmentService:
         mcp_tools = {name: self._servers.index(server) for name, server in self._server_of.items()}
         return Description(encodable(list(schemas.values())), mcp_tools, hasattr(environment, "get_reward"))
 
-    def reset(self, key: str, row: Row) -> str | None:
-        """Give a conversation its instance of the environment. Returns the text to add to the prompt."""
+    def reset(self, key: str, row: Row) -> Content | None:
+        """Give a conversation its instance of the environment. Returns what to add to the prompt."""
         if not self._settings.factory:
             return None
         with recognising_outages(_CALLER):
             environment = self._spare.pop() if self._spare else self._factory()
         self._busy[key] = environment
 
-        columns = spelt_for(inspect.signature(environment.reset), row)
+        given = with_pictures(row)
+        if self._images is not None:
+            self._readers[key] = ImageReader(self._images)
+            if hasattr(environment, "step"):  # It may return the prompt as a part of a new history.
+                for number, image in enumerate(row_images(row)):
+                    self._readers[key].remember(given["images"][number], image)
+
+        columns = spelt_for(inspect.signature(environment.reset), given)
         result = self._call_environment(environment.reset, **columns)
-        if not isinstance(result, str | None):
-            raise TypeError(f"the environment's reset should return text or None, not {result!r:.80}")
-        return result
+        if isinstance(result, str | None):
+            return result
+        content = self._readers[key].content(result) if key in self._readers else None
+        if content is None:
+            raise TypeError(f"the environment's reset should return {self._kinds} or None, not {result!r:.80}")
+        return content
 
     def connect(self, key: str, tool: str) -> bool:
         """Have the conversation's session with this tool's server ready. Returns False if it had one that is lost."""
@@ -149,7 +165,7 @@ class EnvironmentService:
                 returned = self._call(tools[name], **arguments)
             else:
                 raise LookupError(f"there is no tool named {name}")
-            result = ToolResult(str(returned), failed=False)
+            result = ToolResult(self._tool_content(returned), failed=False)
         except OutageError:
             raise_python_tool_fault()  # It must not be left for a later call.
             raise
@@ -165,7 +181,7 @@ class EnvironmentService:
         raise_python_tool_fault()
         return self._fitted(result)
 
-    def step(self, key: str, text: str) -> str | list[Message] | None:
+    def step(self, key: str, text: str) -> Content | list[Message] | None:
         """The environment's answer to a message: the user's next, a whole new history, or None to end."""
         environment = self._environment(key)
         result = None
@@ -174,10 +190,13 @@ class EnvironmentService:
 
         if isinstance(result, str | None):
             return result
-        messages = read_messages(result)
-        if messages is None:
-            raise TypeError(f"the environment's step should return text, messages or None, not {result!r:.80}")
-        return messages
+        if key in self._readers:
+            answer = self._readers[key].content(result) or self._readers[key].messages(result)
+        else:
+            answer = text_messages(result)
+        if answer is None:
+            raise TypeError(f"the environment's step should return {self._kinds}, messages or None, not {result!r:.80}")
+        return answer
 
     def finish(self, key: str) -> float | None:
         """End a conversation, and return its environment's reward."""
@@ -198,12 +217,23 @@ class EnvironmentService:
     def discard(self, key: str) -> None:
         """Drop a conversation's environment, and end its sessions."""
         self._busy.pop(key, None)
+        self._readers.pop(key, None)
         for server in self._servers:
             server.release(key)
 
+    @property
+    def _kinds(self) -> str:
+        """What a message may be made of, for an error."""
+        return "text" if self._images is None else "text, an image, a list of parts"
+
+    def _tool_content(self, returned: Any) -> Content:
+        if self._images is None:
+            return str(returned)
+        return ImageReader(self._images).content(returned) or str(returned)
+
     def _fitted(self, result: ToolResult) -> ToolResult:
         limit = self._settings.max_observation_characters or _TOKEN_CHARACTERS * self._settings.max_length
-        return ToolResult(encodable(within(result.text, limit)), result.failed)
+        return ToolResult(encodable(content_within(result.content, limit)), result.failed)
 
     def _environment(self, key: str) -> Any:
         if self._settings.factory and key not in self._busy:

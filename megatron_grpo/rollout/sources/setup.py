@@ -24,17 +24,18 @@ from megatron_grpo.engine.request import StopStrings
 from megatron_grpo.engine.resources import RolloutResources
 from megatron_grpo.engine.settings import engine_settings
 from megatron_grpo.engine.vllm_engine import Engine
+from megatron_grpo.environments.placeholders import Placeholders
 from megatron_grpo.environments.scheduler import Conversations
 from megatron_grpo.environments.start import check_template
 from megatron_grpo.environments.turns import TurnReader
 from megatron_grpo.errors import InputError
-from megatron_grpo.images.processor import ImageProcessor, has_processor
+from megatron_grpo.images.processor import ImageProcessor
 from megatron_grpo.job.prepare import Job
 from megatron_grpo.model import kernel_trial
 from megatron_grpo.parallel.world import World
 from megatron_grpo.rewards.classifier import RewardModel
 from megatron_grpo.rollout.sources.reward_models import ShardedRewardModels
-from megatron_grpo.rollout.sources.workers import start_workers
+from megatron_grpo.rollout.sources.workers import image_support, start_workers
 
 # A dataset of training prompts with more rows than this is tokenised as it is drawn, but for a sample.
 _TOKENISED_ROWS = 20_000
@@ -92,7 +93,8 @@ def set_up(
 
     conversations = None
     if partners is not None:
-        reader = TurnReader(tokenizer, stop_ids)
+        placeholders = None if image_support(job) is None else Placeholders(tokenizer)
+        reader = TurnReader(tokenizer, stop_ids, placeholders)
         conversations = Conversations(partners, reader, max_length, config.environment.max_turns)
 
     resources = RolloutResources(
@@ -123,7 +125,7 @@ def _image_settings(job: Job, processor: ImageProcessor | None, *splits: Prompts
     if processor is None:
         return None
     in_data = any(prompts.has_images for prompts in splits)
-    from_partners = job.config.environment.active and has_processor(job.model_folder)
+    from_partners = job.config.environment.active and image_support(job) is not None
     if not in_data and not from_partners:
         return None
     return ImageSettings(processor, max(prompts.largest_image for prompts in splits))

@@ -9,8 +9,10 @@ from megatron_grpo.checkpoint.history import read_history
 from megatron_grpo.checkpoint.origin import changed_settings
 from megatron_grpo.config import Config
 from megatron_grpo.engine.coordinator import Coordinator
+from megatron_grpo.environments.given_images import ImageSupport
 from megatron_grpo.environments.pool import PartnerPool
 from megatron_grpo.environments.start import start_partners
+from megatron_grpo.images.processor import has_processor
 from megatron_grpo.job.prepare import Job
 from megatron_grpo.rewards.pool import RewardPool, Scorer
 from megatron_grpo.runtime.outages import Outages
@@ -58,6 +60,13 @@ def start_workers(
     return starting.result()
 
 
+def image_support(job: Job) -> ImageSupport | None:
+    """None unless the job's model can read the images that its tools, its environment or its agent may give."""
+    if job.architecture.vision is None or not has_processor(job.model_folder):
+        return None
+    return ImageSupport(job.config.data.image_hosts)
+
+
 def _unchanged_settings(config: Config) -> set[str]:
     """Of the settings that name services, those that the run's last job had too.
 
@@ -80,7 +89,9 @@ def _start(job: Job, models: Mapping[str, Scorer], notify: Callable[[str], None]
         on_error.callback(rewards.close)
         partners = None
         if config.environment.active:
-            partners = start_partners(config.environment, config.workers, notify, outages, unchanged >= _OF_PARTNERS)
+            has_worked = unchanged >= _OF_PARTNERS
+            images = image_support(job)
+            partners = start_partners(config.environment, config.workers, notify, outages, has_worked, images)
         on_error.pop_all()
     return Workers(rewards, partners)
 
