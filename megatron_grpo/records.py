@@ -215,6 +215,12 @@ class Completion(TokenData, kw_only=True):
             images = [*before, *turn.images]
         return images
 
+    def opened_with(self, prompt_ids: Ints, prompt_images: Sequence[Image]) -> tuple[Ints, list[Image]]:
+        """The tokens and images before its first token. In a conversation they may differ from the group's prompt."""
+        opening = Completion.started()
+        opening.turns = [turn for turn in self.turns if turn.start == 0]
+        return opening.context(prompt_ids), opening.context_images(prompt_images)
+
     def branches(self) -> list[TokenSequence]:
         """The sequences that the model read and wrote. There is one, unless a turn has rewritten the history."""
         sequences = []
@@ -373,12 +379,42 @@ class Group(msgspec.Struct, omit_defaults=True):
                 completion.values = completion.values or first_value
 
 
-class Sample(msgspec.Struct):
+class Thumbnail(Attachment):
+    """A small copy of an image, for people to look at."""
+
+    __slots__ = ("data", "original")
+
+    def __init__(self, original: str, data: bytes = b"") -> None:
+        self.original = original
+        """The image's own `path`."""
+        self.data = data
+        """A JPEG file."""
+
+    @property
+    def path(self) -> str:
+        return self.original
+
+    @classmethod
+    def at(cls, path: str) -> Self:
+        return cls(path)
+
+    def fields(self) -> dict[str, Any]:
+        return {"original": self.original, "data": self.data}
+
+
+def image_mark(path: str) -> str:
+    """What stands in a transcript where the model read the image of this path."""
+    return f"[image {path.removeprefix('images/')[:12]}]"
+
+
+class Sample(msgspec.Struct, omit_defaults=True):
     """One group as text, for people to read."""
 
     step: int
     prompt: str
     completions: list[tuple[str, Rewards]]
+    images: list[str] = []
+    """The path of each image that has its `image_mark` in these texts."""
 
 
 class LoggedCompletion(msgspec.Struct):
@@ -398,6 +434,8 @@ class LoggedCompletion(msgspec.Struct):
     extras: dict[str, Any] = {}
     """What reward functions gave to `log_extra`, by column. Each is a value that JSON can hold."""
     failed: bool = False
+    images: list[Thumbnail] = []
+    """Each image that has its `image_mark` in `prompt` or `completion`."""
 
 
 class CompletionLog(msgspec.Struct):

@@ -15,7 +15,10 @@ Routes = np.ndarray[tuple[int, int, int], np.dtype[np.uint16]]
 
 
 class Attachment(abc.ABC):
-    """A file that a record holds. MessagePack has all of it. JSON has only its path, and the file lies beside it."""
+    """A file that a record holds. MessagePack has all of it. JSON has only its path, and the file lies beside it.
+
+    A message holds each file's bytes once, however many of its records have them.
+    """
 
     __slots__ = ()
 
@@ -31,15 +34,21 @@ class Attachment(abc.ABC):
 
     @abc.abstractmethod
     def fields(self) -> dict[str, Any]:
-        """The arguments from which the class makes it again."""
+        """The arguments from which the class makes it again. `data` has the file's bytes."""
 
 
-def _decode(kind: Any, value: Any) -> Any:
+def _decode(files: dict[int, bytes], kind: Any, value: Any) -> Any:
+    """`files` has those that the message has held so far, by their number."""
     if typing.get_origin(kind) is np.ndarray:
         return _to_array(kind, value)
     if isinstance(value, str):
         return kind.at(value)
     if isinstance(value, dict) and isinstance(value.get("data"), bytes):
+        number = value.pop("file", None)
+        if value["data"]:
+            files[number] = value["data"]
+        elif number is not None:
+            value["data"] = files[number]
         return kind(**value)
     raise ValueError(f"Expected a file's path, got {value!r:.40}")
 
@@ -61,16 +70,25 @@ def _to_array(kind: Any, value: Any) -> np.ndarray:
         raise ValueError(str(error).partition(" - at ")[0]) from None
 
 
-def _for_message(value: np.ndarray | Attachment) -> dict[str, Any]:
-    if isinstance(value, Attachment):
-        return value.fields()
-    return {"dtype": value.dtype.str, "shape": value.shape, "data": value.tobytes()}
+def _for_message(numbers: dict[bytes, int], value: np.ndarray | Attachment) -> dict[str, Any]:
+    """`numbers` has the number of each file that the message holds so far."""
+    if isinstance(value, np.ndarray):
+        return {"dtype": value.dtype.str, "shape": value.shape, "data": value.tobytes()}
+
+    fields = value.fields()
+    data = fields["data"]
+    if data in numbers:
+        return fields | {"file": numbers[data], "data": b""}
+    if data:
+        numbers[data] = len(numbers)
+        return fields | {"file": numbers[data]}
+    return fields
 
 
-def _for_state(value: np.ndarray | Attachment) -> Any:
+def _for_state(numbers: dict[bytes, int], value: np.ndarray | Attachment) -> Any:
     if isinstance(value, np.ndarray) and value.ndim == 1:
         return value.tolist()
-    return _for_message(value)
+    return _for_message(numbers, value)
 
 
 def _for_json(value: np.ndarray | Attachment) -> Any:
@@ -79,9 +97,19 @@ def _for_json(value: np.ndarray | Attachment) -> Any:
     return value.tolist()
 
 
-# Between ranks, arrays travel as their bytes. Files have lists, which any tool reads, but for a checkpoint's routes.
-encode_message = functools.partial(msgspec.msgpack.encode, enc_hook=_for_message)
-encode_state = functools.partial(msgspec.msgpack.encode, enc_hook=_for_state)
+def encode_message(record: Any) -> bytes:
+    """For another rank. Arrays travel as their bytes."""
+    return msgspec.msgpack.encode(record, enc_hook=functools.partial(_for_message, {}))
+
+
+def encode_state(record: Any) -> bytes:
+    """For a checkpoint. Arrays but for routes are lists, which any tool reads."""
+    return msgspec.msgpack.encode(record, enc_hook=functools.partial(_for_state, {}))
+
+
+def decode_msgpack(content: Any, type: Any = Any) -> Any:
+    return msgspec.msgpack.decode(content, type=type, dec_hook=functools.partial(_decode, {}))
+
+
 encode_json = functools.partial(msgspec.json.encode, enc_hook=_for_json)
-decode_msgpack = functools.partial(msgspec.msgpack.decode, dec_hook=_decode)
-decode_json = functools.partial(msgspec.json.decode, dec_hook=_decode)
+decode_json = functools.partial(msgspec.json.decode, dec_hook=functools.partial(_decode, {}))

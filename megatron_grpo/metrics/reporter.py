@@ -23,6 +23,7 @@ from megatron_grpo.metrics.loggers.background import Loggers
 from megatron_grpo.metrics.loggers.base import RunInfo
 from megatron_grpo.metrics.loggers.trackers import chosen_trackers
 from megatron_grpo.metrics.progress import ProgressBar
+from megatron_grpo.metrics.saved_images import link_superseded, save_images
 from megatron_grpo.records import CompletionLog, Group, Sample
 from megatron_grpo.runtime.status import Ending
 from megatron_grpo.serialization import encode_json
@@ -78,6 +79,7 @@ class Reporter:
         last_kept_step = steps_done or -1  # A new run does not keep the evaluation at step 0 either.
         for path in self.logs:
             rewind(path, last_kept_step)
+        link_superseded(config.output_dir)
         self._rewind_completions(last_kept_step)
 
         run = RunInfo(config.output_dir, steps_done, settings, resumed=steps_done > 0)
@@ -160,7 +162,9 @@ class Reporter:
             self._give_up_completions(error)
 
     def rollouts(self, groups: list[Group]) -> None:
-        """Append groups to rollouts.jsonl, from which a run can be replayed."""
+        """Append groups to rollouts.jsonl, from which a run can be replayed, and write their images."""
+        if self._active:
+            save_images(self._config.output_dir, (image for group in groups for image in group.all_images()))
         self._append("rollouts.jsonl", map(encode_json, groups))
 
     def finish(self, text: str, ending: Ending) -> None:

@@ -7,6 +7,7 @@ from megatron_grpo.parallel.world import World
 from megatron_grpo.records import Batch, Group, GroupSummary
 
 _ROUND_TOKENS = 2**21
+_TOKEN_BYTES = 32  # So many bytes of an image's file count as a token.
 
 
 def deliver(world: World, held: Mapping[int, Group], needs: Sequence[Set[int]]) -> dict[int, Group]:
@@ -26,16 +27,25 @@ def gather_in_rounds(world: World, batch: Batch) -> Iterator[list[Group]]:
 
     A whole batch may not fit in one rank's memory.
     """
+    held_bytes = {index: _image_bytes(group) for index, group in batch.held.items()}
+    image_bytes: dict[int, int] = {}
+    for of_one_rank in world.all_gather_object(held_bytes, dict[int, int]):
+        image_bytes |= of_one_rank
+
     rounds: dict[int, set[int]] = defaultdict(set)
     tokens_so_far = 0
     for index, summary in enumerate(batch.summaries):
-        tokens_so_far += _tokens(summary)
+        tokens_so_far += _tokens(summary) + image_bytes[index] // _TOKEN_BYTES
         rounds[tokens_so_far // _ROUND_TOKENS].add(index)
 
     other_ranks: list[set[int]] = [set()] * (world.size - 1)
     for indices in rounds.values():
         groups = deliver(world, batch.held, [indices, *other_ranks])
         yield [groups[index] for index in sorted(groups)]
+
+
+def _image_bytes(group: Group) -> int:
+    return sum(len(image.data) for image in set(group.all_images()))
 
 
 def _tokens(summary: GroupSummary) -> int:

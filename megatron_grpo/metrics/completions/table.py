@@ -24,6 +24,10 @@ _FIXED = {
     "advantage": pa.float64(),
     "failed": pa.bool_(),
 }
+# The column that only a table with images has. With these fields, `datasets` can cast each entry to its `Image`.
+IMAGES = "images"
+_THUMBNAIL = pa.struct({"bytes": pa.binary(), "path": pa.string()})
+_THUMBNAILS = pa.list_(pa.field("element", _THUMBNAIL))  # Parquet's name, so that a table reads back in the same type
 # An extra whose name begins so gets a prefix. Arrow's readers have columns of their own, such as `__filename`.
 _RESERVED = ("rewards/", "extras/", "__")
 _TYPES = {type(None): pa.null(), bool: pa.bool_(), int: pa.int64(), float: pa.float64()}
@@ -40,12 +44,16 @@ def to_table(log: CompletionLog, job: str) -> pa.Table:
         else:
             columns[name] = _array([getattr(row, name) for row in rows], column_type)
 
+    if any(row.images for row in rows):
+        thumbnails = [[{"bytes": image.data, "path": image.path} for image in row.images] for row in rows]
+        columns[IMAGES] = pa.array(thumbnails, _THUMBNAILS)
+
     for name in _all_keys(row.rewards for row in rows):
         columns[f"rewards/{name}"] = _array([row.rewards.get(name) for row in rows], pa.float64())
 
     for name in _all_keys(row.extras for row in rows):
         values = [row.extras.get(name) for row in rows]
-        is_taken = name in _FIXED or name.startswith(_RESERVED)
+        is_taken = name in _FIXED or name == IMAGES or name.startswith(_RESERVED)
         column = f"extras/{name}" if is_taken else name
         columns[column] = _array(values, _common_type(_type_of(value) for value in values))
 

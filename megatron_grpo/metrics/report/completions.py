@@ -4,7 +4,7 @@ import contextlib
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +13,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from megatron_grpo.metrics.completions.parts import STANDALONE, TRAINING, damaged, part_paths
+from megatron_grpo.metrics.completions.table import IMAGES
+from megatron_grpo.metrics.report.images import saved_thumbnails
 from megatron_grpo.records import Sample
 from megatron_grpo.text import printable, shortened
 
@@ -40,6 +42,8 @@ class ShownCompletion:
     """What the filter can read, by column: `reward`, each reward, `advantage` and `length`."""
     notes: dict[str, str]
     """The other columns that have a value."""
+    own_prompt: str | None = None
+    """If it differs from the group's, as an environment's reset may make it."""
 
 
 @dataclass
@@ -50,6 +54,8 @@ class ShownGroup:
     prompt: str
     answer: str | None
     completions: list[ShownCompletion]
+    thumbnails: dict[str, bytes] = field(default_factory=dict)
+    """JPEG files, by their image's path."""
 
 
 def read_groups(folder: Path, steps: range, most_rows: int) -> tuple[list[ShownGroup], int]:
@@ -69,9 +75,10 @@ def read_groups(folder: Path, steps: range, most_rows: int) -> tuple[list[ShownG
     return [groups[key] for key in chosen if key in groups], sizes.total()
 
 
-def sample_group(sample: Sample) -> ShownGroup:
-    """The group of a line of samples.jsonl."""
+def sample_group(sample: Sample, run: Path) -> ShownGroup:
+    """The group of a line of the samples.jsonl in the folder `run`."""
     group = _empty_group(GroupKey("train", "train", sample.step, 0), sample.prompt, None)
+    group.thumbnails = saved_thumbnails(run, sample.images)
     for text, rewards in sample.completions[:_LARGEST_GROUP]:
         row: dict[str, Any] = {"completion": text}
         for name, reward in rewards.items():
@@ -143,8 +150,19 @@ def _read_from_file(path: Path, keys: Sequence[GroupKey]) -> dict[GroupKey, Show
         if key not in groups:
             groups[key] = _empty_group(key, row["prompt"], row["answer"])
         if len(groups[key].completions) < _LARGEST_GROUP:
-            groups[key].completions.append(_completion(row))
+            _add_row(groups[key], row)
     return groups
+
+
+def _add_row(group: ShownGroup, row: dict[str, Any]) -> None:
+    if isinstance(row.get(IMAGES), list):
+        group.thumbnails |= {image["path"]: image["bytes"] for image in row.pop(IMAGES)}
+
+    completion = _completion(row)
+    prompt = shortened(row["prompt"], _LONGEST_TEXT)
+    if prompt != group.prompt:
+        completion.own_prompt = prompt
+    group.completions.append(completion)
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ from megatron_grpo.metrics import wording
 from megatron_grpo.metrics.report import faults, findings
 from megatron_grpo.metrics.report.charts import COLOURS, draw_charts
 from megatron_grpo.metrics.report.completions import ShownGroup
+from megatron_grpo.metrics.report.images import Gallery
 from megatron_grpo.metrics.report.runs import Run
 from megatron_grpo.text import printable, shortened
 
@@ -65,7 +66,7 @@ def _render_groups(template: jinja2.Template, run: Run, run_number: int, room: i
     """A run's most wanted groups, in at most `room` bytes of HTML."""
     rendered_groups = []
     for group in run.groups:
-        html = template.render(run=run, run_number=run_number, group=group)
+        html = template.render(run=run, run_number=run_number, group=group, gallery=Gallery(group.thumbnails))
         size = len(html.encode(errors="replace"))
         if size <= room:
             room -= size

@@ -51,7 +51,7 @@ def read_run(folder: Path, name: str, steps: range) -> Run:
     has_training_groups = any(group.key.split == "train" for group in groups)
     if not has_training_groups and samples_path.exists():
         samples, sampled_completions = _read_samples(samples_path, steps)
-        groups = [sample_group(sample) for sample in samples] + groups
+        groups = [sample_group(sample, folder) for sample in samples] + groups
         stored += sampled_completions
 
     try:
