@@ -13,6 +13,7 @@ from megatron_grpo.checkpoint.fingerprint import weights_digest
 from megatron_grpo.checkpoint.folder import holds_only_adapter
 from megatron_grpo.checkpoint.provenance import adapter_digest, lineage, merged_provenance
 from megatron_grpo.checkpoint.stored_weights import Weights, open_weights
+from megatron_grpo.checkpoint.tower_adapter import low_rank_update, merged_weight
 from megatron_grpo.config.locate import model_folder, read_json
 from megatron_grpo.config.model import LoraConfig
 from megatron_grpo.errors import InputError
@@ -57,7 +58,11 @@ class MergedCheckpoint(Weights):
     def __init__(self, folder: Path, model: Architecture, world: World) -> None:
         super().__init__(folder, model)
         adapted_model = with_lora(model, LoraConfig(adapter=folder))
-        self._adapter = dict(open_weights(folder, adapted_model, world.rank, world.size).stream())
+        assert adapted_model.lora
+        self._lora = adapted_model.lora
+        stored = open_weights(folder, adapted_model, world.rank, world.size)
+        self._adapter = dict(stored.stream())
+        self._tower_adapter = {name: stored.read_carried(name) for name in stored.carried}
         self._first_matrices = first_matrices(adapted_model)
         """For the name of each B, the name of its A and the scale of their product."""
 
@@ -65,7 +70,9 @@ class MergedCheckpoint(Weights):
         self.form = self._base.form
         self.carried = self._base.carried
         ancestors = adapter_ancestors(folder)
-        self.provenance = merged_provenance(self._base.provenance, self._adapter, ancestors, adapted_model)
+        self.provenance = merged_provenance(
+            self._base.provenance, self._adapter, self._tower_adapter, ancestors, adapted_model
+        )
 
     def read(self, mapping: ParamMapping, rank: int = 0, ranks: int = 1) -> Tensor:
         shard = self._base.read(mapping, rank, ranks).float()
@@ -74,21 +81,23 @@ class MergedCheckpoint(Weights):
         updates = [self._update(name, shape) for name, shape in mapping.hf_shapes.items()]
         return shard + mapping.to_shard(updates, rank, ranks)
 
+    def read_carried(self, name: str) -> Tensor:
+        return merged_weight(name, self._base.read_carried(name), self._tower_adapter, self._lora)
+
     def dtypes(self) -> dict[str, torch.dtype]:
         return {mapping.key: torch.float32 for mapping in self.table}
 
     def fingerprint(self) -> str:
-        both = self._base.fingerprint() + adapter_digest(self._adapter)
+        both = self._base.fingerprint() + adapter_digest(self._adapter | self._tower_adapter)
         return hashlib.sha256(both.encode()).hexdigest()
 
     def _update(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        """scale x B A for one of the table's tensors. In float64, a processor's order of sums leaves no trace."""
+        """scale x B A for one of the table's tensors."""
         b_name = lora_b(name)
         if b_name not in self._first_matrices:
             return torch.zeros(shape)
         a_name, scale = self._first_matrices[b_name]
-        scaled_b = scale * self._adapter[b_name].double()
-        return (scaled_b @ self._adapter[a_name].double()).float()
+        return low_rank_update(self._adapter[a_name], self._adapter[b_name], scale)
 
 
 def _open_base(checkpoint: Path, model: Architecture, world: World) -> Weights:

@@ -1,5 +1,6 @@
 """A run's adapter: the one that it starts from, and PEFT's folders."""
 
+import functools
 import hashlib
 import json
 import zlib
@@ -14,14 +15,17 @@ from megatron_grpo.checkpoint.adapter_checkpoint import ALONE, open_model, write
 from megatron_grpo.checkpoint.disk import partial_name, staging_folder, write_whole
 from megatron_grpo.checkpoint.provenance import adapter_digest, read_adapter
 from megatron_grpo.checkpoint.publish import publish_model
-from megatron_grpo.checkpoint.stored_weights import Weights
+from megatron_grpo.checkpoint.stored_weights import Weights, write_carried_folder
 from megatron_grpo.checkpoint.tensor_files import check_shape
+from megatron_grpo.checkpoint.tower_adapter import matrix_names, merged_weight, modules_of
 from megatron_grpo.errors import InputError
 from megatron_grpo.families import Architecture
-from megatron_grpo.families.adapters import ADAPTER_CONFIG, as_peft_reads, peft_config
+from megatron_grpo.families.adapters import ADAPTER_CONFIG, as_peft_reads, peft_config, rank_and_scale, with_whole_names
+from megatron_grpo.families.parts.base import Shapes
+from megatron_grpo.families.parts.vision import Vision
 from megatron_grpo.job.prepare import Job
 from megatron_grpo.model.weights.mapping import ParamMapping
-from megatron_grpo.model.weights.peft import as_files, from_peft, peft_tensors, table_name, to_peft
+from megatron_grpo.model.weights.peft import PEFT_PREFIX, as_files, from_peft, peft_tensors, table_name, to_peft
 from megatron_grpo.parallel.world import World
 
 
@@ -49,20 +53,37 @@ class AdaptedWeights(Weights):
         self.ancestors: frozenset[str] = frozenset()
         """The digests of the adapters whose updates the run's adapter starts with."""
 
+        assert model.lora
+        self._lora = model.lora
         self._base = base
         self._base_path = base_path
         self._seed = seed
         self._given: dict[str, Tensor] = {}
-        """The tensors of `adapter`, by the table's names."""
+        """The tensors of `adapter`, by the table's names and by the tower's."""
         self._already_merged = False
         if adapter is not None:
             self._start_from(adapter)
+
+    @property
+    def base(self) -> Weights:
+        return self._base
 
     def read(self, mapping: ParamMapping, rank: int = 0, ranks: int = 1) -> Tensor:
         if not mapping.in_adapter:
             return self._base.read(mapping, rank, ranks)
         tensors = [self._adapter_tensor(name, shape) for name, shape in mapping.hf_shapes.items()]
         return mapping.to_shard(tensors, rank, ranks)
+
+    def read_carried(self, name: str) -> Tensor:
+        return self.carried_after(name, self.tower_adapter)
+
+    def carried_after(self, name: str, learnt: Mapping[str, Tensor]) -> Tensor:
+        return merged_weight(name, self._base.read_carried(name), learnt, self._lora)
+
+    def tower_matrices(self, module: str) -> tuple[Tensor, Tensor]:
+        """The A and the B that the run starts from, for one of the vision tower's linear modules."""
+        a, b = (self._adapter_tensor(name, shape) for name, shape in self._tower_shapes(module).items())
+        return a, b
 
     def dtypes(self) -> dict[str, torch.dtype]:
         of_adapter = {mapping.key: torch.float32 for mapping in self.table if mapping.in_adapter}
@@ -75,11 +96,16 @@ class AdaptedWeights(Weights):
         return digest.hexdigest()
 
     def write_carried(self, checkpoint: Path, learnt: Mapping[str, Tensor]) -> list[Path]:
-        """A checkpoint of an adapter holds nothing of the base. It names it, in PEFT's config."""
+        """A checkpoint of an adapter holds nothing of the base. It names it, in PEFT's config.
+
+        That config has the targets as the settings give them, whether or not the tower has `learnt` an adapter.
+        """
         config_file = checkpoint / ADAPTER_CONFIG
         config_file.write_text(json.dumps(peft_config(self._model, self._base_path)))
         origin_file = write_adapter_origin(checkpoint, self.ancestors)
-        return [config_file, origin_file]
+        if not learnt:
+            return [config_file, origin_file]
+        return [config_file, origin_file, *write_carried_folder(checkpoint, learnt.items())]
 
     def _adapter_tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
         """A whole A, [rank, inputs], or B, [outputs, rank]."""
@@ -96,7 +122,9 @@ class AdaptedWeights(Weights):
     def _start_from(self, folder: Path) -> None:
         """Take a PEFT folder's adapter. One whose update the base has already gives only its settings and its A."""
         stored, ancestors = read_adapter(folder)
-        self._given = self._to_table_tensors(stored, folder)
+        in_tower, in_language_model = self._apart(stored)
+        self._check_tower_tensors(in_tower, folder)
+        self._given = self._to_table_tensors(in_language_model, folder) | in_tower
 
         digest = adapter_digest(stored)
         path = self._base_path
@@ -110,6 +138,42 @@ class AdaptedWeights(Weights):
             )
         else:
             self.ancestors = ancestors | {digest}
+            self.tower_adapter = in_tower
+
+    def _apart(self, stored: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """Of a PEFT file's tensors, those on the tower's linear modules under the tower's names, and the others."""
+        in_tower = {}
+        others = {}
+        for name, tensor in stored.items():
+            tower_name = Vision.module_name(name.removeprefix(PEFT_PREFIX))
+            if modules_of([tower_name]) <= self._tower_linears.keys():
+                in_tower[tower_name] = tensor
+            else:
+                others[name] = tensor
+        return in_tower, others
+
+    def _check_tower_tensors(self, tensors: dict[str, Tensor], folder: Path) -> None:
+        for module in sorted(modules_of(tensors)):
+            for name, shape in self._tower_shapes(module).items():
+                check_shape(folder, name, tensors[name].shape if name in tensors else None, shape)
+
+    @functools.cached_property
+    def _tower_linears(self) -> Shapes:
+        """With `model.language_model_only`, only the files tell what they are. An adapter on them is then passed on."""
+        if self._model.vision:
+            return self._model.vision.linears
+        linears = {}
+        for name, files in self.carried.items():
+            if name.endswith(".weight") and len(files.shapes[name]) == 2:
+                linears[Vision.module_name(name).removesuffix(".weight")] = files.shapes[name]
+        return linears
+
+    def _tower_shapes(self, module: str) -> Shapes:
+        """The shapes of the A and the B of one of the tower's modules."""
+        outputs, inputs = self._tower_linears[module]
+        rank, _ = rank_and_scale(self._lora, module)
+        a_name, b_name = matrix_names(module)
+        return {a_name: (rank, inputs), b_name: (outputs, rank)}
 
     def _to_table_tensors(self, stored: dict[str, Tensor], folder: Path) -> dict[str, Tensor]:
         """Check the tensors of the PEFT file in `folder`, and give them the table's names and shapes."""
@@ -134,17 +198,25 @@ class AdaptedWeights(Weights):
                 for name, shape in mapping.hf_shapes.items():
                     placeholders[name] = torch.empty(shape, device="meta")
 
-        assert self._model.lora is not None
-        in_peft = to_peft(placeholders, self._model, stacked=bool(self._model.lora.stacked))
+        in_peft = to_peft(placeholders, self._model, stacked=self._lora.stacked)
         return {name: tuple(tensor.shape) for name, tensor in in_peft.items()}
 
 
 def write_adapter(
-    adapter: dict[str, Tensor], ancestors: frozenset[str], model: Architecture, base: str | None, target: Path
+    adapter: dict[str, Tensor],
+    tower: dict[str, Tensor],
+    ancestors: frozenset[str],
+    model: Architecture,
+    base: str | None,
+    target: Path,
 ) -> None:
-    """Write a PEFT folder for the model `base`, from the table's tensors. `target` appears only when it is whole."""
-    config = peft_config(as_peft_reads(model), base)
-    files = as_files(peft_tensors(adapter, model), config, ancestors)
+    """Write a PEFT folder for the model `base`, from the table's tensors and a vision `tower`'s.
+
+    `target` appears only when it is whole.
+    """
+    readable = with_whole_names(as_peft_reads(model), modules_of(tower))
+    config = peft_config(readable, base)
+    files = as_files(peft_tensors(adapter, tower, model), config, ancestors)
     with staging_folder(partial_name(target), target) as partial:
         for name, content in files.items():
             write_whole(partial / name, content)

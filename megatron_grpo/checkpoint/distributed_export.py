@@ -26,7 +26,6 @@ from megatron_grpo.config.model import ModelConfig, ParallelConfig
 from megatron_grpo.errors import GRPOError
 from megatron_grpo.families import Architecture
 from megatron_grpo.model.weights.adapter import adapter_factors
-from megatron_grpo.model.weights.fusion import file_tensors
 from megatron_grpo.model.weights.layouts import TrainerLayout
 from megatron_grpo.model.weights.local import LocalShards, SliceReader
 from megatron_grpo.model.weights.mapping import ParamMapping
@@ -151,13 +150,13 @@ class DistributedExport:
         model = self._model
         adapter = self._gather_adapter(shards)
         if model_files is not None:
-            provenance = merged_provenance(self._initial.provenance, adapter, ancestors, model)
+            provenance = merged_provenance(self._initial.provenance, adapter, self._tower, ancestors, model)
             model_files = replace(model_files, provenance=provenance)
 
         merging_reader = SliceReader(self._with_unrounded_base(shards), adapter_factors(self._tensors, model))
         self._write_model(merging_reader, model_files, target)
         if self._world.rank == 0:
-            write_adapter(adapter, ancestors, model, self._base_path, target.with_name("adapter"))
+            write_adapter(adapter, self._tower, ancestors, model, self._base_path, target.with_name("adapter"))
 
     def _gather_adapter(self, shards: LocalShards) -> dict[str, Tensor]:
         """The adapter's whole tensors on the first rank, and nothing on the others. PEFT reads only one file."""
@@ -238,9 +237,7 @@ class DistributedExport:
             wants += [Want(tensor, box, [writer]) for tensor, box in file.boxes.items()]
         received = self._receive(wants, reader)
 
-        form = self._initial.form
-        joined = file_tensors(received, self._model, form.stacked_experts)
-        return {form.name(name): tensor.contiguous() for name, tensor in joined}
+        return {name: tensor.contiguous() for name, tensor in self._initial.in_own_form(received)}
 
     def _receive(self, wants: Sequence[Want], reader: SliceReader) -> list[tuple[str, Tensor]]:
         """Send what this rank holds of `wants`, and return what it gets, in host memory and by the table's names."""

@@ -7,17 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from megatron_grpo.checkpoint.provenance import PROVENANCE_KEY, Provenance
-from megatron_grpo.config.locate import CARRIED_FILES, CONFIG_FILES, TOKENIZER_FILES, read_json
+from megatron_grpo.config.locate import CARRIED_FILES, CONFIG_FILES, PROCESSOR_FILES, TOKENIZER_FILES, read_json
 from megatron_grpo.config.redaction import redacted
 from megatron_grpo.data.targets import TurnEnds
-from megatron_grpo.data.tokenizer import is_mislabelled, load_tokenizer, sentencepiece_config
+from megatron_grpo.data.tokenizer import is_mislabelled, load_tokenizer, sentencepiece_config, template_for_images
 from megatron_grpo.images.processor import ImageProcessor, has_processor
 from megatron_grpo.job.prepare import Job
 
 _TEMPLATE = "chat_template.jinja"
 _TOKENIZER_CONFIG = "tokenizer_config.json"
-_PROCESSOR_CONFIG = "processor_config.json"
-_OLDER_PROCESSOR_CONFIG = "preprocessor_config.json"
+_PROCESSOR_CONFIG, _OLDER_PROCESSOR_CONFIG = PROCESSOR_FILES
+# A processor takes a template from the first of these that has one, and only then from the tokenizer's own file.
+_PROCESSOR_TEMPLATES = (_PROCESSOR_CONFIG, "chat_template.json")
 
 
 @dataclass(frozen=True)
@@ -132,23 +133,44 @@ class ModelFiles:
             _update_json(generation_file, kept | {"eos_token_id": listed + missing})
 
     def _write_template(self, target: Path) -> None:
-        """Make the run's chat template the default one, with `data.chat_template_kwargs` as its variables' defaults."""
-        if not self.template_options:
+        """Make the run's chat template the default one, with `data.chat_template_kwargs` as its variables' defaults.
+
+        A processor of images reads its template from other files than the tokenizer does. Both get the run's.
+        """
+        processor_templates = _processor_templates(target)
+        if not self.template_options and not processor_templates:
             return
         config_file = target / _TOKENIZER_CONFIG
         inline = read_json(config_file).get("chat_template") if config_file.exists() else None
         templates = _named_templates(target, inline)
+        templates_in_files = {templates["default"], *processor_templates.values()}
+        templates["default"] = template_for_images(target, templates["default"])
 
         variables = dict(self.template_options)
         chosen = variables.pop("chat_template", "default")
         template = templates.get(chosen, chosen)  # What is not the name of a template is a template itself.
         if not template:
             return
+        if not self.template_options and templates_in_files == {template}:
+            return
 
-        template_file = target / _TEMPLATE
-        template_file.write_text(_defaults_in_jinja(variables) + template, encoding="utf-8")
+        template = _defaults_in_jinja(variables) + template
+        (target / _TEMPLATE).write_text(template, encoding="utf-8")
         if inline:
-            _update_json(config_file, {"chat_template": template_file.read_text("utf-8")})
+            _update_json(config_file, {"chat_template": template})
+        for path in processor_templates:
+            _update_json(path, {"chat_template": template})
+
+
+def _processor_templates(folder: Path) -> dict[Path, str]:
+    """The chat templates in those of a processor's own files that have one."""
+    templates = {}
+    for name in _PROCESSOR_TEMPLATES:
+        path = folder / name
+        template = read_json(path).get("chat_template") if path.is_file() else None
+        if template:
+            templates[path] = str(template)
+    return templates
 
 
 def _processor_files(job: Job) -> dict[str, str]:

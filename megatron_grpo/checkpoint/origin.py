@@ -1,5 +1,7 @@
 """What trains a run's steps: its settings, its models and the user's code. A resumed job is compared with it."""
 
+import hashlib
+import json
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -13,6 +15,7 @@ from megatron_grpo.checkpoint.stored_weights import Weights
 from megatron_grpo.config import Config
 from megatron_grpo.config.base import Section
 from megatron_grpo.config.data import DatasetConfig
+from megatron_grpo.config.locate import PROCESSOR_FILES, read_json
 from megatron_grpo.config.redaction import redacted
 from megatron_grpo.config.rollout import McpServerConfig, RewardConfig
 from megatron_grpo.config.secrets import may_be_same, public_settings
@@ -60,10 +63,12 @@ class Origin(msgspec.Struct):
     """A digest of each other file that those functions name, by its path."""
     data: str = ""
     """A digest of the prompts, or of the replayed file."""
+    processor: dict[str, str] = {}
+    """In a run with images, a digest of each of the files that say how they are prepared, by its name."""
 
 
 def read_origin(job: Job, world: World, initial: Weights) -> Origin:
-    """This job's origin, without `data`, which is known only once that has been read. All ranks call this together."""
+    """This job's origin, without `data` and `processor`, which depend on the data. All ranks call this together."""
     user_code = job.user_code  # Only the first rank's job has it.
     functions, files = world.from_first_rank(lambda: (user_code.functions, user_code.files), list[dict[str, str]])
 
@@ -75,13 +80,23 @@ def read_origin(job: Job, world: World, initial: Weights) -> Origin:
         fingerprint=world.from_first_rank(initial.fingerprint, str),
         settings=public_settings(job.config),
         given=sorted(_flatten(job.given)),
-        weights=weights_digest(initial, world),
+        weights=weights_digest(initial.base, world),
         commit=commit,
         end_tokens=sorted(job.architecture.stop_ids),
         other_models={path: files_digest(folder, world) for path, folder in _other_models(job).items()},
         functions=functions,
         files=files,
     )
+
+
+def processor_digests(model_folder: Path) -> dict[str, str]:
+    """`Origin.processor` of a model. A file's formatting does not count, and an absent one is taken for empty."""
+    digests = {}
+    for name in PROCESSOR_FILES:
+        path = model_folder / name
+        fields = read_json(path) if path.is_file() else {}
+        digests[name] = hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
+    return digests
 
 
 def changed_settings(earlier: Origin, config: Config) -> Changes:

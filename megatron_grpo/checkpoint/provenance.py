@@ -48,10 +48,14 @@ def read_provenance(folder: Path) -> Provenance:
 
 
 def merged_provenance(
-    base: Provenance, adapter: dict[str, Tensor], ancestors: frozenset[str], model: Architecture
+    base: Provenance,
+    adapter: dict[str, Tensor],
+    tower: dict[str, Tensor],
+    ancestors: frozenset[str],
+    model: Architecture,
 ) -> Provenance:
-    """The provenance of the float32 sum of a base and an adapter, which is given as the table's tensors."""
-    digest = adapter_digest(peft_tensors(adapter, model))
+    """The provenance of the float32 sum of a base and an adapter, given as the table's tensors and a tower's."""
+    digest = adapter_digest(peft_tensors(adapter, tower, model))
     return Provenance(base.merged_adapters | ancestors | {digest}, stochastic_rounding=True)
 
 

@@ -6,7 +6,7 @@ from typing import NoReturn
 
 from megatron_grpo.checkpoint import folder
 from megatron_grpo.checkpoint.history import Export, History, Stage, read_history, rewound, write_history
-from megatron_grpo.checkpoint.origin import Origin, changed_settings, differing, edited_files
+from megatron_grpo.checkpoint.origin import Origin, changed_settings, differing, edited_files, processor_digests
 from megatron_grpo.checkpoint.recovery import newest_whole_step, rewind_checkpoints
 from megatron_grpo.checkpoint.same_model import ModelCheck
 from megatron_grpo.config import Config
@@ -124,6 +124,13 @@ class RunFolder:
 
         inputs = {Path(path).name for path in self._earlier.files}
         return [path for path in self._origin.files if Path(path).name not in inputs]
+
+    def note_processor(self, model_folder: Path) -> None:
+        """In a job with images: record the processor's files, and count those that have changed as edited."""
+        self._origin.processor = processor_digests(model_folder)
+        if self.saved is not None and self._earlier is not None:
+            for name in differing(self._earlier.processor, self._origin.processor):
+                self.saved.edited.append(str(model_folder / name))
 
     def has_finished(self, last_step: int) -> bool:
         """Whether the run has trained its `last_step` and written its model. Refuses a job that it cannot serve."""
@@ -291,7 +298,7 @@ class RunFolder:
         for key, (old, new) in changed_settings(earlier, self._config).items():
             if key in given and not key.startswith(_NOT_OF_THE_TRAINING):
                 differences.append(_describe_change(key, old, new))
-        for key in differing(earlier.functions, now.functions):
+        for key in differing(earlier.functions | earlier.processor, now.functions | now.processor):
             differences.append(f"{key} was edited")
         if earlier.data and now.data and earlier.data != now.data:
             differences.append("the data has changed")

@@ -8,6 +8,7 @@ from typing import Any
 from megatron_grpo.checkpoint.origin import Origin, differing
 from megatron_grpo.config.locate import read_json
 from megatron_grpo.config.model import ModelConfig
+from megatron_grpo.data.tokenizer import template_for_images
 from megatron_grpo.errors import InputError
 from megatron_grpo.families import Architecture, read_architecture
 from megatron_grpo.families.adapters import ADAPTER_CONFIG, peft_config
@@ -156,7 +157,12 @@ def _vocabulary(tokenizer: Path) -> object:
 
 
 def _chat_template(tokenizer: Path) -> str:
-    """The default chat template, or an empty string. transformers looks for a file of its own before the config."""
+    """The chat template that a run takes from these files, or an empty string."""
+    return str(template_for_images(tokenizer, _own_template(tokenizer)))
+
+
+def _own_template(tokenizer: Path) -> str:
+    """The tokenizer's default chat template. transformers looks for a file of its own before the config."""
     file = tokenizer / "chat_template.jinja"
     if file.is_file():
         return file.read_text("utf-8", "replace")

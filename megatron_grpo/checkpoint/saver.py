@@ -31,6 +31,7 @@ _SCORING = (
     "environment.",
     "scoring.timeout",
     "model.tokenizer",
+    "model.image_processor_kwargs",
     "data.system_prompt",
     "data.chat_template",
     "rollout.max_completion_length",

@@ -17,6 +17,8 @@ from megatron_grpo.checkpoint.tensor_files import TensorFiles, check_shape, writ
 from megatron_grpo.checkpoint.tensors import TensorReader
 from megatron_grpo.errors import InputError
 from megatron_grpo.families import Architecture
+from megatron_grpo.families.parts.base import Fusion
+from megatron_grpo.families.parts.vision import Vision
 from megatron_grpo.model.weights.fusion import Named, file_tensors, fused_shape, split_fusion
 from megatron_grpo.model.weights.mapping import EMBEDDING, OUTPUT, CheckpointChunk, ParamMapping, param_mappings
 from megatron_grpo.model.weights.rounding import to_dtype
@@ -40,6 +42,16 @@ class Form(msgspec.Struct, frozen=True):
 
     prefix: str = _PREFIXES[0]
     stacked_experts: bool = False
+    transposed: tuple[str, ...] = ()
+    """The stacks of experts that are [experts, inputs, outputs] here, and not in transformers, by their last names."""
+
+    def fusions(self, model: Architecture) -> Iterator[Fusion]:
+        """The tensors in the files that join several of the table's."""
+        for fusion in model.fusions(self.stacked_experts):
+            if fusion.name.endswith(self.transposed):
+                yield fusion._replace(transposed=True)
+            else:
+                yield fusion
 
     def name(self, name: str) -> str:
         """The name in the files of the tensor that the table calls `name`."""
@@ -61,9 +73,16 @@ class Weights(abc.ABC):
         self.form = Form()
         self.carried: dict[str, TensorFiles] = {}
         """The tensors that are not the language model's, each with the files that have it. An export repeats them."""
+        self.tower_adapter: dict[str, Tensor] = {}
+        """The tensors of a given adapter that are on the vision tower. `read_carried` merges them in."""
         self.provenance = Provenance()
         self.notices: list[str] = []
         """What a run that starts from these weights tells its user."""
+
+    @property
+    def base(self) -> "Weights":
+        """These weights without the adapter that a run trains on them."""
+        return self
 
     @abc.abstractmethod
     def read(self, mapping: ParamMapping, rank: int = 0, ranks: int = 1) -> Tensor:
@@ -91,7 +110,7 @@ class Weights(abc.ABC):
 
     def in_own_form(self, tensors: Named) -> Iterator[tuple[str, Tensor]]:
         """A stream of the table's tensors, named and joined as in this model's own files."""
-        for name, tensor in file_tensors(tensors, self._model, self.form.stacked_experts):
+        for name, tensor in file_tensors(tensors, self.form.fusions(self._model), self._model.experts):
             yield self.form.name(name), tensor
 
     def write_carried(self, checkpoint: Path, learnt: Mapping[str, Tensor]) -> list[Path]:
@@ -120,6 +139,12 @@ class Weights(abc.ABC):
         """`read_carried` for a model in `dtype`, rounded as by `reader`."""
         tensor = self.read_carried(name)
         return to_dtype(tensor, dtype) if self.provenance.stochastic_rounding else tensor.to(dtype)
+
+    def tower_tensors(self, vision: Vision, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+        """The `carried` tensors of the vision tower and its projector, for a model in `dtype`."""
+        for name in self.carried:
+            if vision.holds(name):
+                yield name, self.read_carried_as(name, dtype)
 
     def carried_after(self, name: str, learnt: Mapping[str, Tensor]) -> Tensor:
         """A `carried` tensor as it is after a run that started from these weights has `learnt` this of its tower."""
@@ -164,10 +189,12 @@ class HuggingFaceWeights(Weights):
         self.carried = {name: self._files for name in sorted(self._files.shapes) if name.startswith(model.carried)}
         language_model_names = self._files.shapes.keys() - self.carried.keys()
         self.form = _find_form(language_model_names)
+        if model.transposes_experts:
+            self.form = msgspec.structs.replace(self.form, transposed=self._transposed_stacks())
 
         self._fusions = {}
         """For each of the table's tensors that the files hold joined with others, how they are joined."""
-        for fusion in model.fusions(self.form.stacked_experts):
+        for fusion in self.form.fusions(model):
             for part in fusion.parts:
                 self._fusions[part] = fusion
 
@@ -194,6 +221,16 @@ class HuggingFaceWeights(Weights):
             for name in mapping.hf_shapes:
                 found[mapping.key].add(self._files.dtype(self._stored_name(name)))
         return {key: functools.reduce(torch.promote_types, dtypes) for key, dtypes in found.items()}
+
+    def _transposed_stacks(self) -> tuple[str, ...]:
+        """As in transformers, those whose shape is not the expected one. So a square one is taken as it is."""
+        names = set()
+        for fusion in self._model.fusions(self.form.stacked_experts):
+            if fusion.expert == 0:
+                found = self._files.shapes.get(self.form.name(fusion.name))
+                if found != fused_shape(fusion, self._model.experts):
+                    names.add(fusion.name.rpartition(".")[2])
+        return tuple(sorted(names))
 
     def _stored_name(self, name: str) -> str:
         """The name of the tensor in the files that holds the table's tensor `name`, alone or joined with others."""
@@ -259,6 +296,12 @@ class MegatronWeights(Weights):
     def names(self, prefix: str) -> list[str]:
         """What follows the prefix in each key that has it, in order."""
         return sorted(key.removeprefix(prefix) for key in self._reader.stored if key.startswith(prefix))
+
+    def learnt_names(self) -> list[str]:
+        """The `carried` tensors that the run's base lacks, or has with other values: a tower's, or its adapter's."""
+        if self._model.lora:
+            return list(self.carried)
+        return self.names(f"{TOWER_STATE}exp_avg.")
 
     def read_whole(self, key: str) -> Tensor:
         """A tensor that is in no table, by its key."""

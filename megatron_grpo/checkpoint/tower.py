@@ -19,10 +19,9 @@ _UPDATES = f"{TOWER_STATE}step"
 
 def learnt_tower(stored: MegatronWeights, dtype: torch.dtype) -> dict[str, Tensor]:
     """What a checkpoint has of a tower beyond its run's base, for a run in `dtype`: see `TowerState.learnt`."""
-    names = stored.names(f"{TOWER_STATE}{MOMENTS[0]}.")
     read = stored.read_carried_master if dtype == torch.float32 else stored.read_carried
     # They are copied out of the files, which a later save may remove.
-    return {name: read(name).clone() for name in names}
+    return {name: read(name).clone() for name in stored.learnt_names()}
 
 
 class TowerState:
@@ -42,7 +41,8 @@ class TowerState:
     def learnt(self) -> dict[str, Tensor]:
         """The whole tensors that the base model's files lack, or have with other values. Nothing may write to them.
 
-        They are the tower's trained weights by their names in those files. A tower that never had an update has none.
+        They are the tower's trained weights by their names in those files, or with LoRA its adapter. A tower that
+        never had an update has none, unless the run was given an adapter for it.
         """
         if self._optimizer is None or not self._optimizer.has_updated:
             return self._start

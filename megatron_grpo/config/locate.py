@@ -12,6 +12,8 @@ TRACKER = "latest_checkpointed_iteration.txt"
 RELEASE = "release"
 
 CONFIG_FILES = ("config.json", "generation_config.json")
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
+"""Either says how images are prepared. The second is the older form."""
 # What a vision tower needs, and a model's own code. Exports keep them, and nothing here runs them.
 CARRIED_FILES = ("*processor_config.json", "configuration_*.py", "modeling_*.py")
 _TEMPLATE_FILES = ("chat_template*", "additional_chat_templates/*")

@@ -170,7 +170,7 @@ def _field(file: Path, key: str) -> Any:
     return read_json(file).get(key)
 
 
-def _template_for_images(folder: Path, own: Any) -> Any:
+def template_for_images(folder: Path, own: Any) -> Any:
     """The tokenizer's `own` chat template, unless that knows no images and the processor has one of its own."""
     if "image" in str(own):
         return own
@@ -202,7 +202,7 @@ class _HuggingFace(Tokenizer):
             raise FileNotFoundError("it has no tokenizer files")
         loader = TokenizersBackend if is_mislabelled(folder) else AutoTokenizer
         tokenizer = loader.from_pretrained(folder, trust_remote_code=trusted)
-        tokenizer.chat_template = _template_for_images(folder, tokenizer.chat_template)
+        tokenizer.chat_template = template_for_images(folder, tokenizer.chat_template)
         self._tokenizer = tokenizer
         self._size = max(tokenizer.get_vocab().values()) + 1
         self.parse_response = self._parse_response if tokenizer.response_template else None

@@ -5,7 +5,7 @@ transformers stacked them. `target_parameters` names the stacks, in which the ga
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -28,6 +28,9 @@ _STACK_OF_KEY = {f"{EXPERTS}linear_fc1.weight": GATE_UP, f"{EXPERTS}linear_fc2.w
 _LINEAR_KEY = re.compile(r"\.(linear_\w+|q_down|kv_down|gates)\.weight$")
 
 _EXPERT_NUMBER = re.compile(r"\.experts\.\d+\.")
+_LAST_NUMBER = re.compile(r".*\.\d+\.")
+"""A module's name up to the number of its block."""
+_ALL_LINEAR = ("all-linear", ["all-linear"])
 
 _Targets = tuple[str, ...] | str
 """Endings of modules' names, or a regular expression for whole names."""
@@ -93,6 +96,7 @@ def with_lora(model: Architecture, settings: LoraConfig) -> Architecture:
         parameters=tuple(sorted(parameters)),
         stacked=stacked,
         gate_up=gate_up,
+        tower_modules=adaptable.tower_modules(given.target_modules),
     )
     if stacked and _takes_modules_for_stacks(model):
         names = adaptable.short_names(targets) if isinstance(targets, str) else targets
@@ -124,6 +128,30 @@ def as_peft_reads(model: Architecture) -> Architecture:
         gate_up=(2 * lora.rank, 2 * alpha),
     )
     return replace(model, lora=stacked)
+
+
+def with_whole_names(model: Architecture, tower_modules: Collection[str]) -> Architecture:
+    """The same adapter, with targets by which PEFT finds each adapted module of a model that has a vision tower.
+
+    `tower_modules` are the tower's that have an adapter. Those that the targets miss are added by their whole names.
+    """
+    lora = model.lora
+    if not lora or not model.multimodal:
+        return model
+
+    names = {f"model.{module}" for module in tower_modules}
+    for layer in range(model.layers):
+        for row, modules in adapted_modules(model, layer):
+            if row.expert is None and row.key != _ROUTER:
+                names.update(_whole_name(model, module) for module in modules if module)
+
+    missed = sorted(name for name in names if not _reaches(lora.targets, name))
+    targets: _Targets
+    if isinstance(lora.targets, str):
+        targets = "|".join([lora.targets, *map(re.escape, missed)])
+    else:
+        targets = (*lora.targets, *missed)
+    return replace(model, lora=lora._replace(targets=targets))
 
 
 def peft_config(model: Architecture, base: str | None = None) -> dict[str, Any]:
@@ -167,13 +195,21 @@ class _Adaptable:
 
     def resolve(self, target_modules: list[str] | str) -> _Targets:
         """The setting `target_modules` as sorted endings of names, or as a regular expression."""
-        if target_modules in ("all-linear", ["all-linear"]):
+        if target_modules in _ALL_LINEAR:
             return self.short_names(".*")
         if not isinstance(target_modules, str):
             return tuple(sorted(target_modules))
         if target_modules.isidentifier():
             return (target_modules,)
         return target_modules
+
+    def tower_modules(self, target_modules: list[str] | str) -> tuple[str, ...]:
+        """The linear modules of the vision tower and its projector that the setting `target_modules` reaches."""
+        vision = self._model.vision
+        if vision is None:
+            return ()
+        targets = ".*" if target_modules in _ALL_LINEAR else self.resolve(target_modules)
+        return tuple(module for module in vision.linears if _reaches(targets, f"model.{module}"))
 
     def modules_reached(self, targets: _Targets) -> set[str]:
         try:
@@ -192,14 +228,23 @@ class _Adaptable:
         """Refuse a name that reaches no module, since a misspelt one would silently train less."""
         if targets and not isinstance(targets, str) and not from_adapter:
             for name in targets:
-                if not self.modules_reached((name,)):
+                if not self.modules_reached((name,)) and not self.tower_modules([name]):
                     raise self._unreached(name)
-            return
 
         # An adapter's config may name what this model lacks. Its weights are checked instead.
-        parameters_suffice = has_parameters and (from_adapter or not targets)
-        if not self.modules_reached(targets) and not parameters_suffice:
-            raise self._unreached(targets if isinstance(targets, str) else ", ".join(targets))
+        if self.modules_reached(targets):
+            return
+        reaches_tower = bool(self.tower_modules(targets if isinstance(targets, str) else list(targets)))
+        if has_parameters and (from_adapter or not targets or reaches_tower):
+            return
+
+        named = targets if isinstance(targets, str) else ", ".join(targets)
+        if reaches_tower:
+            raise InputError(
+                f"lora.target_modules has {named!r}, which reaches only the vision tower: add at least one of the "
+                f"language model's linear layers, {', '.join(self.short_names('.*'))}"
+            )
+        raise self._unreached(named)
 
     def check_parameters(self, endings: Sequence[str]) -> None:
         for ending in endings:
@@ -210,6 +255,9 @@ class _Adaptable:
 
     def _unreached(self, named: str) -> InputError:
         message = f"lora.target_modules has {named!r}, but the linear layers are {', '.join(self.short_names('.*'))}"
+        if self._model.vision:
+            in_tower = sorted({_LAST_NUMBER.sub("", module) for module in self._model.vision.linears})
+            message += f", and in the vision tower {', '.join(in_tower)}"
         if self._model.experts:
             message += ". Stacked experts go in lora.target_parameters"
         return InputError(message)
@@ -257,9 +305,28 @@ def _is_target(model: Architecture, targets: _Targets, row: LayerTensor, module:
         return False
 
     module = _EXPERT_NUMBER.sub(".experts.0.", module)
+    is_expression = isinstance(targets, str)
+    if is_expression and row.key in (_ROUTER, _SHARED_GATE):
+        return False
+    if not model.multimodal:
+        return _reaches(targets, module)
+
+    # Beside a tower, PEFT's names are longer. The short ones count too, unless an expression spells out the difference.
+    whole_name = _whole_name(model, module)
+    if is_expression and model.language_module in targets:
+        return _reaches(targets, whole_name)
+    return _reaches(targets, whole_name) or _reaches(targets, module)
+
+
+def _whole_name(model: Architecture, module: str) -> str:
+    """PEFT's name for one of the language model's modules, in a model that also has a vision tower."""
+    return f"model.{model.language_module}.{module.removeprefix('model.')}"
+
+
+def _reaches(targets: _Targets, name: str) -> bool:
     if isinstance(targets, str):
-        return bool(re.fullmatch(targets, module)) and row.key not in (_ROUTER, _SHARED_GATE)
-    return _ends_with(module, targets)
+        return bool(re.fullmatch(targets, name))
+    return _ends_with(name, targets)
 
 
 def _ends_with(name: str, endings: Sequence[str]) -> bool:

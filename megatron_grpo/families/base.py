@@ -36,6 +36,8 @@ class Lora(NamedTuple):
     """Only `parameters` reach the routed experts. Otherwise only `targets` do."""
     gate_up: tuple[int, float] | None = None
     """The rank and alpha of the experts' stacked gate and up projections, where they have their own."""
+    tower_modules: tuple[str, ...] = ()
+    """Those of `Vision.linears` that the targets reach. They get an adapter where a run trains the tower on images."""
 
 
 class Layer(NamedTuple):
@@ -70,6 +72,10 @@ class Architecture(abc.ABC):
     """The embeddings are multiplied by sqrt(hidden)."""
     peft_expert_modules: ClassVar[bool] = True
     """PEFT reads an adapter that has modules for each expert. If not, a run writes them stacked."""
+    language_module: ClassVar[str] = "language_model"
+    """Beside a tower, the attribute of transformers' base model that holds the language model."""
+    transposes_experts: ClassVar[bool] = False
+    """transformers transposes a stack of experts that the files have in another shape than it expects."""
 
     layout: tuple[Layer, ...]
     hidden: int

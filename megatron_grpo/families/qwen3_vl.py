@@ -76,3 +76,4 @@ class Qwen3VLMoe(Qwen3Moe, Qwen3VL, model_type="qwen3_vl_moe"):
     fixed = Qwen3Moe.fixed | {"norm_topk_prob": True}
     causal_lm = "Qwen3MoeForCausalLM"
     peft_expert_modules = False
+    transposes_experts = True

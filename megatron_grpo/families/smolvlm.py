@@ -17,6 +17,7 @@ _TOWER_DEFAULTS = {
 class SmolVLM(Llama, model_type=("idefics3", "smolvlm")):
     fixed = Llama.fixed | {"model_type": "llama"}
     causal_lm = "LlamaForCausalLM"
+    language_module = "text_model"
 
     @classmethod
     def carries(cls, fields: Fields) -> tuple[str, ...]:
@@ -34,7 +35,7 @@ class SmolVLM(Llama, model_type=("idefics3", "smolvlm")):
         return Vision(
             placeholder_id=whole.get("image_token_id", 128257),
             modules=("vision_model", "connector"),
-            language_module="text_model",
+            language_module=cls.language_module,
             layers=layers,
             width=width,
             patch_values=tower["num_channels"] * tower["patch_size"] ** 2,

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import PIL.Image
 
+from megatron_grpo.config.locate import PROCESSOR_FILES
 from megatron_grpo.errors import InputError
 from megatron_grpo.families.parts.vision import Vision
 from megatron_grpo.images.decoding import to_pil
@@ -29,7 +30,7 @@ class _Expansion(NamedTuple):
 
 def has_processor(folder: Path) -> bool:
     """Whether a model's folder says how its images are prepared."""
-    return any((folder / name).is_file() for name in ("processor_config.json", "preprocessor_config.json"))
+    return any((folder / name).is_file() for name in PROCESSOR_FILES)
 
 
 class ImageProcessor:

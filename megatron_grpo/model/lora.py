@@ -21,6 +21,7 @@ from megatron_grpo.families import Architecture
 from megatron_grpo.model.layers.elementwise import recipe, rms_norm
 from megatron_grpo.model.layers.experts import grouped_product
 from megatron_grpo.model.layers.linear import replicated, to_tensor_ranks
+from megatron_grpo.model.vision.lora import TowerAdapter
 from megatron_grpo.model.weights.mapping import ParamMapping, adapter_pairs
 
 # The key of an adapter's A: the adapted module's path in its layer, and the adapter's name in that module.
@@ -228,7 +229,7 @@ def _linears(layer: Any, path: str) -> list[tuple[Any, tuple[int, ...]]]:
 
 
 @contextlib.contextmanager
-def as_initial(adapters: Sequence[Adapter]) -> Iterator[None]:
+def as_initial(adapters: Sequence[Adapter | TowerAdapter]) -> Iterator[None]:
     """In this scope, the model computes what it did before training."""
     for adapter in adapters:
         adapter.as_initial = True

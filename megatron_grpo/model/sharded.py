@@ -162,7 +162,8 @@ class ShardedModel:
         """Score as a reference model would: without what the adapter has learnt, and without `prepare_pack`."""
         prepare_pack = self.prepare_pack
         self.prepare_pack = None
-        with as_initial(self.adapters):
+        in_tower = self.tower.adapters.values() if self.tower else ()
+        with as_initial([*self.adapters, *in_tower]):
             scores = self.score(microbatches)
         self.prepare_pack = prepare_pack
         return scores

@@ -85,6 +85,8 @@ class Checkpoints:
     def has_finished(self, source: BatchSource) -> bool:
         """Whether the run has nothing left to do with this source. Refuses a job that would do something else."""
         self._origin.data = source.digest
+        if source.limits.has_images:
+            self.folder.note_processor(self._job.model_folder)
         finished = self.folder.has_finished(source.length.steps)
         self.folder.announce(finished)
         return finished

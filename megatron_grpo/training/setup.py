@@ -59,7 +59,7 @@ def build_learner(
     read_initial = initial.reader(dtype)
     model = _load_policy(job, world, read_initial, stored)
     frozen = _load_frozen_models(job, world, model, read_initial, stored)
-    learnt = learnt_tower(stored, dtype) if stored else {}
+    learnt = learnt_tower(stored, dtype) if stored else initial.tower_adapter
     if has_images:
         add_towers(job, world, model, frozen, initial, learnt, stored)
     policy = TrainedModel(model, config.optimizer, config.guards.max_nonfinite_updates, stored, learnt)

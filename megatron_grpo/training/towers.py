@@ -6,10 +6,14 @@ import torch
 from torch import Tensor
 
 from megatron_grpo.checkpoint.adapter_checkpoint import open_model
+from megatron_grpo.checkpoint.adapters import AdaptedWeights
 from megatron_grpo.checkpoint.stored_weights import MegatronWeights, Weights
 from megatron_grpo.checkpoint.tower import TOWER_REFERENCE
+from megatron_grpo.checkpoint.tower_adapter import modules_of
 from megatron_grpo.config.model import ModelConfig
 from megatron_grpo.errors import InputError
+from megatron_grpo.families.adapters import rank_and_scale
+from megatron_grpo.families.base import Lora
 from megatron_grpo.families.parts.vision import Vision
 from megatron_grpo.job.prepare import Job
 from megatron_grpo.model.sharded import ShardedModel
@@ -37,10 +41,14 @@ def add_towers(
     assert vision
     group = model_copy_group(world.all_gather_object(policy.dp_rank, int), world.timeout)
 
-    tower = _load(job.model_folder, vision, initial, settings, world.device)
-    tower.update(learnt)
-    if not (settings.freeze_vision or policy.has_adapter):
+    tower = _load(job.model_folder, vision, initial.base, settings, world.device)
+    lora = job.architecture.lora
+    if lora:
+        assert isinstance(initial, AdaptedWeights)
+        _adapt(tower, lora, initial, modules_of(learnt), settings.freeze_vision)
+    elif not settings.freeze_vision:
         tower.unfreeze()
+    tower.update(learnt)
     policy.add_tower(tower, group)
 
     for section, model in (("reference", frozen.reference), ("teacher", frozen.teacher)):
@@ -60,7 +68,17 @@ def add_towers(
         frozen.reference.tower.load(moved)
 
 
+def _adapt(tower: Tower, lora: Lora, initial: AdaptedWeights, adapted: set[str], frozen: bool) -> None:
+    """The modules that are `adapted` already keep their adapters. Unless it is `frozen`, all that are reached train."""
+    modules = adapted if frozen else adapted | set(lora.tower_modules)
+    for module in sorted(modules):
+        _, scale = rank_and_scale(lora, module)
+        tower.adapt(module, *initial.tower_matrices(module), scale)
+    if not frozen:
+        tower.unfreeze_adapters()
+
+
 def _load(folder: Path, vision: Vision, weights: Weights, settings: ModelConfig, device: torch.device) -> Tower:
     dtype = getattr(torch, settings.dtype)
-    tensors = ((name, weights.read_carried_as(name, dtype)) for name in weights.carried if vision.holds(name))
+    tensors = weights.tower_tensors(vision, dtype)
     return Tower(folder, vision, tensors, settings.image_processor_kwargs, dtype, device)

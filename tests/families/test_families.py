@@ -206,7 +206,8 @@ def test_published_configs_give_the_tensors_that_transformers_has(name, tmp_path
     with torch.device("meta"):
         theirs = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **text | few))
         table = [(key, torch.empty(size)) for each in param_mappings(shape, 1) for key, size in each.hf_shapes.items()]
-        ours = {key.replace("block_sparse_moe", "mlp"): x.shape for key, x in file_tensors(table, shape, True)}
+        joined = file_tensors(table, shape.fusions(stacked_experts=True), shape.experts)
+        ours = {key.replace("block_sparse_moe", "mlp"): x.shape for key, x in joined}
     assert ours == {key: tensor.shape for key, tensor in theirs.state_dict().items()}
 
 

@@ -60,6 +60,11 @@ class Vision:
         return sorted({self.placeholder_id, *self.other_placeholder_ids})
 
     @property
+    def linears(self) -> Shapes:
+        """All linear modules that the features depend on."""
+        return self.block_linears | self.projector_linears
+
+    @property
     def parameters(self) -> int:
         """All but the norms and biases, which are a thousandth of them."""
         in_linears = _weights(self.block_linears) + _weights(self.projector_linears)
@@ -69,7 +74,8 @@ class Vision:
         """Whether a tensor of a model's files belongs to the tower or the projector."""
         return self.module_name(stored_name).partition(".")[0] in self.modules
 
-    def module_name(self, stored_name: str) -> str:
+    @staticmethod
+    def module_name(stored_name: str) -> str:
         """The name in transformers' base model of a tensor that a model's files call `stored_name`."""
         return stored_name.removeprefix("model.").replace("vision_tower.vision_model.", "vision_tower.")
 

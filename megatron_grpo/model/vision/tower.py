@@ -12,6 +12,7 @@ from megatron_grpo.compat.transformers import torch_kernels_only
 from megatron_grpo.errors import InputError
 from megatron_grpo.families.parts.vision import Vision
 from megatron_grpo.images.processor import ImageProcessor
+from megatron_grpo.model.vision.lora import TowerAdapter
 from megatron_grpo.model.weights.rounding import to_dtype
 from megatron_grpo.records import Image
 
@@ -44,6 +45,8 @@ class Tower:
         """The name in the model's files of each of the module's weights."""
         self.gradients: dict[str, Tensor] = {}
         """In float32, the sums that this rank has gathered for an update, by the names of `trained`."""
+        self.adapters: dict[str, TowerAdapter] = {}
+        """With LoRA, by the name of the module that each adapts."""
         self.load(tensors)
 
     @torch.no_grad()
@@ -69,8 +72,16 @@ class Tower:
     def update(self, tensors: Mapping[str, Tensor]) -> None:
         """Set those parameters whose `stored_name` is among `tensors`."""
         for name, parameter in self.module.named_parameters():
-            if self.stored_name(name) in tensors:
-                parameter.copy_(to_dtype(tensors[self.stored_name(name)], self.dtype))
+            values = tensors.get(self.stored_name(name))
+            if values is None:
+                continue
+            if name in self.stored_names:  # To the nearest bfloat16, a run's update in float32 might be rounded away.
+                values = to_dtype(values, self.dtype)
+            parameter.copy_(values)
+
+    def adapt(self, module: str, a: Tensor, b: Tensor, scale: float) -> None:
+        """Give one of the linear modules the adapter that a run starts from."""
+        self.adapters[module] = TowerAdapter(self.module.get_submodule(module), a, b, scale)
 
     def stored_name(self, name: str) -> str:
         """What files call the module's parameter of this name."""
@@ -81,14 +92,24 @@ class Tower:
         for name, parameter in self.module.named_parameters():
             parameter.requires_grad_(".head." not in name)
 
+    def unfreeze_adapters(self) -> None:
+        for adapter in self.adapters.values():
+            adapter.a.requires_grad_()
+            adapter.b.requires_grad_()
+
     def trained(self) -> dict[str, torch.nn.Parameter]:
         """The parameters that get gradients, by their names in the module."""
         return {name: parameter for name, parameter in self.module.named_parameters() if parameter.requires_grad}
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
-        """The weights as they are now, under their names in the model's files. Nothing may write to them."""
+        """The weights as they are now, under their names in the model's files. Nothing may write to them.
+
+        One that has an adapter is merged with it, in float32.
+        """
         for name, stored_name in self.stored_names.items():
-            yield stored_name, self.module.get_parameter(name).detach()
+            weight = self.module.get_parameter(name).detach()
+            adapter = self.adapters.get(name.removesuffix(".weight"))
+            yield stored_name, adapter.merged(weight) if adapter else weight
 
     def encode(self, images: Sequence[Image], recompute: bool = False) -> Tensor:
         """[all their tokens, 1 + deepstack, h] The features of these images, one after another.

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
-from megatron_grpo.families import Architecture
 from megatron_grpo.families.parts.base import Fusion
 from megatron_grpo.model.weights.mapping import interleaved, separated
 
@@ -32,17 +31,17 @@ def split_fusion(fusion: Fusion, tensor: Tensor) -> dict[str, Tensor]:
     return separated(tensor.reshape(-1, *first_shape[1:]), fusion.parts, fusion.interleave)
 
 
-def file_tensors(tensors: Named, model: Architecture, stacked_experts: bool) -> Iterator[tuple[str, Tensor]]:
+def file_tensors(tensors: Named, fusions: Iterable[Fusion], experts: int) -> Iterator[tuple[str, Tensor]]:
     """The tensors of a Hugging Face folder, from the table's. Stacks of experts are put together in host memory."""
     stacks: dict[str, Tensor] = {}
-    for name, expert, tensor in fuse(tensors, model.fusions(stacked_experts)):
+    for name, expert, tensor in fuse(tensors, fusions):
         if expert is None:
             yield name, tensor
             continue
         if expert == 0:
-            stacks[name] = torch.empty(model.experts, *tensor.shape, dtype=tensor.dtype)
+            stacks[name] = torch.empty(experts, *tensor.shape, dtype=tensor.dtype)
         stacks[name][expert] = tensor
-        if expert == model.experts - 1:
+        if expert == experts - 1:
             yield name, stacks.pop(name)
 
 

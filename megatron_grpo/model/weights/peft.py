@@ -32,16 +32,20 @@ class _Stack(NamedTuple):
     """How many times the projections that it joins alternate in B's rows."""
 
 
-def peft_tensors(adapter: Tensors, model: Architecture) -> Tensors:
-    """The tensors of PEFT's file, from the table's."""
+def peft_tensors(adapter: Tensors, tower: Tensors, model: Architecture) -> Tensors:
+    """The tensors of PEFT's file, from the table's and from those of the adapter on a vision `tower`."""
     readable = as_peft_reads(model)
     tensors = to_peft(adapter, model, stacked=bool(readable.lora and readable.lora.stacked))
-    return with_peft_names(tensors, model.multimodal)
+    in_tower = {f"{PEFT_PREFIX}model.{name}": tensor.cpu() for name, tensor in tower.items()}
+    return with_peft_names(tensors, model.language_module if model.multimodal else None) | in_tower
 
 
-def with_peft_names(tensors: Tensors, multimodal: bool = False) -> Tensors:
-    """The tensors under their names in PEFT's file, from their names in the language model."""
-    prefix = f"{PEFT_PREFIX}model.language_model." if multimodal else f"{PEFT_PREFIX}model."
+def with_peft_names(tensors: Tensors, language_module: str | None = None) -> Tensors:
+    """The tensors under their names in PEFT's file, from their names in the language model.
+
+    Beside a vision tower, that model is the attribute `language_module` of a larger one.
+    """
+    prefix = f"{PEFT_PREFIX}model.{language_module}." if language_module else f"{PEFT_PREFIX}model."
     return {prefix + name.removeprefix("model."): tensor for name, tensor in tensors.items()}
 
 
@@ -89,7 +93,7 @@ def from_peft(tensors: Tensors, model: Architecture) -> Tensors:
 
 def table_name(name: str, model: Architecture) -> str:
     """What `to_peft` calls a tensor of PEFT's file. The table has Mixtral's router under its name in the files."""
-    name = name.removeprefix(PEFT_PREFIX).replace("language_model.", "")
+    name = name.removeprefix(PEFT_PREFIX).replace(f"{model.language_module}.", "")
     mixture = model.part(Experts)
     if mixture:
         return name.replace(f".mlp.{mixture.router_name}.", f".{mixture.module_name}.{mixture.router_name}.")
