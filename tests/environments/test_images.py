@@ -9,7 +9,6 @@ import os
 import random
 import shutil
 import signal
-import sys
 import threading
 from types import SimpleNamespace
 
@@ -35,6 +34,7 @@ from megatron_grpo.records import Group
 from megatron_grpo.serialization import decode_json, decode_msgpack, encode_state
 from tests.environments import playing
 from tests.environments.playing import open_pool, user
+from tests.environments.test_mcp import served
 from tests.integrations.test_verifiers import write_game
 from tests.metrics.test_completions import read
 from tests.support import vlms
@@ -321,19 +321,21 @@ def test_after_a_lost_worker_a_conversation_goes_on_only_if_the_pixels_are_the_s
 
 
 @pytest.mark.slow
-def test_an_mcp_servers_image_reaches_a_model_that_reads_images():
-    server = {"command": [sys.executable, str(USER_CODE / "user_mcp_server.py")], "shared": True}
-    call = ToolCall("show", {"png": data_url(A).partition(",")[2]})
-    with open_pool({"mcp_servers": [server]}, images=ImageSupport()) as pool:
-        good, broken = pool.use_tools("a", [call, ToolCall("show", {"png": "AAAA"})]).result().results
-    caption, picture, sound = good.content
-    assert (caption, sound) == (text("One\nTwo"), text("[audio left out]")) and pixels([picture["image"]]) == pixels(
-        [A]
-    )
-    assert broken.failed and "it is no image" in broken.content
+def test_an_mcp_servers_image_reaches_a_model_that_reads_images(monkeypatch):
+    monkeypatch.setenv("SESAME", "open-sesame")
+    large = vlms.picture(4, 700, 700)  # Over 1 MiB
+    call = ToolCall("show", {"png": data_url(large).partition(",")[2]})
+    with served() as (server, _):
+        with open_pool({"mcp_servers": [server]}, images=ImageSupport()) as pool:
+            good, broken = pool.use_tools("a", [call, ToolCall("show", {"png": "AAAA"})]).result().results
+        with open_pool({"mcp_servers": [server]}) as pool:
+            as_text = pool.use_tools("a", [call]).result().results
 
-    with open_pool({"mcp_servers": [server]}) as pool:
-        assert pool.use_tools("a", [call]).result().results == [("One\nTwo\n[image left out]\n[audio left out]", False)]
+    caption, picture, sound = good.content
+    assert (caption, sound) == (text("One\nTwo"), text("[audio left out]"))
+    assert pixels([picture["image"]]) == pixels([large])
+    assert broken.failed and "it is no image" in broken.content
+    assert as_text == [("One\nTwo\n[image left out]\n[audio left out]", False)]
 
 
 @contextlib.contextmanager

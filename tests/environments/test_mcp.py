@@ -183,7 +183,7 @@ def test_a_server_at_a_url_gets_its_key_and_faults_are_named(http_server, monkey
         describe(server, tools=[f"{FUNCTIONS}:double"])
 
     faults = {
-        "has no tool triple, only double, act, note": server | {"tools": ["triple"]},
+        "has no tool triple, only double, act, show, note": server | {"tools": ["triple"]},
         "cannot connect to the MCP server http": {"url": server["url"]},
         "there is no program": {"command": ["no-such-program"]},
         "either command or url": {},

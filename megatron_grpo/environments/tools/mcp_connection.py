@@ -16,6 +16,7 @@ from megatron_grpo.runtime.network_errors import outage_of_status
 # The SDK starts a server in a session of its own, which the end of the worker's process group would not reach. So a
 # subshell kills that session's group when the pipe $0 closes. SLURM sends the ignored signals to a whole job.
 _TETHER = """trap '' TERM USR1; (read -r _ <"$0"; kill -s KILL 0) >/dev/null 2>&1 & exec "$@" """
+_RESULT_BYTES = 256 * 2**20  # The SDK's own limit of 1 MiB is less than many a screenshot takes.
 
 
 class Connection:
@@ -122,7 +123,9 @@ class Connection:
                 headers = {"Authorization": f"Bearer {key}"} if key else {}
                 client = httpx2.AsyncClient(headers=headers, timeout=None, event_hooks={"response": [self._note_reply]})
                 await stack.enter_async_context(client)
-                transport = streamable_http_client(settings.url, http_client=client, keep_open_on_network_error=True)
+                transport = streamable_http_client(
+                    settings.url, http_client=client, max_sse_event_size=_RESULT_BYTES, keep_open_on_network_error=True
+                )
                 streams = await stack.enter_async_context(transport)
             self._launched.set()
             yield streams
