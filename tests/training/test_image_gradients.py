@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from megatron_grpo.config import load_config
-from tests.support import vision_runs, vlms
+from tests.support import forked, vision_runs, vlms
 from tests.support.runs import replay_settings, run_command, train_on_stack, training_steps, weights_of
 from tests.support.stacks import cases, on
 from tests.training.test_gradients import EPSILON, GAIN
@@ -177,3 +177,23 @@ def test_a_teacher_without_a_tower_is_refused(tmp_path, vision_models):
     groups = vision_runs.groups_with_images(tmp_path, folder, 1, 2, 2)
     result = run_command(replay_settings(tmp_path, folder, groups, teacher={"path": str(teacher)}))
     assert result.returncode and "teacher.path has no vision tower" in result.stderr
+
+
+def count_attention_calls(folder):
+    from megatron_grpo.families import read_architecture
+    from megatron_grpo.images.decoding import read_image
+    from megatron_grpo.model.vision.tower import Tower
+
+    vision = read_architecture(folder).vision
+    tensors = [(name, tensor) for name, tensor in weights_of(folder).items() if vision.holds(name)]
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    tower = Tower(folder, vision, tensors, {}, torch.bfloat16, device)
+    images = [tower.processor.measured(read_image(vlms.png(vlms.picture(seed, 64, 48)))) for seed in range(2)]
+    with torch.profiler.profile() as profile:
+        tower.encode(images)
+    return [event.name for event in profile.events()].count("aten::_flash_attention_forward")
+
+
+@on("cuda")
+def test_on_a_gpu_a_block_of_the_tower_makes_one_call_for_all_its_windows(vision_models):
+    assert forked.call(count_attention_calls, vision_models("qwen2_5_vl")) == 3

@@ -67,8 +67,20 @@ def attend(
     part: SoftmaxAttention, row: PackedRow, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None = None
 ) -> Tensor:
     """This rank's queries [tokens, heads, size], and the keys and values that they read -> [tokens, 1, all values]."""
+    return attend_in_calls(part, row.calls(part.window), query, key, value, sinks)
+
+
+def attend_in_calls(
+    part: SoftmaxAttention,
+    calls: list[AttentionCall],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sinks: Tensor | None = None,
+) -> Tensor:
+    """As `attend`, where `calls` say which keys each query reads. The first must have all queries, in order."""
     kernel = kernel_for(part, query.dtype, query.is_cuda)
-    output = _MergedAttention.apply(*kernel.padded(query, key, value), sinks, row.calls(part.window), kernel)
+    output = _MergedAttention.apply(*kernel.padded(query, key, value), sinks, calls, kernel)
     if output.shape[2] > value.shape[2]:  # The kernel needed wider heads.
         output = output[..., : value.shape[2]]
     return output.reshape(len(query), 1, -1)

@@ -65,6 +65,8 @@ class ImageFeatures:
 
         self._waves = self._plan(images)
         for number, wave in enumerate(self._waves):
+            self._prepare(number)
+            self._prepare(number + 1)
             self._encode(wave, keeps_graph=number == 0 and self._with_gradients)
 
     def select(self, tokens: Sequence[ImageTokens], own: range) -> tuple[Tensor, Tensor] | None:
@@ -94,8 +96,9 @@ class ImageFeatures:
         self._features.clear()
         if not self._with_gradients:
             return
-        for wave in self._waves:
+        for number, wave in enumerate(self._waves):
             activity.advance()
+            self._prepare(number + 1)
             own_gradient = None
             for rank, batch in enumerate(wave):
                 if not batch:
@@ -119,6 +122,10 @@ class ImageFeatures:
         token_budget = self._encoders.patch_budget // self._tower.vision.patches_per_token
         shares = deal_images(images, group.size(), holders)
         return list(itertools.zip_longest(*(in_batches(share, token_budget) for share in shares), fillvalue=[]))
+
+    def _prepare(self, wave: int) -> None:
+        if wave < len(self._waves):
+            self._tower.prepare(self._waves[wave][self._rank])
 
     def _encode(self, wave: tuple[list[Image], ...], keeps_graph: bool) -> None:
         activity.advance()

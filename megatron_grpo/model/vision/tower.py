@@ -1,6 +1,7 @@
 """One model's vision tower and projector, built by transformers. Every rank holds all of it."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from megatron_grpo.compat.transformers import torch_kernels_only
 from megatron_grpo.errors import InputError
 from megatron_grpo.families.parts.vision import Vision
 from megatron_grpo.images.processor import ImageProcessor
+from megatron_grpo.model.vision.attention import use_one_call_for_all_windows
 from megatron_grpo.model.vision.lora import TowerAdapter
 from megatron_grpo.model.weights.rounding import to_dtype
 from megatron_grpo.records import Image
@@ -38,6 +40,8 @@ class Tower:
         self.device = device
         self._folder = folder
         self.processor = ImageProcessor(folder, vision, processor_options)
+        self._preparer = ThreadPoolExecutor(1, "images")
+        self._prepared: dict[Image, Future[dict[str, Tensor]]] = {}
         self.module = _without_language_model(folder, vision, dtype).to(device).requires_grad_(False)
         """transformers' base model, with only the tower and the projector left in it."""
         self.hidden: int = self.module.config.text_config.hidden_size
@@ -111,12 +115,22 @@ class Tower:
             adapter = self.adapters.get(name.removesuffix(".weight"))
             yield stored_name, adapter.merged(weight) if adapter else weight
 
+    def prepare(self, images: Sequence[Image]) -> None:
+        """Begin to decode and resize images that will be encoded soon, while the device works on others."""
+        for image in images:
+            if image not in self._prepared:
+                self._prepared[image] = self._preparer.submit(self._pixels, image)
+
     def encode(self, images: Sequence[Image], recompute: bool = False) -> Tensor:
         """[all their tokens, 1 + deepstack, h] The features of these images, one after another.
 
         With `recompute`, only each block's input is kept for the backward pass.
         """
-        prepared = [self._pixels(image) for image in images]
+        self.prepare(images)
+        prepared = [self._prepared[image].result() for image in images]
+        for image in images:
+            self._prepared.pop(image, None)
+
         inputs = {}
         for name in prepared[0]:
             joined = torch.cat([each[name] for each in prepared], self.vision.tile_axis)
@@ -169,6 +183,8 @@ def _without_language_model(folder: Path, vision: Vision, dtype: torch.dtype) ->
     with torch_kernels_only(), no_init_weights():
         model = AutoModel.from_config(config, dtype=dtype, attn_implementation="sdpa")
     delattr(model, vision.language_module)
+    if vision.tile_patches is None:
+        use_one_call_for_all_windows(model.visual.config)
     for module in model.modules():
         if hasattr(module, "gradient_checkpointing"):
             module.gradient_checkpointing = True
