@@ -40,6 +40,17 @@ def replace_processor(profile_tokens: int, profile_item: Callable[[], Any]) -> N
     registry["get_processing_info"] = lambda model_config: Processor(model_config).info
 
 
+def allow_any_tile_size() -> None:
+    """vLLM holds SmolVLM's tiles to the size that it was trained on. Its tower, like transformers', reads any."""
+    from vllm.model_executor.models.idefics3 import Idefics3ImagePixelInputs
+    from vllm.utils.tensor_schema import TensorSchema
+
+    def without_sizes(inputs: Any, resolve_bindings: Any = None, **fields: Any) -> None:
+        TensorSchema.__init__(inputs, **fields)
+
+    Idefics3ImagePixelInputs.__init__ = without_sizes
+
+
 def image_item(pixels: Mapping[str, Tensor], tile_axis: int) -> Any:
     """vLLM's `MultiModalKwargsItem` for one image, from what `ImageProcessor.pixels` gives."""
     from vllm.multimodal.inputs import MultiModalFieldConfig, MultiModalKwargsItems

@@ -15,7 +15,7 @@ from megatron_grpo.compat.vllm_experts import (
     rank_within_expert_group,
 )
 from megatron_grpo.compat.vllm_gemma import attend_both_ways_on_cpu, clamp_images_to_window
-from megatron_grpo.compat.vllm_images import replace_processor
+from megatron_grpo.compat.vllm_images import allow_any_tile_size, replace_processor
 from megatron_grpo.engine.adapter import lora_options
 from megatron_grpo.engine.all_to_all import all_to_all_options
 from megatron_grpo.engine.hf_config import language_model, whole_model
@@ -100,6 +100,8 @@ def _patch_vllm(settings: EngineSettings, on_gpu: bool) -> None:
         mend_single_tokens_in_deepseek()
     if settings.images:
         replace_processor(settings.images.profile_tokens, settings.images.profile_item)
+    if settings.vision and settings.vision.tile_axis:
+        allow_any_tile_size()
     if settings.vision and settings.vision.bidirectional:
         clamp_images_to_window()
         if not on_gpu:

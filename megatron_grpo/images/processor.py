@@ -1,6 +1,7 @@
 """A model's own processor from transformers: how many tokens an image takes, and its pixels as the tower reads them."""
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -57,9 +58,17 @@ class ImageProcessor:
         if not has_processor(self.folder):
             raise InputError(f"images need a processor, and {self.folder} has no preprocessor_config.json")
         try:
-            return AutoProcessor.from_pretrained(self.folder, trust_remote_code=False, **self._options)
+            processor = AutoProcessor.from_pretrained(self.folder, trust_remote_code=False, **self._options)
         except Exception as error:
             raise InputError(f"cannot load the processor of images from {self.folder}: {error}") from None
+
+        # transformers passes over a name that it does not know.
+        of_images = processor.image_processor
+        known = {*vars(processor), *vars(of_images), *of_images.valid_kwargs.__annotations__}
+        unknown = sorted(self._options.keys() - known)
+        if unknown:
+            raise InputError(f"model.image_processor_kwargs has {unknown[0]}, which {type(processor).__name__} lacks")
+        return processor
 
     @property
     def marker(self) -> str:
@@ -103,12 +112,26 @@ class ImageProcessor:
         tokens = outputs["input_ids"][0].count(self.vision.placeholder_id)
         if not tokens:
             raise InputError(f"the processor of {self.folder} never writes the config's image token")
+        if self.vision.tile_patches:
+            self._check_tiles(outputs["pixel_values"], tokens)
 
         columns = 0
         if self.vision.mrope_section:
             _, _, patch_columns = outputs["image_grid_thw"][0].tolist()
             columns = patch_columns // self.vision.merge_size
         return _Expansion(replaced["replacement"], tokens, columns)
+
+    def _check_tiles(self, pixel_values: Any, tokens: int) -> None:
+        """These processors take a tile's size from one setting, and its number of placeholders from another."""
+        *tiles, colours, height, width = pixel_values[0].shape
+        patch_side = math.isqrt(self.vision.patch_values // colours)
+        patches = len(pixel_values) * math.prod(tiles) * (height // patch_side) * (width // patch_side)
+        if patches != tokens * self.vision.patches_per_token:
+            raise InputError(
+                f"the processor writes {tokens} placeholders for an image of which the tower makes "
+                f"{patches / self.vision.patches_per_token:g} features: in model.image_processor_kwargs, another size "
+                "of tile needs its own image_seq_len"
+            )
 
     def _process(self, picture: "PIL.Image.Image | Tensor", **options: Any) -> Any:
         processor = self.processor

@@ -83,7 +83,8 @@ class _GroupRules:
             yield f"the group has {count} completions, but rollout.num_generations is {self.rollout.num_generations}"
 
         yield from self._token_errors(group)
-        yield from placeholder_errors(group)
+        if self.model.vision:
+            yield from placeholder_errors(group, self.model.vision.placeholder_id)
         if self.rollout.routing_replay:
             for error in prompt_route_errors(group, self.model):
                 yield f"the prompt {error}"

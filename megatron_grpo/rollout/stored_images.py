@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from megatron_grpo.errors import InputError
-from megatron_grpo.images.decoding import read_image
+from megatron_grpo.images.decoding import read_file, read_image
 from megatron_grpo.images.processor import ImageProcessor
 from megatron_grpo.model.packing.images import image_places
 from megatron_grpo.records import Group, Image
@@ -39,7 +39,7 @@ class StoredImages:
             raise InputError("it has images, but the model has no vision tower or model.language_model_only is set")
         if named.path not in self._known:
             try:
-                image = self._processor.measured(read_image(self._read(named.path)))
+                image = self._processor.measured(read_image(read_file(self._folder / named.path)))
             except InputError as error:
                 raise InputError(f"cannot use the image {named.path!r}: {error}") from None
             self._known[named.path] = image.changed(data=b"")
@@ -47,29 +47,24 @@ class StoredImages:
 
     def _with_file(self, named: Image) -> Image:
         image = self._without_file(named)
-        data = self._read(named.path)
+        data = read_file(self._folder / named.path)
         if hashlib.sha256(data).hexdigest() != image.digest:
             raise InputError(f"{self._folder / named.path} has changed since the run began")
         return image.changed(data=data)
 
-    def _read(self, name: str) -> bytes:
-        path = self._folder / name
-        if not path.is_file():
-            raise InputError(f"there is no file {path}")
-        return path.read_bytes()
 
-
-def placeholder_errors(group: Group) -> Iterator[str]:
+def placeholder_errors(group: Group, placeholder_id: int) -> Iterator[str]:
     """Where a stored group's tokens do not have the placeholders of its images."""
     parts = [("the prompt", group.prompt_ids, group.images)]
     for number, completion in enumerate(group.completions, start=1):
         parts += [(f"a turn of completion {number}", turn.token_ids, turn.images) for turn in completion.turns]
 
-    first = next(group.all_images(), None)
-    if first is None:
+    # A prompt of text may mention the token. A run of them is an image whose file the line does not name.
+    is_placeholder = group.prompt_ids == placeholder_id
+    if not (any(group.all_images()) or (is_placeholder[1:] & is_placeholder[:-1]).any()):
         return
     for label, token_ids, images in parts:
-        error = _placeholder_error(token_ids, images, first.placeholder_id)
+        error = _placeholder_error(token_ids, images, placeholder_id)
         if error:
             yield f"{label} {error}"
 

@@ -188,10 +188,11 @@ def count_attention_calls(folder):
     tensors = [(name, tensor) for name, tensor in weights_of(folder).items() if vision.holds(name)]
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     tower = Tower(folder, vision, tensors, {}, torch.bfloat16, device)
+    tower.unfreeze()
     images = [tower.processor.measured(read_image(vlms.png(vlms.picture(seed, 64, 48)))) for seed in range(2)]
     with torch.profiler.profile() as profile:
-        tower.encode(images)
-    return [event.name for event in profile.events()].count("aten::_flash_attention_forward")
+        tower.encode(images).sum().backward()
+    return [event.name for event in profile.events()].count("aten::_flash_attention_backward")
 
 
 @on("cuda")
