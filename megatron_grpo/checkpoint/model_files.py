@@ -34,8 +34,11 @@ class ModelFiles:
     """A folder, or a SentencePiece file."""
     stop_ids: tuple[int, ...] = ()
     """The tokens that ended a completion in training."""
-    template_options: dict[str, Any] = field(default_factory=dict)
-    """The chat template's variables, and under `chat_template` a template or the name of one."""
+    template_options: dict[str, Any] | None = None
+    """The chat template's variables, and under `chat_template` a template or the name of one.
+
+    With None, as in a conversion, all templates stay as they are.
+    """
     provenance: Provenance | None = None
     """It takes the place of the one in the model's config."""
     processor_files: dict[str, str] = field(default_factory=dict)
@@ -137,6 +140,8 @@ class ModelFiles:
 
         A processor of images reads its template from other files than the tokenizer does. Both get the run's.
         """
+        if self.template_options is None:
+            return
         processor_templates = _processor_templates(target)
         if not self.template_options and not processor_templates:
             return

@@ -132,6 +132,13 @@ def in_older_files(source, target):
     return target
 
 
+def test_a_conversion_leaves_the_processors_files_and_both_templates_alone(tmp_path, vision_models):
+    folder = in_older_files(vision_models("qwen2_5_vl"), tmp_path / "model")
+    back = there_and_back(folder, tmp_path)
+    for name in ("chat_template.json", "chat_template.jinja", "processor_config.json", "preprocessor_config.json"):
+        assert (back / name).read_text() == (folder / name).read_text()
+
+
 @pytest.mark.parametrize(
     "name, options, data, beginning",
     [
