@@ -14,7 +14,7 @@ from megatron_grpo.data.completions import (
     with_completions,
 )
 from megatron_grpo.data.image_cells import cell_value
-from megatron_grpo.data.image_parts import has_image_parts, image_column, with_images
+from megatron_grpo.data.image_parts import has_image_parts, image_column, seems_to_have_images, with_images
 from megatron_grpo.data.readers import image_folder, is_arrow
 from megatron_grpo.data.rows import TEXT_COLUMNS, Row, prompt_reader, stream_records
 from megatron_grpo.data.text_files import fold
@@ -36,6 +36,8 @@ class Sight(enum.Enum):
     UNUSED = enum.auto()
     """The model has a vision tower that the run cannot use, so an image is an error."""
     IMAGES = enum.auto()
+    UNKNOWN = enum.auto()
+    """No model is named, so each row is read by what it seems to hold."""
 
     @classmethod
     def of(cls, model: Architecture) -> "Sight":
@@ -64,9 +66,9 @@ def checked_rows(
 
     folder = str(image_folder(dataset))
 
-    for place, cells in stream_records(dataset, split, header_names, images=sight is Sight.IMAGES):
+    for place, cells in stream_records(dataset, split, header_names, images=sight is not Sight.NONE):
         try:
-            if sight is not Sight.NONE:
+            if sight in (Sight.UNUSED, Sight.IMAGES):
                 _refuse_other_media(cells)
             left_over: set[str] = set()
             if columns.names:
@@ -76,12 +78,13 @@ def checked_rows(
             else:
                 row = read_prompt(cells)
 
-            if sight is Sight.IMAGES:
-                row = with_images(row, cells, columns.names, settings.chat, folder)
-            else:
+            if sight in (Sight.NONE, Sight.UNUSED):
                 _refuse_images(row, cells, columns.names, sight)
-            if unread is not None and left_over:
-                unread.update(left_over - {image_column(cells)} if sight is Sight.IMAGES else left_over)
+            elif sight is Sight.IMAGES or seems_to_have_images(row, cells, columns.names, folder):
+                row = with_images(row, cells, columns.names, settings.chat, folder)
+                left_over = left_over - {image_column(cells)}
+            if unread is not None:
+                unread.update(left_over)
         except InputError as error:
             raise InputError(f"{place}: {error}") from None
         yield place, row

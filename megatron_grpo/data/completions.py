@@ -11,7 +11,7 @@ from typing import Any
 from megatron_grpo.config.data import CompletionColumns, DataConfig
 from megatron_grpo.data.cells import is_prose, parse_cell, read_cell, without_nulls
 from megatron_grpo.data.columns import Record, as_text, with_system
-from megatron_grpo.data.messages import SYSTEM_ROLES, Message, is_trained, read_messages, text_of
+from megatron_grpo.data.messages import SYSTEM_ROLES, Message, image_parts, is_trained, read_messages, text_of
 from megatron_grpo.data.rows import TEXT_COLUMNS, Row
 from megatron_grpo.data.text_files import fold
 from megatron_grpo.data.tools import read_tools
@@ -237,6 +237,8 @@ def _after_prompt(prompt: Text | None, messages: list[Message]) -> tuple[list[Me
     questions = [place for place, message in enumerate(messages[: answers[-1]]) if message["role"] == "user"]
     last_question = max(questions, default=0)
     start = next(place for place in answers if place > last_question)
+    if image_parts(context) and not image_parts(messages[:start]):  # They repeat only the prompt's text.
+        return context, messages[start:]
     return messages[:start], messages[start:]
 
 

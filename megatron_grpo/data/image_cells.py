@@ -13,6 +13,7 @@ from megatron_grpo.errors import InputError
 
 _SOURCE_KEYS = ("bytes", "image", "image_url", "url", "path", "base64")
 _SIZE_KEYS = ("min_pixels", "max_pixels", "resized_height", "resized_width")
+_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".ppm")
 _URL = re.compile(r"[a-z][a-z0-9+.-]*://", re.IGNORECASE)
 # How PNG, JPEG, GIF and WebP begin in base64, and then more of it than a path would have.
 _BARE_BASE64 = re.compile(r"(iVBORw0KGg|/9j/|R0lGOD|UklGR)[A-Za-z0-9+/\s]{32,}=*")
@@ -48,9 +49,22 @@ def cell_value(value: Any) -> Any:
         return None if value != value else value
     if isinstance(value, dict) and all(item is None for item in value.values()):
         return None
-    if isinstance(value, str | bytes | list | tuple) and not value:
+    if isinstance(value, str | bytes | list | tuple | int) and not value:
         return None
     return value
+
+
+def looks_like_image(value: Any, folder: str) -> bool:
+    """Whether a cell's value is likely to be images, and not, say, the name of a container's image."""
+    if isinstance(value, list | tuple):
+        return any(looks_like_image(each, folder) for each in value)
+    try:
+        cell = read_image_cell(value, folder)
+    except InputError:
+        return False
+    if not cell.path:
+        return True
+    return cell.path.lower().endswith(_SUFFIXES) or os.path.isfile(cell.path)
 
 
 def source_in(fields: dict[str, Any]) -> Any:

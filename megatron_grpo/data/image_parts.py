@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from megatron_grpo.data.columns import find_column
-from megatron_grpo.data.image_cells import ImageCell, cell_value, read_image_cell
+from megatron_grpo.data.image_cells import ImageCell, cell_value, looks_like_image, read_image_cell
 from megatron_grpo.data.messages import IMAGE_PART, Message, image_parts
 from megatron_grpo.data.rows import Row
 from megatron_grpo.data.text_files import fold
@@ -32,6 +32,13 @@ def has_image_parts(row: Row, completions: Sequence[str]) -> bool:
     return any(image_parts(row[name]) for name in ("prompt", *completions) if isinstance(row[name], list))
 
 
+def seems_to_have_images(row: Row, cells: dict[str, Any], completions: Sequence[str], folder: str) -> bool:
+    """Whether a record was written for a model that reads images. This is for when there is no model to ask."""
+    column = image_column(cells)
+    in_column = column is not None and looks_like_image(cell_value(cells[column]), folder)
+    return in_column or has_image_parts(row, completions)
+
+
 def with_images(row: Row, cells: dict[str, Any], completions: Sequence[str], chat: bool | None, folder: str) -> Row:
     """The row with a bare part for each image, and their `ImageCell`s as `images`. One without any stays as it is.
 
@@ -39,6 +46,8 @@ def with_images(row: Row, cells: dict[str, Any], completions: Sequence[str], cha
     `completions`. `chat` is `data.chat`, and a relative path begins in `folder`.
     """
     names = ("prompt", *completions)
+    if isinstance(row["prompt"], list):
+        row = row | {name: list(map(_with_own_images_as_parts, row[name])) for name in names}
     column = image_column(cells)
     has_column = any(fold(name) in IMAGE_COLUMNS for name in cells)
     if not (has_column or has_image_parts(row, completions)):
@@ -121,6 +130,17 @@ def _images_of_parts(
 def _as_parts(message: Message) -> list[dict[str, Any]]:
     content = message["content"]
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+def _with_own_images_as_parts(message: Message) -> Message:
+    """Ollama's messages have their images in a list beside their text."""
+    if not (isinstance(message.get("images"), list) and message["images"]):
+        return message
+    if message["role"] == "assistant":
+        raise InputError("a message of the assistant's has images, but a model writes only text")
+    parts = [IMAGE_PART | {"image": image} for image in message["images"]]
+    others = {key: value for key, value in message.items() if key != "images"}
+    return others | {"content": parts + _as_parts(message)}
 
 
 def _with_marks_as_parts(message: Message) -> Message:

@@ -19,6 +19,7 @@ from megatron_grpo.data.targets import TargetEncoder, Targets
 from megatron_grpo.data.tokenizer import Tokenizer
 from megatron_grpo.errors import InputError
 from megatron_grpo.parallel.world import World
+from megatron_grpo.runtime import activity
 
 _SAMPLE_ROWS = 1_000
 """Of a large dataset, about this many rows are tokenised at the start."""
@@ -268,6 +269,7 @@ class Prompts(Sequence[Row]):
         for start in range(0, len(own_rows), _ROWS_AT_ONCE):
             batch = [store.row(number) for store, number in own_rows[start : start + _ROWS_AT_ONCE]]
             own_sizes += self._measurer.sizes(batch)
+            activity.advance()
 
         by_rank = world.all_gather_object(own_sizes, list[Size])
         return [by_rank[position % world.size][position // world.size] for position in range(len(rows))]

@@ -16,7 +16,7 @@ from megatron_grpo.config.functions import import_function
 from megatron_grpo.data.text_files import CSV_SUFFIXES, Records, format_suffix, numbered, read_csv, read_json_rows
 from megatron_grpo.errors import InputError
 
-_BATCH_BYTES = 2**24
+_PARQUET_ROWS = 64
 
 
 def read_records(dataset: DatasetConfig, split: str, header_names: Collection[str], images: bool = False) -> Records:
@@ -67,11 +67,9 @@ def _parquet_records(path: Path) -> Iterator[object]:
     import pyarrow.parquet
 
     try:
-        # Rows may hold images, so neither a whole row group nor a fixed number of rows is read at once.
+        # Rows may hold images, so only a few are read at once, and never a whole row group.
         file = pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False)
-        groups = [file.metadata.row_group(number) for number in range(file.num_row_groups)]
-        row_bytes = max((group.total_byte_size // max(1, group.num_rows) for group in groups), default=0)
-        for batch in file.iter_batches(batch_size=min(1024, 1 + _BATCH_BYTES // max(1, row_bytes))):
+        for batch in file.iter_batches(batch_size=_PARQUET_ROWS):
             yield from batch.to_pylist()
     except (OSError, pyarrow.ArrowException) as error:
         raise InputError(f"cannot read {path} as Parquet: {error}") from None
@@ -122,7 +120,7 @@ def _with_files(rows: Iterable[Any]) -> Iterable[Any]:
     features = list(table.info.features.values())
     while features:
         feature = features.pop()
-        if isinstance(feature, datasets.Image):
+        if isinstance(feature, datasets.Image | datasets.Audio | datasets.Video):
             feature.decode = False
         elif isinstance(feature, dict):
             features += feature.values()

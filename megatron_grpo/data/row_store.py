@@ -3,7 +3,7 @@
 import json
 import tempfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import msgspec
@@ -14,8 +14,8 @@ import pyarrow.compute
 from megatron_grpo.config.data import CompletionColumns, DataConfig, DatasetConfig
 from megatron_grpo.data.checking import Sight, checked_rows
 from megatron_grpo.data.downloads import Downloads
-from megatron_grpo.data.image_cells import ImageCell
-from megatron_grpo.data.images import ImageError, ImageWriter, portable, with_pictures
+from megatron_grpo.data.image_cells import ImageCell, cell_value
+from megatron_grpo.data.images import ImageError, ImageWriter, portable, references, with_pictures
 from megatron_grpo.data.rows import Row
 from megatron_grpo.errors import InputError
 
@@ -106,6 +106,11 @@ class RowStore:
         row = _DECODER.decode(self._rows[index].as_py())
         if self.contents.text_answers and type(row.get("answer")) in (int, float):
             row["answer"] = str(row["answer"])
+        if self.contents.rows_with_images and not references(row):
+            # In a table, a row without images has text in their place, such as `[]`.
+            for name, nothing in (("image", None), ("images", [])):
+                if isinstance(row.get(name), str) and cell_value(row[name]) is None:
+                    row[name] = nothing
         return row
 
 
@@ -119,11 +124,13 @@ def read_rows(
     settings: DataConfig,
     split: str,
     columns: CompletionColumns | None = None,
-    sight: Sight = Sight.IMAGES,
+    sight: Sight = Sight.UNKNOWN,
+    reject: Callable[[str], None] | None = None,
 ) -> Iterator[Row]:
     """The rows exactly as a run's rewards get them, or with `columns` as the loss gets them.
 
-    Images are PIL's, and are read as their row is reached. One that a run would reject is an error here.
+    Images are PIL's, and are read as their row is reached. A row with a bad one is an error, unless there is
+    `reject`, which is then told why it is left out.
     """
     rows = checked_rows(dataset, settings, split, columns or CompletionColumns(), sight)
     folder = tempfile.TemporaryDirectory()
@@ -134,15 +141,20 @@ def read_rows(
         folder.cleanup()
         raise
     if store.contents.rows_with_images:
-        return _rows_with_pictures(dataset.path, store, folder)
+        return _rows_with_pictures(dataset.path, store, folder, reject)
     folder.cleanup()  # The mapping outlives the file.
     return map(store.row, range(len(store)))
 
 
-def _rows_with_pictures(source: str, store: RowStore, folder: tempfile.TemporaryDirectory[str]) -> Iterator[Row]:
+def _rows_with_pictures(
+    source: str, store: RowStore, folder: tempfile.TemporaryDirectory[str], reject: Callable[[str], None] | None
+) -> Iterator[Row]:
     with folder:
         for number in range(len(store)):
             try:
                 yield with_pictures(store.row(number))
             except ImageError as error:
-                raise InputError(f"{source}, row {number + 1}: {error}") from None
+                cause = f"{source}, row {number + 1}: {error}"
+                if reject is None:
+                    raise InputError(cause) from None
+                reject(cause)

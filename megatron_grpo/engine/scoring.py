@@ -60,7 +60,7 @@ class GroupScorer:
             self.pending[position].set_result([])
             return
 
-        request = self._request(row, completions, steps_done)
+        request = self._request(row, self._groups[position], completions, steps_done)
         if self._resources.classify is not None:
             self._unclassified[position] = request
         else:
@@ -125,7 +125,7 @@ class GroupScorer:
             if cause and not completion.overran:
                 self._causes[position, member] = cause
 
-    def _request(self, row: Row, completions: list[Completion], steps_done: int) -> ScoringRequest:
+    def _request(self, row: Row, group: Group, completions: list[Completion], steps_done: int) -> ScoringRequest:
         resources = self._resources
         texts = [completion.last_text(resources.tokenizer.decode) for completion in completions]
         token_ids = [completion.token_ids.tolist() for completion in completions]
@@ -133,7 +133,7 @@ class GroupScorer:
         request.openings = [resources.opening(row, completion) for completion in completions]
 
         if resources.multi_turn:
-            request.conversations = [completion.messages for completion in completions]
+            request.conversations = [group.messages_of(completion) for completion in completions]
             request.environment_rewards = [completion.environment_reward for completion in completions]
         if resources.parse_messages:
             turn_starts = [[turn.start for turn in completion.turns] for completion in completions]

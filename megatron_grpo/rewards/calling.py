@@ -18,8 +18,12 @@ from typing import Any, NamedTuple, SupportsFloat
 import numpy as np
 
 from megatron_grpo.config.functions import import_function
+from megatron_grpo.data.images import with_pictures
+from megatron_grpo.data.messages import Message, image_parts, with_pictures_in
 from megatron_grpo.data.rows import spelt_for
+from megatron_grpo.data.text_files import fold
 from megatron_grpo.errors import InputError
+from megatron_grpo.images.decoding import to_pil
 from megatron_grpo.rewards.programs.reward import code_reward
 from megatron_grpo.runtime.sandbox.process import BUBBLEWRAP, require_at_start
 from megatron_grpo.runtime.service import recognising_outages
@@ -57,7 +61,10 @@ class ScoringRequest:
     steps_done: int
     max_steps: int
     conversations: list[list[dict[str, Any]]] = field(default_factory=list)
-    """With an environment or tools, each completion's messages. `texts` then has the last of each."""
+    """With an environment or tools, each completion's messages. `texts` then has the last of each.
+
+    An image's part holds its `Image`.
+    """
     environment_rewards: list[float | None] = field(default_factory=list)
     openings: list[str] = field(default_factory=list)
     """For each of `texts`, the part of its turn that stood in the prompt."""
@@ -71,6 +78,21 @@ class ScoringRequest:
             if isinstance(values, list) and values:
                 selected[name] = [values[index] for index in indices]
         return replace(self, **selected)
+
+    def with_pictures(self, of_row: bool, of_completions: bool) -> "ScoringRequest":
+        """The same request with PIL images in its row, in its completions' messages, or in both."""
+        picture_of = functools.cache(to_pil)
+
+        def decoded(messages: list[Message]) -> list[Message]:
+            return with_pictures_in(messages, [picture_of(part["image"]) for part in image_parts(messages)])
+
+        request = replace(self)
+        if of_row:
+            request.row = with_pictures(self.row)
+        if of_completions:
+            request.conversations = list(map(decoded, self.conversations))
+            request.parsed = list(map(decoded, self.parsed))
+        return request
 
 
 class RewardService:
@@ -106,6 +128,8 @@ class RewardFunction:
         self._is_built_in = _is_built_in(function)
         parameters = self._signature.parameters.values()
         self._takes_any_keyword = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+        self._reads_images = not self._is_built_in or "show_images" in self._signature.parameters
+        """Of the built-in functions, only the judge does."""
 
     def __call__(self, request: ScoringRequest, runner: asyncio.Runner) -> list[Score | str]:
         """Each completion's score, or the reason why its result is no reward.
@@ -114,6 +138,9 @@ class RewardFunction:
         """
         if self._is_built_in:  # It judges the turn as it was written, tags and all.
             request = replace(request, parsed=[])
+
+        if self._reads_images:  # Decoding takes time, so a function gets only the images that it can reach.
+            request = request.with_pictures(self._takes("prompts", "image", "images"), self._takes("completions"))
 
         log = _CallLog()
         results = self._call_in_its_form(request, log, runner)
@@ -130,11 +157,18 @@ class RewardFunction:
             scores.append(Score(score.value, {**logged_metrics, **score.extras}, logged_row))
         return scores
 
+    def _takes(self, *names: str) -> bool:
+        """Whether the function would be given one of these arguments of TRL's form."""
+        parameters = set(map(fold, self._signature.parameters))
+        is_verls = bool(parameters & {"solution_str", "solution_strs"})
+        return bool(parameters.intersection(names)) or (self._takes_any_keyword and not is_verls)
+
     def _call_in_its_form(self, request: ScoringRequest, log: "_CallLog", runner: asyncio.Runner) -> Any:
         """The function's results for all completions, not yet checked."""
         # verl's `compute_score` takes one completion.
         if "solution_str" in self._signature.parameters:
-            results = [self._call(arguments) for arguments in _verl_arguments(request)]
+            images = {"images": request.row.get("images")} if self._takes("images") else {}
+            results = [self._call(arguments | images) for arguments in _verl_arguments(request)]
             return _awaited(results, runner)
 
         if "solution_strs" in self._signature.parameters:

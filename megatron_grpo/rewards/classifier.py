@@ -10,6 +10,7 @@ import transformers
 from torch.nn.utils.rnn import pad_sequence
 
 from megatron_grpo.compat.transformers import torch_kernels_only
+from megatron_grpo.data.messages import Message, image_parts, text_of
 from megatron_grpo.rewards.calling import Score, ScoringRequest, trl_completions
 
 _BATCH_TOKENS = 16384
@@ -32,6 +33,7 @@ class RewardTokenizer:
         if isinstance(prompt, str):
             texts = conversations
         else:
+            conversations = [list(map(_without_images, messages)) for messages in conversations]
             texts = self._tokenizer.apply_chat_template(conversations, tokenize=False, **self._template_variables)
 
         sequences: list[list[int]] = self._tokenizer(texts, add_special_tokens=False)["input_ids"]
@@ -45,6 +47,11 @@ class RewardTokenizer:
         while end > 1 and ids[end - 1] == self.pad_id:
             end -= 1
         return ids[:end]
+
+
+def _without_images(message: Message) -> Message:
+    """A reward model reads only text. Its template might print an image's part, or write a placeholder for it."""
+    return message | {"content": text_of(message)} if image_parts([message]) else message
 
 
 class RewardModel:

@@ -10,6 +10,7 @@ import transformers
 from megatron_grpo.checkpoint.disk import partial_name, replace_folder, staging_folder
 from megatron_grpo.config.locate import model_folder, read_json
 from megatron_grpo.errors import InputError
+from megatron_grpo.trl.processors import has_tower
 
 # The fields of PEFT's config that our section `lora` has too, and those that do not bear on training.
 _LORA = ("r", "lora_alpha", "target_modules", "target_parameters", "use_rslora")
@@ -70,13 +71,33 @@ def check_object(model: Any, gets_adapter: bool) -> None:
     if gets_adapter:  # PEFT will freeze all of its weights.
         return
 
+    frozen_tower = _tower_parameters(model) if has_frozen_tower(model) else {}
     for name, parameter in model.named_parameters():
-        is_trained = "lora_" in name or not is_peft(model)
+        is_trained = ("lora_" in name or not is_peft(model)) and name not in frozen_tower
         if parameter.requires_grad != is_trained:
             raise InputError(
                 f"{name} has requires_grad={not is_trained}, "
-                "but all of a model's weights are trained, or all of its adapter's"
+                "but all of a model's weights are trained, or all of its adapter's. "
+                "A vision tower may be frozen, together with its projector"
             )
+
+
+def has_frozen_tower(model: Any) -> bool:
+    """Whether it is an object whose vision tower and projector have weights to train, and a script has frozen all."""
+    if isinstance(model, str):
+        return False
+    parameters = _tower_parameters(model)
+    trainable = [parameter for name, parameter in parameters.items() if "lora_" in name or not is_peft(model)]
+    return bool(trainable) and not any(parameter.requires_grad for parameter in trainable)
+
+
+def _tower_parameters(model: Any) -> dict[str, Any]:
+    """By their names, all that are outside the language model and its head."""
+    if not has_tower(model.config):
+        return {}
+    language = [*model.get_decoder().parameters(), *model.get_output_embeddings().parameters()]
+    language_ids = set(map(id, language))
+    return {name: parameter for name, parameter in model.named_parameters() if id(parameter) not in language_ids}
 
 
 def write_policy(model: Any, tokenizer: Any, target: Path) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 import datasets
 
+from megatron_grpo.data.messages import image_parts
 from megatron_grpo.errors import InputError
 from megatron_grpo.trl.config import GRPOConfig
 from megatron_grpo.trl.settings import prompts_per_step, updates_per_generation
@@ -12,7 +13,7 @@ from megatron_grpo.trl.settings import prompts_per_step, updates_per_generation
 _EMPTY_PROMPT = [{"role": "user", "content": ""}]
 
 
-def training_rows(given: Any, args: GRPOConfig, has_environment: bool) -> Any:
+def training_rows(given: Any, args: GRPOConfig, has_environment: bool, has_tower: bool) -> Any:
     """The rows of `train_dataset`: of a stream, those that `max_steps` needs.
 
     An environment may supply the prompts, and then there need be no data set.
@@ -28,13 +29,22 @@ def training_rows(given: Any, args: GRPOConfig, has_environment: bool) -> Any:
             given = given.shuffle(seed=args.seed)
         generations = math.ceil(args.max_steps / updates_per_generation(args))
         given = given.take(generations * prompts_per_step(args))
-    return rows("train_dataset", given, has_environment)
+    return rows("train_dataset", given, has_environment, has_tower)
 
 
-def rows(argument: str, given: Any, has_environment: bool) -> Any:
+def has_images(given: Any) -> bool:
+    """Whether a data set has a column of images, or its first prompt has one in its messages."""
+    if not isinstance(given, datasets.Dataset | datasets.IterableDataset | list):
+        return False
+    first_row: dict[str, Any] = next(iter(given), {})
+    prompt = first_row.get("prompt")
+    return "image" in first_row or "images" in first_row or bool(isinstance(prompt, list) and image_parts(prompt))
+
+
+def rows(argument: str, given: Any, has_environment: bool, has_tower: bool) -> Any:
     """A `Dataset` or a list, with a `prompt` in each row. A stream is read to its end.
 
-    `argument` is the name under which the script gave the data set.
+    `argument` is the name under which the script gave the data set. `has_tower` says that the model reads images.
     """
     if isinstance(given, datasets.IterableDataset):
         given = list(given)
@@ -45,9 +55,9 @@ def rows(argument: str, given: Any, has_environment: bool) -> Any:
 
     first_row = given[0]
     for column in ("image", "images"):
-        if first_row.get(column):
+        if first_row.get(column) and not has_tower:
             raise InputError(
-                f"{argument} has a column `{column}`, which TRL would show to the model, but prompts here are text: "
+                f"{argument} has a column `{column}`, which TRL would show to the model, but that has no vision tower: "
                 "rename it if it is meant for the rewards"
             )
 

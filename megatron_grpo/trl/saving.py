@@ -15,11 +15,12 @@ from megatron_grpo.families.adapters import ADAPTER_CONFIG
 
 # transformers would load these in the saved model's place, or beside it.
 _WEIGHTS = ("model.safetensors*", "model-*-of-*.safetensors")
+_PROCESSOR = ("*processor_config.json",)
 _ADAPTER = (ADAPTER_CONFIG, "adapter_model.safetensors", "adapter_model.bin")
 
 
 def copy_trained(run: Path, target: Path, base_name: str) -> None:
-    """Copy the model, or with LoRA the adapter, and the tokenizer.
+    """Copy the model, or with LoRA the adapter, and the tokenizer and any processor.
 
     A file in the way is removed only if a run in the same `output_dir` holds its copy. Any other is set aside.
     """
@@ -28,7 +29,7 @@ def copy_trained(run: Path, target: Path, base_name: str) -> None:
     if target.resolve() == source.resolve():
         return
 
-    files = _files(run / "hf", TOKENIZER_FILES) | _files(source, ("**/*",))
+    files = _files(run / "hf", (*TOKENIZER_FILES, *_PROCESSOR)) | _files(source, ("**/*",))
     in_the_way = set(files)
     if not has_adapter:
         in_the_way |= set(_files(target, (*_WEIGHTS, *_ADAPTER)))

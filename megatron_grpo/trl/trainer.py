@@ -24,11 +24,11 @@ from megatron_grpo.config.python_inputs import load_with_objects
 from megatron_grpo.errors import GRPOError, InputError, StoppedError
 from megatron_grpo.runtime.first_process import from_first_process
 from megatron_grpo.runtime.placement import disable_telemetry
-from megatron_grpo.trl import folders, models
+from megatron_grpo.trl import folders, models, processors
 from megatron_grpo.trl.config import GRPOConfig
 from megatron_grpo.trl.functions import Function
 from megatron_grpo.trl.progress import Log, Progress
-from megatron_grpo.trl.prompts import rows, training_rows
+from megatron_grpo.trl.prompts import has_images, rows, training_rows
 from megatron_grpo.trl.rewards import Rewards
 from megatron_grpo.trl.saving import copy_trained
 from megatron_grpo.trl.settings import (
@@ -54,6 +54,7 @@ class GRPOTrainer:
 
     # Setting one of TRL's other attributes, such as `beta`, could not reach the ranks, so it must fail.
     __slots__ = (
+        "_has_tower",
         "_inputs",
         "_log",
         "_model",
@@ -124,7 +125,10 @@ class GRPOTrainer:
         self._inputs: Settings = {}
         """What `_write_inputs` gave for that run."""
         self._settings(_NO_INPUTS)  # This refuses what cannot be honoured.
+        self._has_tower = processors.has_tower(self._checked_model_config())
 
+        if processing_class is None and self._has_tower and self._name and has_images(train_dataset):
+            processing_class = processors.load_processor(self._name, self._revision)
         if processing_class is None:
             processing_class = self._load_tokenizer()
         self.processing_class = processing_class
@@ -164,7 +168,7 @@ class GRPOTrainer:
         self._settings(_NO_INPUTS)  # The script may have changed the arguments or the model.
 
         held_out = self._held_out()
-        prompts = training_rows(self.train_dataset, args, self._rewards.has_factory)
+        prompts = training_rows(self.train_dataset, args, self._rewards.has_factory, self._has_tower)
         length = schedule(args, len(prompts))
         if length.per_generation > args.num_iterations:
             warnings.warn(
@@ -212,7 +216,7 @@ class GRPOTrainer:
                 metrics |= self.evaluate(dataset, None, f"{metric_key_prefix}_{name}")
             return metrics
 
-        prompts = rows("eval_dataset", given, self._rewards.has_factory)
+        prompts = self._eval_rows(given)
         prepare = functools.partial(self._prepare_evaluation, prompts)
         folder, inputs = from_first_process(prepare, self._output, self.args.ddp_timeout)
         settings = self._settings(inputs) | {"output_dir": folder}
@@ -294,7 +298,7 @@ class GRPOTrainer:
 
     def _load_model(self) -> None:
         """Put the object in place of the model's name, with what has been trained so far."""
-        auto_class = transformers.AutoModelForCausalLM
+        auto_class = transformers.AutoModelForImageTextToText if self._has_tower else transformers.AutoModelForCausalLM
         dtype = loading_dtype(self.args)
         if self._run and not self._peft_config:
             self._model = auto_class.from_pretrained(self._run / "hf", dtype=dtype)
@@ -317,6 +321,9 @@ class GRPOTrainer:
         model_config = self._checked_model_config()
         multi_turn = bool(self._rewards.environment)
         translated = translate(args, model_config, multi_turn, loaded_as=getattr(self._model, "dtype", None))
+
+        if not self._peft_config and models.has_frozen_tower(self._model):
+            translated["model"]["freeze_vision"] = True
 
         lora_config = self._model.active_peft_config if models.is_peft(self._model) else self._peft_config
         if lora_config:
@@ -374,7 +381,8 @@ class GRPOTrainer:
 
         Returns the settings that name those folders, and under `reward_models` the paths of the reward models.
         """
-        tokenizer = getattr(self.processing_class, "tokenizer", self.processing_class)  # It may be a processor.
+        tokenizer = processors.tokenizer_of(self.processing_class)
+        image_options = {}
         tokenizer.save_pretrained(folder / "tokenizer")
         inputs: Settings = {"reward_models": self._rewards.write_models(folder)}
 
@@ -382,10 +390,12 @@ class GRPOTrainer:
         began_by_name = resumes and not policy_folder.exists()
         if isinstance(self._model, str) or began_by_name:
             model_path = anchored_path(self._name, Path.cwd())
+            if self._has_tower and processors.is_processor(self.processing_class):
+                image_options = processors.changed_options(self.processing_class, model_path, self._revision)
         else:
             model_path = str(policy_folder)
             if not resumes:  # A resumed run needs the weights that it started from, and the object may have later ones.
-                models.write_policy(self._model, tokenizer, policy_folder)
+                models.write_policy(self._model, self._saved_with_object(tokenizer), policy_folder)
             if (policy_folder / "adapter").exists():
                 inputs["lora"] = {"adapter": str(policy_folder / "adapter")}
 
@@ -396,7 +406,17 @@ class GRPOTrainer:
                 model_path = models.with_end_token(model_path, self._revision, end_id, folder / "model-with-end-token")
 
         inputs["model"] = {"path": model_path, "tokenizer": str(folder / "tokenizer")}
+        if image_options:
+            inputs["model"]["image_processor_kwargs"] = image_options
         return inputs
+
+    def _saved_with_object(self, tokenizer: Any) -> Any:
+        """What goes into a model object's folder: for one with a vision tower a processor, and else the tokenizer."""
+        if self._has_tower and processors.is_processor(self.processing_class):
+            return self.processing_class
+        if self._has_tower and self._name:
+            return processors.load_processor(self._name, None) or tokenizer
+        return tokenizer
 
     def _held_out(self) -> Any:
         """The prompts for evaluation during training, or None.
@@ -409,7 +429,9 @@ class GRPOTrainer:
         if not (is_scheduled or may_be_asked_for):
             return None
 
-        has_factory = self._rewards.has_factory
         if isinstance(self.eval_dataset, Mapping):
-            return {name: rows("eval_dataset", dataset, has_factory) for name, dataset in self.eval_dataset.items()}
-        return rows("eval_dataset", self.eval_dataset, has_factory)
+            return {name: self._eval_rows(dataset) for name, dataset in self.eval_dataset.items()}
+        return self._eval_rows(self.eval_dataset)
+
+    def _eval_rows(self, given: Any) -> Any:
+        return rows("eval_dataset", given, self._rewards.has_factory, self._has_tower)

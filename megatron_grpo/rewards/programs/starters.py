@@ -5,6 +5,7 @@ import re
 import textwrap
 from typing import Any, NamedTuple
 
+from megatron_grpo.data.messages import text_of
 from megatron_grpo.rewards.programs.fences import read_fences
 from megatron_grpo.rewards.programs.syntax import Function, defined_names, names_in, parse
 
@@ -32,8 +33,7 @@ def prompt_text(prompt: Any) -> str:
     if isinstance(prompt, list):
         for message in reversed(prompt):
             if message.get("role") == "user":
-                content = message.get("content")
-                return content if isinstance(content, str) else ""
+                return text_of(message)
     return ""
 
 

@@ -176,6 +176,8 @@ def load_prompts(
                 f"The column tools of {dataset.path} is not put into the prompts: to show the model tools, "
                 "set environment.tools or data.chat_template_kwargs.tools"
             )
+        if store.contents.rows_with_images and any(reward.model for reward in config.rewards):
+            notify(f"warning: reward models read only text, and do not see the images of {dataset.path}")
         is_small = len(store) <= _TOKENISED_ROWS and store.contents.rows_with_images <= _DECODED_ROWS
         prompts.add(dataset, store, limit, check_all=held_out or is_small)
     return prompts
