@@ -82,7 +82,8 @@ def checked_rows(
                 _refuse_images(row, cells, columns.names, sight)
             elif sight is Sight.IMAGES or seems_to_have_images(row, cells, columns.names, folder):
                 row = with_images(row, cells, columns.names, settings.chat, folder)
-                left_over = left_over - {image_column(cells)}
+                if left_over:
+                    left_over = left_over - {image_column(cells)}
             if unread is not None:
                 unread.update(left_over)
         except InputError as error:

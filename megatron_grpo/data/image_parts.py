@@ -75,6 +75,17 @@ def with_images(row: Row, cells: dict[str, Any], completions: Sequence[str], cha
     return _with_cells(row | dict(zip(names, bare, strict=True)), column, images)
 
 
+def with_empty_image_columns(row: Row) -> Row:
+    """A row without images, whose columns for them are named as in the other rows. A table has text there, as `[]`."""
+    changed = {}
+    for name, value in row.items():
+        if fold(name) in IMAGE_COLUMNS and cell_value(value) is None:
+            name = fold(name)
+            value = [] if name == "images" else None
+        changed[name] = value
+    return changed
+
+
 def _cells_in(cells: dict[str, Any], column: str, folder: str) -> list[ImageCell]:
     value = cell_value(cells[column])
     is_list = isinstance(value, list | tuple)

@@ -239,8 +239,16 @@ def _has_parts(result: Any) -> bool:
     """Whether a tool's result is content in parts, and not a value that the tool returned."""
     if not (isinstance(result, list) and result):
         return False
-    kinds = (*_TEXT_PARTS, *_IMAGE_PARTS, "video", "video_url", "audio", "input_audio")
-    return all(isinstance(part, dict) and (part.get("type") in kinds or part.keys() == {"text"}) for part in result)
+    return all(map(_is_part, result))
+
+
+def _is_part(value: Any) -> bool:
+    if not isinstance(value, dict):
+        return False
+    kind = value.get("type")
+    # A search's result may well have the type `video`. A part also has its content under that key.
+    is_other_medium = kind in ("video", "video_url", "audio", "input_audio") and kind in value
+    return kind in (*_TEXT_PARTS, *_IMAGE_PARTS) or is_other_medium or value.keys() == {"text"}
 
 
 def _read_parts(message: Message) -> None:

@@ -251,7 +251,7 @@ class Prompts(Sequence[Row]):
             )
 
         if check_all:  # The rows of a sample are counted when they are drawn.
-            self._drawn += len(sizes)
+            self._drawn += max(len(sizes), _SAMPLE_ROWS)
             self._rejected += len(faults)
             heading = f"warning: {len(faults)} of {len(sizes)} rows in {dataset.path} are rejected, and are left out:"
             self._notify("\n".join([heading, first, *others[: _SHOWN_FAULTS - 1]]))

@@ -14,7 +14,8 @@ import pyarrow.compute
 from megatron_grpo.config.data import CompletionColumns, DataConfig, DatasetConfig
 from megatron_grpo.data.checking import Sight, checked_rows
 from megatron_grpo.data.downloads import Downloads
-from megatron_grpo.data.image_cells import ImageCell, cell_value
+from megatron_grpo.data.image_cells import ImageCell
+from megatron_grpo.data.image_parts import with_empty_image_columns
 from megatron_grpo.data.images import ImageError, ImageWriter, portable, references, with_pictures
 from megatron_grpo.data.rows import Row
 from megatron_grpo.errors import InputError
@@ -107,10 +108,7 @@ class RowStore:
         if self.contents.text_answers and type(row.get("answer")) in (int, float):
             row["answer"] = str(row["answer"])
         if self.contents.rows_with_images and not references(row):
-            # In a table, a row without images has text in their place, such as `[]`.
-            for name, nothing in (("image", None), ("images", [])):
-                if isinstance(row.get(name), str) and cell_value(row[name]) is None:
-                    row[name] = nothing
+            return with_empty_image_columns(row)
         return row
 
 

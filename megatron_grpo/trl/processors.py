@@ -6,6 +6,7 @@ from typing import Any
 
 import transformers
 
+from megatron_grpo.compat.torchvision_ops import declare_missing_operators
 from megatron_grpo.errors import InputError
 
 
@@ -29,6 +30,7 @@ def tokenizer_of(processing_class: Any) -> Any:
 
 def load_processor(name: str, revision: str | None, **options: Any) -> Any:
     """The processor of the model of this name, or None if it has none."""
+    declare_missing_operators()
     try:
         processor = transformers.AutoProcessor.from_pretrained(
             name, revision=revision, trust_remote_code=False, **options

@@ -96,7 +96,7 @@ def test_every_container_gives_several_images_or_none(folder, monkeypatch):
     stored = [[{"bytes": (folder / name).read_bytes(), "path": None} for name in row] for row in names]
     pd.DataFrame({"question": questions, "images": names}).to_csv(folder / "pandas.csv", index=False)
     as_json = [json.dumps(row) if row else "" for row in names]
-    pd.DataFrame({"question": questions, "images": as_json}).to_csv(folder / "json.csv", index=False)
+    pd.DataFrame({"question": questions, "IMAGES": as_json}).to_csv(folder / "json.csv", index=False)
     pyarrow.parquet.write_table(pyarrow.table({"question": questions, "images": stored}), folder / "verl.parquet")
     features = datasets.Features(question=datasets.Value("string"), images=datasets.List(datasets.Image()))
     table = datasets.Dataset.from_dict({"question": questions, "images": stored}, features)
@@ -106,7 +106,7 @@ def test_every_container_gives_several_images_or_none(folder, monkeypatch):
     for source in (folder / "pandas.csv", folder / "json.csv", folder / "verl.parquet", folder / "saved", table):
         two, none, one = read(source)
         assert two == comparable({"prompt": user([shown(A), shown(B), text("Q")]), "images": [A, B]})
-        assert none["prompt"] == user("Q") and not none["images"]
+        assert none == {"prompt": user("Q"), "images": []}
         assert one["images"] == comparable([B])
     assert isinstance(table[0]["images"][0], PIL.Image.Image), "the caller's data set is unchanged"
 
@@ -228,6 +228,14 @@ def test_each_bad_image_rejects_its_row_with_the_cause(folder, monkeypatch):
 def test_what_cannot_be_shown_is_refused_by_row(row, sight, message):
     with pytest.raises(InputError, match=f"row 1: .*{message}"):
         read([row], sight=sight)
+
+
+def test_a_tools_result_about_a_video_is_text_and_a_video_is_refused():
+    found = [{"type": "video", "title": "Cats"}]
+    (row,) = read([{"prompt": [*user("Q"), {"role": "tool", "content": found}]}])
+    assert json.loads(row["prompt"][1]["content"]) == found
+    with pytest.raises(InputError, match="part of type 'video'"):
+        read([{"prompt": [*user("Q"), {"role": "tool", "content": [{"type": "video", "video": "a.mp4"}]}]}])
 
 
 def test_for_a_model_of_text_the_columns_are_ordinary():
