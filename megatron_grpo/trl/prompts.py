@@ -13,7 +13,7 @@ from megatron_grpo.trl.settings import prompts_per_step, updates_per_generation
 _EMPTY_PROMPT = [{"role": "user", "content": ""}]
 
 
-def training_rows(given: Any, args: GRPOConfig, has_environment: bool, has_tower: bool) -> Any:
+def training_rows(given: Any, args: GRPOConfig, has_environment: bool, has_tower: bool = False) -> Any:
     """The rows of `train_dataset`: of a stream, those that `max_steps` needs.
 
     An environment may supply the prompts, and then there need be no data set.
