@@ -23,6 +23,7 @@ from megatron_grpo.runtime.events import StepEvent
 from megatron_grpo.training.callbacks import Callbacks
 from megatron_grpo.training.held_out import held_out_loss
 from megatron_grpo.training.setup import build_batcher, build_model
+from megatron_grpo.training.towers import add_tower_to_evaluate
 
 
 def evaluate(job: Job, world: World, console: TextIO, callbacks: Callbacks) -> None:
@@ -53,6 +54,8 @@ def evaluate(job: Job, world: World, console: TextIO, callbacks: Callbacks) -> N
     else:
         source = OfflineSource(job, world, report)
         model = build_model(job, world, weights.reader(getattr(torch, config.model.dtype)))
+        if source.limits.has_images:
+            add_tower_to_evaluate(job, world, model, weights)
         metrics = held_out_loss(source.held_out(), model, build_batcher(job, world, model), world)
 
     for notice in kernel_trial.left_out_lines():

@@ -41,15 +41,7 @@ def add_towers(
     assert vision
     group = model_copy_group(world.all_gather_object(policy.dp_rank, int), world.timeout)
 
-    tower = _load(job.model_folder, vision, initial.base, settings, world.device)
-    lora = job.architecture.lora
-    if lora:
-        assert isinstance(initial, AdaptedWeights)
-        _adapt(tower, lora, initial, modules_of(learnt), settings.freeze_vision)
-    elif not settings.freeze_vision:
-        tower.unfreeze()
-    tower.update(learnt)
-    policy.add_tower(tower, group)
+    policy.add_tower(_policy_tower(job, world.device, initial, learnt, settings.freeze_vision), group)
 
     for section, model in (("reference", frozen.reference), ("teacher", frozen.teacher)):
         if model is None:
@@ -66,6 +58,26 @@ def add_towers(
     if stored and stored.has(TOWER_REFERENCE) and frozen.reference and frozen.reference.tower:
         moved = ((name, stored.read_whole(TOWER_REFERENCE + name)) for name in stored.names(TOWER_REFERENCE))
         frozen.reference.tower.load(moved)
+
+
+def add_tower_to_evaluate(job: Job, world: World, policy: ShardedModel, initial: Weights) -> None:
+    """For a job that trains nothing. All ranks call this together."""
+    group = model_copy_group(world.all_gather_object(policy.dp_rank, int), world.timeout)
+    policy.add_tower(_policy_tower(job, world.device, initial, initial.tower_adapter, frozen=True), group)
+
+
+def _policy_tower(job: Job, device: torch.device, initial: Weights, learnt: dict[str, Tensor], frozen: bool) -> Tower:
+    vision = job.architecture.vision
+    assert vision
+    tower = _load(job.model_folder, vision, initial.base, job.config.model, device)
+    lora = job.architecture.lora
+    if lora:
+        assert isinstance(initial, AdaptedWeights)
+        _adapt(tower, lora, initial, modules_of(learnt), frozen)
+    elif not frozen:
+        tower.unfreeze()
+    tower.update(learnt)
+    return tower
 
 
 def _adapt(tower: Tower, lora: Lora, initial: AdaptedWeights, adapted: set[str], frozen: bool) -> None:

@@ -16,9 +16,21 @@ from megatron_grpo.families.adapters import adapted_modules, with_lora
 from megatron_grpo.job.prepare import prepare_job
 from megatron_grpo.model.vision.tower import Tower
 from tests.checkpoint.test_trained_tower import EXACTLY, checkpoint, converted, format_of, tower_weights
+from tests.data.test_image_forms import shown, text
+from tests.data.test_image_prompts import said, summed_logprob
 from tests.model.test_lora import LORA
 from tests.support import vision_runs, vlms
-from tests.support.runs import merged, random_groups, replay_settings, train_on_stack, training_steps, weights_of
+from tests.support.runs import (
+    merged,
+    random_groups,
+    read_lines,
+    replay_settings,
+    run_command,
+    train_on_stack,
+    training_steps,
+    weights_of,
+    write_lines,
+)
 from tests.support.stacks import cases, on
 
 
@@ -186,3 +198,30 @@ def test_the_tower_gets_an_adapter_with_its_first_update_and_keeps_it(tmp_path, 
     as_model = open_model(checkpoint(run, 4), read_architecture(folder))
     tower = {name: as_model.read_carried(name) for name in as_model.carried}
     torch.testing.assert_close(tower, tower_weights(run / "hf"), **EXACTLY)
+
+
+@pytest.mark.slow
+def test_a_supervised_evaluation_has_the_towers_adapter(tmp_path, vision_models):
+    folder = vision_models("gemma3")
+    model = peft_model(folder, ["q_proj", "fc1"])
+    model.save_pretrained(tmp_path / "adapter")
+    picture = vlms.picture(0)
+    picture.save(tmp_path / "picture.png")
+    answer = said("assistant", [text("Noise")])
+    row = {"messages": [said("user", [{"type": "image"}]), answer], "images": ["picture.png"]}
+    path = str(write_lines(tmp_path / "rows.jsonl", [row]))
+    settings = {
+        "output_dir": str(tmp_path / "run"),
+        "model": {"path": str(folder), "dtype": "float32"},
+        "lora": {"adapter": str(tmp_path / "adapter")},
+        "loss": {"loss_type": "sft"},
+        "data": {"path": path},
+        "eval": {"path": path},
+    }
+    result = run_command(settings, "eval")
+    assert result.returncode == 0, result.stderr
+
+    messages = [said("user", [shown(picture)]), answer]
+    logprob, tokens = summed_logprob(model.base_model.model, vlms.load(folder)[1], messages, 1)
+    (line,) = read_lines(tmp_path / "run" / "eval.jsonl")
+    assert line["eval/loss"] == pytest.approx(-logprob.item() / tokens, rel=1e-5)
