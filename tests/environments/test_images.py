@@ -309,7 +309,7 @@ def test_a_model_that_reads_no_images_gets_text_as_before():
 
 @pytest.mark.slow
 def test_after_a_lost_worker_a_conversation_goes_on_only_if_the_pixels_are_the_same():
-    for factory, columns in (("Scripted", {"prompt": GO, "returns": [A, B]}), ("Noise", {"kind": "own"})):
+    for factory, columns in (("Scripted", {"prompt": GO, "returns": [A, B]}), ("Noise", {"kind": "own", "dice": True})):
         with open_pool({"factory": f"{OWN}:{factory}"}, images=ImageSupport()) as pool:
             pool.reset("a", columns).result()
             os.kill(pool._lanes[0].worker._pid, signal.SIGKILL)

@@ -1,5 +1,6 @@
 """Environments and agents that deal in images."""
 
+import itertools
 import json
 import random
 from pathlib import Path
@@ -38,7 +39,10 @@ class Scripted:
 class Noise:
     """Every picture is new, so members of a group begin with equal ids and other pixels."""
 
-    def reset(self, kind, **row):
+    seeds = itertools.count()
+
+    def reset(self, kind, dice=False, **row):
+        self.random = random.Random(None if dice else next(self.seeds))
         return self._picture() if kind == "own" else None
 
     def step(self, message):
@@ -49,7 +53,7 @@ class Noise:
         return self._picture()
 
     def _picture(self):
-        return PIL.Image.frombytes("RGB", (17, 9), random.SystemRandom().randbytes(17 * 9 * 3))
+        return PIL.Image.frombytes("RGB", (17, 9), self.random.randbytes(17 * 9 * 3))
 
 
 def count_pixels(completions, **columns):
