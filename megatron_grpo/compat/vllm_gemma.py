@@ -11,11 +11,7 @@ from megatron_grpo.errors import InputError
 
 
 def mark_bidirectional(hf_config: Any) -> None:
-    """Tell vLLM so in both of transformers' configs.
-
-    It goes by the `model_type`, but chooses the layers' kernel by the language model's own config, whose type is
-    another. A GPU could then get a kernel that is only causal.
-    """
+    """Say so in both of transformers' configs: vLLM finds images by the one, and chooses its kernels by the other."""
     for config in (hf_config, hf_config.text_config):
         config.is_mm_prefix_lm = True
         config.mm_prefix_clamp_sliding_window = True

@@ -101,9 +101,8 @@ class Replica:
         self.rows[position] = self.task.rows[prompt]
         self._steps_done = steps_done
         group.settle_failures()
-        if any(not completion.finish_reason for completion in group.completions):
-            # No token of the group may be among these, whichever of the two engines has sampled it.
-            group.suppressed_ids = [token for token in group.suppressed_ids if token in self._engine.suppressed_ids]
+        # No token of the group may be among these, whether the earlier job's engine has sampled it or this one will.
+        group.suppressed_ids = [token for token in group.suppressed_ids if token in self._engine.suppressed_ids]
 
         for member, completion in enumerate(group.completions):
             if self.resources.multi_turn and not completion.finish_reason:
@@ -312,9 +311,8 @@ class Replica:
         decoding = replace(self.task.decoding, max_tokens=max_tokens)
         stop = self._stop_strings(limits.stop) if limits.stop else None
 
-        self._engine.add(
-            request, context, decoding, seed, written_in_turn, stop, completion.context_images(group.images)
-        )
+        images = completion.context_images(group.images)
+        self._engine.add(request, context, decoding, seed, written_in_turn, stop, images)
         return request
 
     def _receive(self, generated: Generated) -> None:

@@ -16,9 +16,11 @@ from megatron_grpo.engine import images
 from megatron_grpo.engine.images import ImageInputs, ImageSettings
 from megatron_grpo.engine.options import engine_options
 from megatron_grpo.engine.settings import engine_settings
+from megatron_grpo.engine.sync import WeightSync
 from megatron_grpo.errors import GRPOError, InputError
 from megatron_grpo.images.decoding import read_image
 from megatron_grpo.job.prepare import prepare_job
+from megatron_grpo.model.weights.layouts import TrainerLayout
 from megatron_grpo.records import Image
 from megatron_grpo.rollout.sources.setup import image_processor
 from tests.support import vlms
@@ -102,6 +104,24 @@ def test_a_prompt_that_may_not_be_split_waits_for_room_in_the_encoder():
     assert scheduled_tokens(0, 40, 20, chunked=False, whole_images=False) == 40
 
 
+@pytest.mark.parametrize(
+    ("largest", "max_length", "whole_prompts", "tokens"),
+    [
+        ((256, 448, 448), 2000, False, 4096),
+        ((1000, 1120, 700), 2000, False, 5000),  # Whole images
+        ((256, 448, 448), 10_240, False, 10_240),  # A later image may be as long as a sequence.
+        ((256, 448, 448), 128_000, False, 2 * 16_384),  # But the processor has a limit too.
+        ((256, 448, 448), 128_000, True, 128_000),
+        ((0, 0, 0), 2000, False, 13 * 18 * 18),  # 512 pixels are 18 tokens.
+    ],
+)
+def test_the_encoder_has_room_for_any_image(largest, max_length, whole_prompts, tokens, tmp_path, vision_models):
+    """With the sizes of Qwen2.5-VL's published processor: a token is 28 x 28 pixels, and an image at most 16,384."""
+    sizes = {"patch_size": 14, "size": {"shortest_edge": 3136, "longest_edge": 12_845_056}}
+    job = job_with(tmp_path, vision_models("qwen2_5_vl"), model={"image_processor_kwargs": sizes})
+    assert ImageSettings(image_processor(job), largest).encoder_tokens(max_length, whole_prompts) == tokens
+
+
 def gpu_arguments(job):
     settings = engine_settings(job, ImageSettings(image_processor(job), (0, 0, 0)))
     return vllm.EngineArgs(**engine_options(settings, 64, on_gpu=True))
@@ -123,6 +143,14 @@ def test_fp8_rollouts_leave_out_the_tower(name, in_tower, language_model, tmp_pa
     method = OnlineQuantizationConfig(gpu_arguments(job).quantization_config).resolve_quant_method_cls
     assert all(method(RowParallelLinear, prefix) is None for prefix in in_tower)
     assert method(RowParallelLinear, f"{language_model}.layers.0.mlp.down_proj") is not None
+
+
+def test_an_update_too_small_for_bfloat16_reaches_the_engines_tower_in_the_mean(tmp_path, vision_models):
+    job = job_with(tmp_path, vision_models("qwen3_5"))  # Its engine runs in bfloat16 on every device.
+    sync = WeightSync(engine_settings(job), TrainerLayout(1), 0, None, torch.device("cpu"))
+    merged = 1 + torch.rand(300, 300, generator=torch.Generator().manual_seed(0)) / 500
+    ((_, sent),) = sync.update(None, 0, base=False, tower=[("weight", merged)]).tower
+    assert sent.dtype == torch.bfloat16 and sent.double().mean().item() == pytest.approx(1.001, abs=1e-4)
 
 
 def test_vllms_own_options_for_images_are_refused(tmp_path, vision_models):
