@@ -170,6 +170,7 @@ class Prompts(Sequence[Row]):
         """
         image_tokens = 0
         if store.contents.rows_with_images:  # This also loads the processor, whose failure is no row's fault.
+            self._measurer.expects_images = True
             image_tokens = store.contents.most_images * self._measurer.most_tokens_of_an_image()
 
         all_rows = range(len(store))

@@ -12,7 +12,6 @@ from megatron_grpo.data.targets import TargetEncoder
 from megatron_grpo.data.tokenizer import Tokenizer
 from megatron_grpo.errors import InputError
 from megatron_grpo.images.decoding import read_image
-from megatron_grpo.images.processor import has_processor
 from megatron_grpo.records import Image
 
 _READING_THREADS = 4
@@ -43,6 +42,8 @@ class RowMeasurer:
         self._tokenizer = tokenizer
         self._vocab = vocab
         self._encoder = encoder
+        self.expects_images = False
+        """Whether the data has any. Among text alone, a placeholder is a token like any other."""
 
     def size(self, row: Row) -> Size:
         return self._size(row, self._read_images(row))
@@ -120,7 +121,7 @@ class RowMeasurer:
     def _check_typed_placeholders(self, row: Row, has_images: bool) -> None:
         """A placeholder in the row's own text would have no features. Only a text prompt marks its images itself."""
         processor = self._tokenizer.image_processor
-        if processor is None or not self._placeholders:
+        if processor is None or not self.expects_images:
             return
 
         prompt = row["prompt"]
@@ -131,7 +132,7 @@ class RowMeasurer:
             if token in text:
                 raise InputError(
                     f"its text has {token}, which is the model's placeholder for an image or a video, with none "
-                    "behind it: remove it, or for a run on text alone set model.language_model_only"
+                    "behind it"
                 )
 
     def _check_in_vocab(self, ids: list[int]) -> None:
@@ -144,9 +145,8 @@ class RowMeasurer:
 
     @functools.cached_property
     def _placeholders(self) -> list[str]:
-        """Their texts. A model without a processor is only ever shown text, in which they mean nothing."""
+        """Their texts."""
         processor = self._tokenizer.image_processor
-        if processor is None or not has_processor(processor.folder):
-            return []
+        assert processor is not None
         tokens = self._tokenizer.tokens()
         return [tokens[token_id] for token_id in processor.vision.suppressed_ids if token_id in tokens]

@@ -113,7 +113,12 @@ def test_images_reach_the_model_through_templates_that_read_only_parts_or_only_t
 )
 def test_a_typed_placeholder_is_refused_by_name(name, row, message, tmp_path, vision_models):
     with pytest.raises(InputError, match=f"row 1: .*{message}"):
-        load(tmp_path, vision_models(name), [row])
+        load(tmp_path, vision_models(name), [row, {"question": "Q", "image": "a.png"}])
+
+
+def test_in_data_without_images_a_placeholder_is_a_token_like_any_other(tmp_path, vision_models):
+    prompts, _, _ = load(tmp_path, vision_models("qwen3_vl"), [{"question": "What is <|image_pad|> for?"}])
+    assert len(prompts) == 1
 
 
 def test_a_few_bad_images_are_left_out_and_a_wrong_folder_ends_the_run(tmp_path, vision_models):

@@ -76,14 +76,18 @@ def test_absent_fields_mean_what_they_do_in_transformers(tmp_path, tiny):
     sizes = {"num_hidden_layers": 12, "hidden_size": 256, "num_attention_heads": 64, "intermediate_size": 8}
     experts = {"num_experts_per_tok": 2, "moe_intermediate_size": 4}
     counts = {"mixtral": "num_local_experts", "gpt_oss": "num_local_experts"}
-    counts |= dict.fromkeys(["qwen3_moe", "qwen3_next", "qwen3_5_moe_text"], "num_experts")
+    counts |= dict.fromkeys(["qwen3_moe", "qwen3_next", "qwen3_5_moe_text", "qwen3_vl_moe"], "num_experts")
     counts |= dict.fromkeys(["deepseek_v3", "glm4_moe"], "n_routed_experts")
     for family in FAMILIES.keys() - {"kimi_k2", "gemma3", "qwen3_5", "qwen3_5_moe"}:
         fields = {"model_type": family} | (sizes | {"vocab_size": 8} if family != "gemma3_text" else {})
         fields |= experts | {counts[family]: 16} if family in counts else {}
+        if family in ("qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "idefics3", "smolvlm"):
+            del fields["model_type"]
+            fields = {"model_type": family, "text_config": fields, "vision_config": {"initializer_range": 0.02}}
         short = read(tmp_path, fields)
         full = read(tmp_path, transformers.AutoConfig.from_pretrained(tmp_path).to_dict())
         assert (short, short.context, short.carried) == (full, full.context, full.carried), family
+        assert short.vision == full.vision, family
 
 
 @pytest.mark.parametrize("name", ["smollm3", "gemma3", "qwen3_5", "deepseek_v3"])

@@ -89,6 +89,21 @@ def test_every_method(name, layout, tmp_path, shared):
     check(name, layout, tmp_path, "methods")
 
 
+@cases(
+    "name, layout",
+    [
+        ("cpu", "qwen2.5-vl", "mb128"),
+        ("te-image", "qwen3-vl", "pp2"),
+        ("cpu", "qwen3.5-vl", ""),
+        ("te-image", "gemma3-vl", "cp2"),
+        ("cuda", "frozen-tower", "dp2"),
+    ],
+)
+def test_every_case_with_images(name, layout, tmp_path, shared):
+    """test_image_gradients.py has each family on both kinds of layers."""
+    check(name, layout, tmp_path, "vision")
+
+
 @on("cpu")
 def test_a_sampled_pad_token_whose_embedding_is_zero(tmp_path, shared):
     check("sampled-pad-token", "", tmp_path, "../inputs")
