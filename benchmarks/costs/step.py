@@ -25,6 +25,7 @@ from megatron_grpo.model import kernel_trial, optimizer
 from megatron_grpo.parallel.groups import init_model_parallel
 from megatron_grpo.parallel.world import World
 from megatron_grpo.records import Batch, Completion, Group
+from megatron_grpo.rollout.limits import GroupLimits
 from megatron_grpo.training.setup import build_learner
 
 
@@ -67,7 +68,7 @@ class CountedRank:
         folder = Path(config.model.path)
         job = Job(config, model, folder, folder, {}, True, math.inf)
         world = _LoneRank(rank, config.parallel.ranks, torch.device("meta"), None, timedelta())
-        self._learner = build_learner(job, world, _EmptyWeights(), None)
+        self._learner = build_learner(job, world, _EmptyWeights(), None, GroupLimits())
         self._sync = WeightSync.from_trainer(engine_settings(job), config.parallel, world)
         self._learner.policy.optimizer.reset()  # This makes Adam's moments.
 

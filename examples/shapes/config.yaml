@@ -1,10 +1,10 @@
-# Teach SmolVLM to count only the circles of one colour. Sized for two CPU cores.
-max_steps: 40
+# Teach SmolVLM to count circles. Sized for two CPU cores.
+max_steps: 30
 output_dir: ../../runs/shapes
 model:
   path: HuggingFaceTB/SmolVLM-256M-Instruct
   dtype: float32  # Processors without bfloat16 arithmetic are several times slower in bfloat16.
-  # One tile of 256 pixels, which is 16 tokens. The model's own default is 17 tiles of 512, and costs 70 times as much.
+  # One tile of 256 pixels, which is 16 tokens. The model's own default is 17 tiles of 512, and has 68 times the patches.
   image_processor_kwargs:
     do_image_splitting: false
     size: {longest_edge: 256}

@@ -1,4 +1,4 @@
-"""Counting the shapes of one colour in pictures that this file draws."""
+"""Counting the circles in pictures that this file draws."""
 
 import random
 import re
@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from PIL import Image, ImageDraw
 
+QUESTION = "How many circles are there?"
 SIDE = 256
 GRID = 4
 MOST = 6
@@ -32,10 +33,8 @@ def rows(split: str, count: int) -> Iterator[dict[str, object]]:
     rng = random.Random(split)
     for number in range(count):
         answer = number % MOST + 1
-        asked, other = rng.sample(COLOURS, 2)
-        colours = [asked] * answer + [other] * rng.randint(1, 3)
-        question = f"How many {asked} circles are there?"
-        yield {"prompt": [{"role": "user", "content": question}], "image": draw(rng, colours), "answer": str(answer)}
+        picture = draw(rng, colours=rng.choices(COLOURS, k=answer))
+        yield {"prompt": [{"role": "user", "content": QUESTION}], "image": picture, "answer": str(answer)}
 
 
 def correct(completions: list[list[dict[str, str]]], answer: list[str]) -> list[float]:

@@ -183,6 +183,11 @@ def _image_options(settings: EngineSettings) -> dict[str, Any]:
         "mm_device_do_normalize": False,  # The pixels come normalised.
         "mm_processor_cache_gb": 0,
     }
+    # Qwen2.5-VL's MLP of 3,420 units cannot be split eight ways. Each rank then encodes other images with all of it.
+    assert settings.vision
+    tp_size = settings.rollout.vllm_tensor_parallel_size
+    if any(side % tp_size for shape in settings.vision.block_linears.values() for side in shape):
+        options["mm_encoder_tp_mode"] = "data"
     if settings.takes_adapter:  # Otherwise these classes take experts' adapters only as stacks.
         options["enable_mixed_moe_lora_format"] = True
     return options

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from megatron_grpo.compat.patch_positions import use_exact_positions
 from megatron_grpo.compat.vllm import cpu_executor, inspect_in_process
 from megatron_grpo.compat.vllm_core import EngineCore, StepResult
 from megatron_grpo.compat.vllm_images import limit_splits, suppress_tokens
@@ -163,6 +164,7 @@ class Engine:
         limit_splits(self._engine.engine_core.engine_core.scheduler, whole_images=vision.bidirectional)
 
         self.suppressed_ids = [token_id for token_id in vision.suppressed_ids if token_id < self._vocab]
+        self._engine.apply_model(use_exact_positions)
         self._engine.apply_model(lambda model: suppress_tokens(model, self.suppressed_ids))
 
     def _drain(self) -> list[Generated]:

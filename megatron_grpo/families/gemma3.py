@@ -86,6 +86,7 @@ class Gemma3(Llama, model_type=("gemma3", "gemma3_text")):
             modules=("vision_tower", "multi_modal_projector"),
             layers=layers,
             width=width,
+            patch_size=tower["patch_size"],
             patch_values=tower["num_channels"] * tower["patch_size"] ** 2,
             patches_per_token=patches // tokens,
             most_tokens=tokens,

@@ -54,6 +54,7 @@ class Qwen25VL(Qwen2, model_type="qwen2_5_vl"):
             modules=("visual",),
             layers=layers,
             width=width,
+            patch_size=tower["patch_size"],
             patch_values=tower["in_channels"] * tower["temporal_patch_size"] * tower["patch_size"] ** 2,
             patches_per_token=merge_size**2,
             block_linears=in_each_block("visual.blocks", layers, block),

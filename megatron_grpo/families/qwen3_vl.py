@@ -45,6 +45,7 @@ def qwen3_tower(
         modules=("visual",),
         layers=tower["depth"],
         width=width,
+        patch_size=tower["patch_size"],
         patch_values=tower["in_channels"] * tower["temporal_patch_size"] * tower["patch_size"] ** 2,
         patches_per_token=merge_size**2,
         block_linears=in_each_block("visual.blocks", tower["depth"], block),

@@ -15,6 +15,14 @@ _TOWER_DEFAULTS = {
 
 
 class SmolVLM(Llama, model_type=("idefics3", "smolvlm")):
+    # The published configs leave out sizes that are Llama's defaults.
+    defaults = Llama.defaults | {
+        "vocab_size": 32000,
+        "hidden_size": 4096,
+        "intermediate_size": 11008,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+    }
     fixed = Llama.fixed | {"model_type": "llama"}
     causal_lm = "LlamaForCausalLM"
     language_module = "text_model"
@@ -38,6 +46,7 @@ class SmolVLM(Llama, model_type=("idefics3", "smolvlm")):
             language_module=cls.language_module,
             layers=layers,
             width=width,
+            patch_size=tower["patch_size"],
             patch_values=tower["num_channels"] * tower["patch_size"] ** 2,
             patches_per_token=patches_per_token,
             most_tokens=17 * tile_patches // patches_per_token,  # Four by four tiles, and one of the whole

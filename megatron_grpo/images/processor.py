@@ -123,8 +123,8 @@ class ImageProcessor:
 
     def _check_tiles(self, pixel_values: Any, tokens: int) -> None:
         """These processors take a tile's size from one setting, and its number of placeholders from another."""
-        *tiles, colours, height, width = pixel_values[0].shape
-        patch_side = math.isqrt(self.vision.patch_values // colours)
+        *tiles, _, height, width = pixel_values[0].shape
+        patch_side = self.vision.patch_size
         patches = len(pixel_values) * math.prod(tiles) * (height // patch_side) * (width // patch_side)
         if patches != tokens * self.vision.patches_per_token:
             raise InputError(

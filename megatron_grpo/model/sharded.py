@@ -97,7 +97,7 @@ class ShardedModel:
         self.reports: bool = self.chunks[-1].post_process and is_first_copy
         """All tensor and context ranks of the last stage compute the same loss. Only this one's counts in metrics."""
 
-    def add_tower(self, tower: Tower, group: dist.ProcessGroup) -> None:
+    def add_tower(self, tower: Tower, group: dist.ProcessGroup, keeps_activations: bool = False) -> None:
         """Let the model read images. `group` has the ranks that hold this copy of the model."""
         self.tower = tower
         self._encoders = Encoders(
@@ -105,6 +105,7 @@ class ShardedModel:
             group,
             patch_budget=self._parallel.max_tokens_per_microbatch,
             recompute=self._settings.recompute == "full",
+            keeps_activations=keeps_activations,
             reads_features=any(chunk.reads_features for chunk in self.chunks),
             gives_gradients=self._parallel.sequence or parallel_state.get_tensor_model_parallel_rank() == 0,
         )

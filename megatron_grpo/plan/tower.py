@@ -7,7 +7,7 @@ import math
 from dataclasses import replace
 
 from megatron_grpo.families import Architecture
-from megatron_grpo.model.vision.sharing import FEATURE_BYTES_ON_DEVICE, feature_bytes
+from megatron_grpo.model.vision.sharing import FEATURE_BYTES_ON_DEVICE, feature_bytes, keeps_activations
 from megatron_grpo.plan import hardware
 from megatron_grpo.plan.hardware import RankGroup
 from megatron_grpo.plan.trainer_memory import StageMemory
@@ -42,18 +42,23 @@ class TowerEstimates:
         self._largest_image = min(workload.longest_prompt, self._vision.most_tokens) * self._vision.patches_per_token
         self._groups = math.ceil(workload.groups / settings.updates / settings.dp_size)
         """Of one update, on one data rank."""
+        self._prompt_tokens = self._groups * workload.longest_prompt
+        self._keeps_activations = keeps_activations(self._vision, settings.parallel, self._prompt_tokens)
 
     def added_to(self, stage: StageMemory, other_towers: int) -> StageMemory:
         """A stage's memory with the tower. `other_towers` are the parameters of a teacher's and a named reference's."""
         if self._settings.reference_copy == "weights":
             other_towers += self._vision.parameters
         features = min(FEATURE_BYTES_ON_DEVICE, self.features())
-        kept = self._kept() if self._has_backward else 0
+        kept = self._batch() if self._has_backward and self._keeps_activations else 0
 
         # The tower runs when the language model keeps nothing. Its gradients exist only then, in float32, and twice
         # while they are summed over the ranks.
-        in_tower = max(self.encoding() + (4 + self._number_bytes) * self.trained, 8 * self.trained)
-        in_language_model = stage.activations + stage.fp8_weights + stage.workspace
+        in_tower = max(self.encoding(), 8 * self.trained)
+        if self._has_backward:
+            with_gradients = self.encoding() + self._batch() + (4 + self._number_bytes) * self.trained
+            in_tower = max(in_tower, with_gradients)
+        in_language_model = kept + stage.activations + stage.fp8_weights + stage.workspace
         return replace(
             stage,
             parameters=stage.parameters + self._vision.parameters,
@@ -98,17 +103,16 @@ class TowerEstimates:
 
     def features(self) -> int:
         """Those of an update's images at the most, with their gradients."""
-        tokens = self._groups * self._workload.longest_prompt
-        return feature_bytes(self._vision, tokens, self._hidden, self._number_bytes)
+        return feature_bytes(self._vision, self._prompt_tokens, self._hidden, self._number_bytes)
 
-    def _kept(self) -> int:
-        """What the first batch of patches keeps while the language model runs."""
+    def _batch(self) -> int:
+        """What one batch of patches keeps for its backward pass."""
         vision = self._vision
         budget = self._settings.parallel.max_tokens_per_microbatch
         recomputed = max(budget, self._largest_image) * vision.layers * vision.width * self._number_bytes
         if self._settings.model.recompute == "full":
             return recomputed
-        patches = min(budget, self._groups * self._workload.longest_prompt * vision.patches_per_token)
+        patches = min(budget, self._prompt_tokens * vision.patches_per_token)
         return max(recomputed, patches * vision.layers * self._block_bytes())
 
     def _block_bytes(self) -> int:

@@ -94,7 +94,7 @@ class Trainer:
         offload = config.offloads(on_gpu=world.device.type == "cuda")
         sync = WeightSync.from_trainer(engine_settings(job), config.parallel, world, bridge)
         stored = self._checkpoints.weights
-        make_learner = functools.partial(build_learner, job, world, initial, stored, source.limits.has_images)
+        make_learner = functools.partial(build_learner, job, world, initial, stored, source.limits)
         self._device = Residency(source, sync, make_learner, offload)
         with self._device.trainer() as learner:
             adam = learner.policy.optimizer.adam

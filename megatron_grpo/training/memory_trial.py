@@ -55,12 +55,12 @@ def try_memory(learner: Learner, limits: GroupLimits, config: Config, architectu
     if config.rollout.routing_replay:
         ballast_bytes += _ROUTING_MARK_BYTES * step.tokens
 
-    images: list[Image] = []
+    image_passes: list[list[Image]] = [[]]
     tower = learner.policy.model.tower
     image_tokens, width, height = limits.largest_image
     if tower and image_tokens:
         prompt_tokens = min(update.tokens, groups_in_update * limits.prompt)
-        images = largest_images((width, height), tower.processor, config.parallel, prompt_tokens)
+        image_passes = largest_images((width, height), tower.processor, config.parallel, prompt_tokens)
         all_features = feature_bytes(tower.vision, prompt_tokens, tower.hidden, tower.dtype.itemsize)
         ballast_bytes += min(FEATURE_BYTES_ON_DEVICE, all_features)
 
@@ -71,7 +71,10 @@ def try_memory(learner: Learner, limits: GroupLimits, config: Config, architectu
         # It stands for the loss's tensors and the images' features. The loss itself may be the user's code, which
         # must not see made-up data.
         ballast = torch.zeros(ballast_bytes, dtype=torch.uint8, device=world.device)
-        for microbatches in largest.passes():
+        passes = largest.passes()
+        for number in range(max(len(passes), len(image_passes))):
+            microbatches = passes[number % len(passes)]
+            images = image_passes[number % len(image_passes)]
             microbatches[0][0] = microbatches[0][0]._replace(unread_images=images)
             learner.try_memory(microbatches)
         del ballast

@@ -22,6 +22,7 @@ from megatron_grpo.model.weights.shards import ShardReader, load_shards
 from megatron_grpo.objective.base import load_objective
 from megatron_grpo.parallel.bridge import Bridge
 from megatron_grpo.parallel.world import World
+from megatron_grpo.rollout.limits import GroupLimits
 from megatron_grpo.rollout.sources.base import BatchSource
 from megatron_grpo.rollout.sources.colocated import ColocatedSource
 from megatron_grpo.rollout.sources.offline import OfflineSource
@@ -48,11 +49,11 @@ def build_source(job: Job, world: World, bridge: Bridge | None, report: Reporter
 
 
 def build_learner(
-    job: Job, world: World, initial: Weights, stored: MegatronWeights | None, has_images: bool = False
+    job: Job, world: World, initial: Weights, stored: MegatronWeights | None, limits: GroupLimits
 ) -> Learner:
     """Load all models onto the device. `stored` are the tensors of the checkpoint that the run resumes from.
 
-    Only a run that `has_images` loads their vision towers.
+    Their vision towers are loaded only if the source's `limits` allow for images.
     """
     config = job.config
     dtype = getattr(torch, config.model.dtype)
@@ -60,8 +61,8 @@ def build_learner(
     model = _load_policy(job, world, read_initial, stored)
     frozen = _load_frozen_models(job, world, model, read_initial, stored)
     learnt = learnt_tower(stored, dtype) if stored else initial.tower_adapter
-    if has_images:
-        add_towers(job, world, model, frozen, initial, learnt, stored)
+    if limits.has_images:
+        add_towers(job, world, model, frozen, initial, learnt, stored, limits.prompt)
     policy = TrainedModel(model, config.optimizer, config.guards.max_nonfinite_updates, stored, learnt)
 
     routing_replay = None

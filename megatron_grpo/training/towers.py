@@ -1,5 +1,6 @@
 """Give a run's models their vision towers."""
 
+import math
 from pathlib import Path
 
 import torch
@@ -17,6 +18,7 @@ from megatron_grpo.families.base import Lora
 from megatron_grpo.families.parts.vision import Vision
 from megatron_grpo.job.prepare import Job
 from megatron_grpo.model.sharded import ShardedModel
+from megatron_grpo.model.vision.sharing import keeps_activations
 from megatron_grpo.model.vision.tower import Tower
 from megatron_grpo.parallel.groups import model_copy_group
 from megatron_grpo.parallel.world import World
@@ -31,6 +33,7 @@ def add_towers(
     initial: Weights,
     learnt: dict[str, Tensor],
     stored: MegatronWeights | None,
+    longest_prompt: int,
 ) -> None:
     """All ranks call this together, before the policy gets its optimizer.
 
@@ -41,7 +44,11 @@ def add_towers(
     assert vision
     group = model_copy_group(world.all_gather_object(policy.dp_rank, int), world.timeout)
 
-    policy.add_tower(_policy_tower(job, world.device, initial, learnt, settings.freeze_vision), group)
+    config = job.config
+    updates_on_all_ranks = config.optimizer.steps_per_generation * (config.parallel.data or 1)
+    prompt_tokens = math.ceil(config.rollout.prompts_per_step / updates_on_all_ranks) * longest_prompt
+    tower = _policy_tower(job, world.device, initial, learnt, settings.freeze_vision)
+    policy.add_tower(tower, group, keeps_activations(vision, config.parallel, prompt_tokens))
 
     for section, model in (("reference", frozen.reference), ("teacher", frozen.teacher)):
         if model is None:

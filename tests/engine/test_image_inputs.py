@@ -24,7 +24,7 @@ from megatron_grpo.model.weights.layouts import TrainerLayout
 from megatron_grpo.records import Image
 from megatron_grpo.rollout.sources.setup import image_processor
 from tests.support import vlms
-from tests.support.runs import live_settings
+from tests.support.runs import live_settings, make_model
 
 vllm = pytest.importorskip("vllm")
 PLACEHOLDER = 7
@@ -157,3 +157,13 @@ def test_vllms_own_options_for_images_are_refused(tmp_path, vision_models):
     rollout = {"vllm_kwargs": {"mm_processor_kwargs": {"max_pixels": 64}}}
     with pytest.raises(InputError, match=r"has mm_processor_kwargs.*model\.image_processor_kwargs"):
         gpu_arguments(job_with(tmp_path, vision_models("qwen3_vl"), rollout=rollout))
+
+
+def test_tools_bring_no_images_where_the_teacher_could_not_read_them(tmp_path, vision_models):
+    from megatron_grpo.rollout.sources.workers import image_support
+
+    model = vision_models("gemma3")
+    for has_tower in (True, False):
+        teacher = model if has_tower else make_model(tmp_path / "teacher", vocab_size=vlms.VOCAB)
+        job = prepare_job(load_config(live_settings(tmp_path, model, teacher={"path": str(teacher)})))
+        assert (image_support(job) is not None) == has_tower

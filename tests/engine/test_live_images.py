@@ -45,12 +45,24 @@ def image_settings(folder, model, /, **sections):
     return settings
 
 
+def with_27_patches_a_side(folder):
+    """As SmolVLM2 has. vLLM by itself would give some of them their neighbour's position."""
+    import transformers
+
+    vlms.make(folder, "smolvlm", tower={"image_size": 27, "patch_size": 1}, others={"scale_factor": 9})
+    sizes = {"size": {"longest_edge": 54}, "max_image_size": {"longest_edge": 27}, "image_seq_len": 9}
+    transformers.AutoProcessor.from_pretrained(folder, **sizes).save_pretrained(folder)
+    return folder
+
+
 @pytest.fixture(scope="module")
 def published(vision_models, tmp_path_factory):
     """`vision_models`, but Qwen2.5-VL's config is as its makers wrote it: flat, with a rotation of the type `mrope`."""
 
     @functools.cache
     def make(name):
+        if name == "smolvlm":
+            return with_27_patches_a_side(tmp_path_factory.mktemp("27"))
         if name != "qwen2_5_vl":
             return vision_models(name)
         folder = shutil.copytree(vision_models(name), tmp_path_factory.mktemp("flat") / name)
@@ -207,6 +219,13 @@ def probe_every_batch():
 
     remote._PROBE_INTERVAL = 1
     keep_the_engines_ahead()
+
+
+@pytest.mark.slow
+def test_a_tower_that_the_engines_ranks_cannot_split_runs_whole_on_each(tmp_path):
+    model = vlms.make(tmp_path / "model", "qwen2_5_vl", tower={"intermediate_size": 47})
+    sections = {"max_steps": 2, "parallel": {"data": 2}, "rollout": {"vllm_tensor_parallel_size": 2}}
+    assert_engine_follows(train_on_stack(image_settings(tmp_path, model, **sections)), steps=2, limit=1e-4)
 
 
 @pytest.mark.slow

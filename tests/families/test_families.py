@@ -83,6 +83,8 @@ def test_absent_fields_mean_what_they_do_in_transformers(tmp_path, tiny):
         fields |= experts | {counts[family]: 16} if family in counts else {}
         if family in ("qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "idefics3", "smolvlm"):
             del fields["model_type"]
+            if family == "smolvlm":  # As published
+                del fields["num_attention_heads"]
             fields = {"model_type": family, "text_config": fields, "vision_config": {"initializer_range": 0.02}}
         short = read(tmp_path, fields)
         full = read(tmp_path, transformers.AutoConfig.from_pretrained(tmp_path).to_dict())

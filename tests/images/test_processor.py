@@ -65,3 +65,13 @@ def test_placeholders_and_pixels_are_the_processors_own(name, options, vision_mo
 def test_what_cannot_work_is_refused_with_its_cause(name, options, size, message, vision_models):
     with pytest.raises(InputError, match=message):
         processor_of(vision_models(name), **options).measured(read_image(vlms.png(vlms.picture(0, *size))))
+
+
+def test_the_memory_trial_has_the_largest_image_and_a_batch_full_of_small_ones(vision_models):
+    from megatron_grpo.config.model import ParallelConfig
+    from megatron_grpo.training.largest_images import largest_images
+
+    parallel = ParallelConfig(tensor=2, max_tokens_per_microbatch=200)  # 50 tokens of 4 patches
+    passes = largest_images((64, 64), processor_of(vision_models("qwen3_vl")), parallel, most_tokens=1000)
+    assert [[image.tokens for image in images] for images in passes] == [[64] * 2, [9] * 10]
+    assert all(len(set(images)) == len(images) for images in passes)

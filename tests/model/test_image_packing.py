@@ -135,7 +135,7 @@ def test_images_are_dealt_evenly_and_batches_keep_to_their_budget(sizes, ranks, 
 def test_frequencies_take_the_axes_in_sections_or_in_turn(interleaved, expected):
     from megatron_grpo.families.parts.vision import Vision
 
-    sizes = dict.fromkeys(["placeholder_id", "layers", "width", "patch_values", "patches_per_token"], 1)
+    sizes = dict.fromkeys(["placeholder_id", "layers", "width", "patch_size", "patch_values", "patches_per_token"], 1)
     parts = {"modules": (), "block_linears": {}, "projector_linears": {}}
     vision = Vision(**sizes, **parts, mrope_section=(3, 2, 1), mrope_interleaved=interleaved)
     assert np.array_equal(vision.frequency_axes(6), list(map(int, expected)))

@@ -2,10 +2,12 @@
 
 import os
 import re
+import runpy
 import shlex
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from megatron_grpo import cli
@@ -71,3 +73,16 @@ def test_the_calculators_prompts_are_current(tmp_path):
     folder = EXAMPLES / "calculator"
     subprocess.run([sys.executable, folder / "calculator.py", tmp_path], check=True)
     assert (tmp_path / "train.jsonl").read_bytes() == (folder / "train.jsonl").read_bytes()
+
+
+def test_the_shapes_have_as_many_circles_as_their_answers_say():
+    from scipy import ndimage
+
+    task = runpy.run_path(str(EXAMPLES / "shapes" / "task.py"))
+    train, test = (list(task["rows"](split, 24)) for split in ("train", "test"))
+    for row in train + test:
+        assert ndimage.label(np.array(row["image"].convert("L")) < 255)[1] == int(row["answer"])
+    assert len({row["image"].tobytes() for row in train + test}) == 48
+
+    replies = [[{"content": text}] for text in (" 3.", "There are three circles", "13", "2 or 3", "Many")]
+    assert task["correct"](replies, ["3"] * 5) == [1, 1, 0, 0, 0]

@@ -105,14 +105,16 @@ _TEMPLATE = (
 )
 
 
-def make(folder, name, **text_changes):
-    """Save the model of this name in `folder`, with its processor and a tokenizer of bytes."""
+def make(folder, name, tower=None, others=None, **text_changes):
+    """Save the model of this name in `folder`, with these changes to its config, its processor and its tokenizer."""
     import torch
     import transformers
 
     from megatron_grpo.compat.transformers import torch_kernels_only
 
-    model_type, text, tower, others = copy.deepcopy(MODELS[name])
+    model_type, text, usual_tower, usual_others = copy.deepcopy(MODELS[name])
+    tower = usual_tower | (tower or {})
+    others = usual_others | (others or {})
     text_config = _TEXT | text | text_changes
     config = transformers.AutoConfig.for_model(model_type, text_config=text_config, vision_config=tower, **others)
     torch.manual_seed(0)

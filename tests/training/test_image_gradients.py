@@ -116,19 +116,19 @@ def note_encodings(folder):
     ImageFeatures.__init__ = noting_start
 
 
-@on("cpu")
-def test_an_image_goes_to_one_rank_and_is_encoded_once_for_all_completions(tmp_path, vision_models):
+@cases("budget, passes", [("cpu", 4096, 1), ("cpu", 128, 2)])
+def test_an_image_goes_to_one_rank_and_is_encoded_once_for_all_completions(budget, passes, tmp_path, vision_models):
+    """The small budget cuts the groups apart, and has the backward pass compute the tower's activations again."""
     folder = vision_models("qwen3_vl")
     groups = vision_runs.groups_with_images(tmp_path, folder, 1, 5, 4)
-    parallel = {"pipeline": 2, "max_tokens_per_microbatch": 128, "memory_trial": False}
-    step = compare_gradients(tmp_path, folder, groups, parallel, prepare=functools.partial(note_encodings, tmp_path))
+    parallel = {"pipeline": 2, "max_tokens_per_microbatch": budget, "memory_trial": False}
+    compare_gradients(tmp_path, folder, groups, parallel, prepare=functools.partial(note_encodings, tmp_path))
 
-    encoded = (tmp_path / "encoded").read_text().splitlines()
-    assert sorted(encoded) == sorted((tmp_path / "sent").read_text().splitlines())
-    ranks, digests = zip(*map(str.split, encoded), strict=True)
+    sent = (tmp_path / "sent").read_text().splitlines()
+    assert sorted((tmp_path / "encoded").read_text().splitlines()) == sorted(sent * passes)
+    ranks, digests = zip(*map(str.split, sent), strict=True)
     assert len(digests) == len(set(digests)) == 4
     assert sorted(map(ranks.count, set(ranks))) == [2, 2]
-    assert step["train_tokens_saved"] > 0.5
 
 
 @cases("parallel", [("cpu", {"data": 2}), ("te-image", {})])

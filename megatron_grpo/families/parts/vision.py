@@ -25,8 +25,10 @@ class Vision:
 
     layers: int
     width: int
+    patch_size: int
+    """A patch's side, in pixels."""
     patch_values: int
-    """The pixel values in one patch."""
+    """The numbers in one patch, over its colours and frames."""
     patches_per_token: int
     most_tokens: int = 16384
     """The published processor makes at most this many of one image. Only estimates read it."""
@@ -63,6 +65,10 @@ class Vision:
     def linears(self) -> Shapes:
         """All linear modules that the features depend on."""
         return self.block_linears | self.projector_linears
+
+    @property
+    def pixels_per_token(self) -> int:
+        return self.patch_size**2 * self.patches_per_token
 
     @property
     def parameters(self) -> int:

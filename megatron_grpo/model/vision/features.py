@@ -37,6 +37,8 @@ class Encoders(NamedTuple):
     """The tower takes images in batches of at most this many patches. A larger image is a batch of its own."""
     recompute: bool
     """The tower keeps as few activations as it can."""
+    keeps_activations: bool
+    """Those of its first batch stay while the language model runs. All others are computed again."""
     reads_features: bool
     """Whether any of this rank's layers do."""
     gives_gradients: bool
@@ -63,11 +65,12 @@ class ImageFeatures:
         self._with_graph: Tensor | None = None
         """This rank's first batch of features, if its activations are kept for the backward pass."""
 
+        keeps_first = self._with_gradients and encoders.keeps_activations
         self._waves = self._plan(images)
         for number, wave in enumerate(self._waves):
             self._prepare(number)
             self._prepare(number + 1)
-            self._encode(wave, keeps_graph=number == 0 and self._with_gradients)
+            self._encode(wave, keeps_graph=keeps_first and number == 0)
 
     def select(self, tokens: Sequence[ImageTokens], own: range) -> tuple[Tensor, Tensor] | None:
         """For the `own` run of a pack's tokens: [n] the places in it of images' tokens, and [n, levels, h] features.
@@ -96,6 +99,8 @@ class ImageFeatures:
         self._features.clear()
         if not self._with_gradients:
             return
+        if self._with_graph is None:
+            self._prepare(0)
         for number, wave in enumerate(self._waves):
             activity.advance()
             self._prepare(number + 1)
@@ -152,7 +157,7 @@ class ImageFeatures:
                 self._features.update(zip(batch, features.to(self._store).split(tokens), strict=True))
 
     def _backpropagate(self, batch: list[Image], gradient: Tensor) -> None:
-        """The activations of all batches but the first are computed again, so that memory holds those of only one."""
+        """Activations that were not kept are computed again now, so that memory holds those of only one batch."""
         features = self._with_graph
         self._with_graph = None
         if features is None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+from megatron_grpo.config.model import ParallelConfig
 from megatron_grpo.families.parts.vision import Vision
 from megatron_grpo.records import Image
 
@@ -12,6 +13,14 @@ FEATURE_BYTES_ON_DEVICE = 2**30
 def feature_bytes(vision: Vision, tokens: int, hidden: int, number_bytes: int) -> int:
     """Of the features of so many tokens, together with their gradients in float32."""
     return tokens * (1 + vision.deepstack) * hidden * (number_bytes + 4)
+
+
+def keeps_activations(vision: Vision, parallel: ParallelConfig, prompt_tokens: int) -> bool:
+    """Whether the tower keeps them while the language model runs, given a data rank's most in an update.
+
+    That spares one batch a second forward pass. It is worth the memory only where a rank has no more than one.
+    """
+    return prompt_tokens * vision.patches_per_token <= parallel.max_tokens_per_microbatch * parallel.model_ranks
 
 
 def distinct(images: Iterable[Image]) -> list[Image]:

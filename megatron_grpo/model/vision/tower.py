@@ -9,6 +9,7 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor
 
+from megatron_grpo.compat.patch_positions import use_exact_positions
 from megatron_grpo.compat.transformers import torch_kernels_only
 from megatron_grpo.errors import InputError
 from megatron_grpo.families.parts.vision import Vision
@@ -183,6 +184,7 @@ def _without_language_model(folder: Path, vision: Vision, dtype: torch.dtype) ->
     with torch_kernels_only(), no_init_weights():
         model = AutoModel.from_config(config, dtype=dtype, attn_implementation="sdpa")
     delattr(model, vision.language_module)
+    use_exact_positions(model)
     if vision.tile_patches is None:
         use_one_call_for_all_windows(model.visual.config)
     for module in model.modules():

@@ -61,8 +61,9 @@ def start_workers(
 
 
 def image_support(job: Job) -> ImageSupport | None:
-    """None unless the job's model can read the images that its tools, its environment or its agent may give."""
-    if job.architecture.vision is None or not has_processor(job.model_folder):
+    """None unless the job's models can all read the images that its tools, its environment or its agent may give."""
+    models = [(job.model_folder, job.architecture), *job.frozen.values()]
+    if not all(architecture.vision and has_processor(folder) for folder, architecture in models):
         return None
     return ImageSupport(job.config.data.image_hosts)
 
