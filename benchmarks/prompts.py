@@ -49,7 +49,7 @@ def main() -> None:
 
         mib_before = own_mib()
         start = time.perf_counter()
-        prompts = load_prompts("train", job, 512, tokenizer, world, print)
+        prompts, _ = load_prompts(job, 512, tokenizer, world, print)
         prompts.digest()
         stream = prompts.stream(True, 0)
         prompts.next_usable(stream.draw)

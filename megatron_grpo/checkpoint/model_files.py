@@ -10,15 +10,19 @@ from megatron_grpo.checkpoint.provenance import PROVENANCE_KEY, Provenance
 from megatron_grpo.config.locate import CARRIED_FILES, CONFIG_FILES, PROCESSOR_FILES, TOKENIZER_FILES, read_json
 from megatron_grpo.config.redaction import redacted
 from megatron_grpo.data.targets import TurnEnds
-from megatron_grpo.data.tokenizer import is_mislabelled, load_tokenizer, sentencepiece_config, template_for_images
+from megatron_grpo.data.tokenizer import (
+    PROCESSOR_TEMPLATES,
+    default_template,
+    is_mislabelled,
+    load_tokenizer,
+    sentencepiece_config,
+)
 from megatron_grpo.images.processor import ImageProcessor, has_processor
 from megatron_grpo.job.prepare import Job
 
 _TEMPLATE = "chat_template.jinja"
 _TOKENIZER_CONFIG = "tokenizer_config.json"
 _PROCESSOR_CONFIG, _OLDER_PROCESSOR_CONFIG = PROCESSOR_FILES
-# A processor takes a template from the first of these that has one, and only then from the tokenizer's own file.
-_PROCESSOR_TEMPLATES = (_PROCESSOR_CONFIG, "chat_template.json")
 
 
 @dataclass(frozen=True)
@@ -43,9 +47,11 @@ class ModelFiles:
     """It takes the place of the one in the model's config."""
     processor_files: dict[str, str] = field(default_factory=dict)
     """By name, the text of the files of an image processor that the run has changed."""
+    has_images: bool = False
+    """Whether the run may have images, and so renders with the processor's template."""
 
     @classmethod
-    def of(cls, job: Job, merged_adapters: frozenset[str] = frozenset()) -> "ModelFiles":
+    def of(cls, job: Job, merged_adapters: frozenset[str] = frozenset(), has_images: bool = False) -> "ModelFiles":
         """The files for the checkpoints and the export of a job, whose first weights have these adapters merged in."""
         config = job.config
         template_options = config.data.template_options
@@ -69,6 +75,7 @@ class ModelFiles:
             template_options,
             provenance,
             _processor_files(job),
+            has_images,
         )
 
     def write(self, target: Path) -> list[Path]:
@@ -138,18 +145,17 @@ class ModelFiles:
     def _write_template(self, target: Path) -> None:
         """Make the run's chat template the default one, with `data.chat_template_kwargs` as its variables' defaults.
 
-        A processor of images reads its template from other files than the tokenizer does. Both get the run's.
+        A processor of images reads its template from other files than the tokenizer does. Only a run with images
+        changes those.
         """
         if self.template_options is None:
             return
-        processor_templates = _processor_templates(target)
-        if not self.template_options and not processor_templates:
-            return
+        processor_templates = _processor_templates(target) if self.has_images else {}
         config_file = target / _TOKENIZER_CONFIG
         inline = read_json(config_file).get("chat_template") if config_file.exists() else None
         templates = _named_templates(target, inline)
         templates_in_files = {templates["default"], *processor_templates.values()}
-        templates["default"] = template_for_images(target, templates["default"])
+        templates["default"] = default_template(self.tokenizer, templates["default"], self.has_images)
 
         variables = dict(self.template_options)
         chosen = variables.pop("chat_template", "default")
@@ -170,7 +176,7 @@ class ModelFiles:
 def _processor_templates(folder: Path) -> dict[Path, str]:
     """The chat templates in those of a processor's own files that have one."""
     templates = {}
-    for name in _PROCESSOR_TEMPLATES:
+    for name in PROCESSOR_TEMPLATES:
         path = folder / name
         template = read_json(path).get("chat_template") if path.is_file() else None
         if template:

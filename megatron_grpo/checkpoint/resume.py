@@ -132,6 +132,11 @@ class RunFolder:
             for name in differing(self._earlier.processor, self._origin.processor):
                 self.saved.edited.append(str(model_folder / name))
 
+    def check_chat_template(self, has_images: bool) -> None:
+        """Refuse a job that would render with another template, because it gains or loses images."""
+        if self.saved is not None and self._earlier is not None and has_images != bool(self._earlier.processor):
+            self._model.check_chat_template(self._earlier, self.saved.folder, has_images)
+
     def has_finished(self, last_step: int) -> bool:
         """Whether the run has trained its `last_step` and written its model. Refuses a job that it cannot serve."""
         steps_done = self._unsaved_end or self.step

@@ -8,7 +8,7 @@ from typing import Any
 from megatron_grpo.checkpoint.origin import Origin, differing
 from megatron_grpo.config.locate import read_json
 from megatron_grpo.config.model import ModelConfig
-from megatron_grpo.data.tokenizer import template_for_images
+from megatron_grpo.data.tokenizer import default_template
 from megatron_grpo.errors import InputError
 from megatron_grpo.families import Architecture, read_architecture
 from megatron_grpo.families.adapters import ADAPTER_CONFIG, peft_config
@@ -51,12 +51,16 @@ class ModelCheck:
     def check_files(self, earlier: Origin, checkpoint: Path) -> None:
         """Compare the model's config, tokenizer and chat template with the copies that a checkpoint has of them."""
         self._check_architecture(earlier, checkpoint)
-        if self.settings.tokenizer != earlier.settings["model"].get("tokenizer"):  # The user has chosen another.
+        if self._has_another_tokenizer(earlier):
             return
 
         if _vocabulary(self.tokenizer) != _vocabulary(checkpoint):
             raise self._changed_file("tokenizer", checkpoint, "name a copy in model.tokenizer")
-        self._check_chat_template(earlier, checkpoint)
+        self.check_chat_template(earlier, checkpoint, has_images=bool(earlier.processor))
+
+    def _has_another_tokenizer(self, earlier: Origin) -> bool:
+        """Whether the user has chosen another one on purpose."""
+        return bool(self.settings.tokenizer != earlier.settings["model"].get("tokenizer"))
 
     def _check_architecture(self, earlier: Origin, checkpoint: Path) -> None:
         differences = _differences(self.architecture, read_architecture(checkpoint), "family")
@@ -68,19 +72,26 @@ class ModelCheck:
         if fields:
             raise self._another_model(earlier, ", ".join(fields))
 
-    def _check_chat_template(self, earlier: Origin, checkpoint: Path) -> None:
+    def check_chat_template(self, earlier: Origin, checkpoint: Path, has_images: bool) -> None:
+        """Compare the template that a job with or without images takes with the one that the checkpoint's used."""
         earlier_data = earlier.settings["data"]
         earlier_variables = earlier_data.get("chat_template_kwargs", {})
         was_overridden = earlier_data.get("chat_template") or "chat_template" in earlier_variables
-        if was_overridden or "chat_template" in self.template_options:
+        if was_overridden or "chat_template" in self.template_options or self._has_another_tokenizer(earlier):
             return
 
-        saved = _chat_template(checkpoint)
-        current = _chat_template(self.tokenizer)
+        saved = _chat_template(checkpoint, has_images=False)  # The tokenizer's copy is always the run's.
+        current = _chat_template(self.tokenizer, has_images)
         if earlier_variables:  # The checkpoint's template then begins with their defaults.
             saved = saved[-len(current) :]
-        if saved != current:
-            raise self._changed_file("chat template", checkpoint, "give it in data.chat_template")
+        if saved == current:
+            return
+        if has_images != bool(earlier.processor):
+            raise InputError(
+                f"the tokenizer and the processor in {self.tokenizer} have different chat templates, and only one of "
+                f"this job and the one that saved {checkpoint} may have images: choose one in data.chat_template"
+            )
+        raise self._changed_file("chat template", checkpoint, "give it in data.chat_template")
 
     def _another_model(self, earlier: Origin, difference: str) -> InputError:
         return InputError(
@@ -156,9 +167,9 @@ def _vocabulary(tokenizer: Path) -> object:
     return model.get("vocab"), merges, added_tokens, special_tokens, splitting
 
 
-def _chat_template(tokenizer: Path) -> str:
+def _chat_template(tokenizer: Path, has_images: bool) -> str:
     """The chat template that a run takes from these files, or an empty string."""
-    return str(template_for_images(tokenizer, _own_template(tokenizer)))
+    return default_template(tokenizer, _own_template(tokenizer), has_images) or ""
 
 
 def _own_template(tokenizer: Path) -> str:

@@ -14,7 +14,13 @@ from megatron_grpo.data.completions import (
     with_completions,
 )
 from megatron_grpo.data.image_cells import cell_value
-from megatron_grpo.data.image_parts import has_image_parts, image_column, seems_to_have_images, with_images
+from megatron_grpo.data.image_parts import (
+    has_image_parts,
+    has_own_images,
+    image_column,
+    seems_to_have_images,
+    with_images,
+)
 from megatron_grpo.data.readers import image_folder, is_arrow
 from megatron_grpo.data.rows import TEXT_COLUMNS, Row, prompt_reader, stream_records
 from megatron_grpo.data.text_files import fold
@@ -155,5 +161,5 @@ def _refuse_images(row: Row, cells: Row, completions: tuple[str, ...], sight: Si
         column = image_column(cells)
         if column is not None:
             raise InputError(f"the column {column} is set, but {cause}: remove or rename the column")
-    if has_image_parts(row, completions):
+    if has_image_parts(row, completions) or (sight is Sight.UNUSED and has_own_images(row, completions)):
         raise InputError(f"a message has an image, but {cause}")

@@ -7,19 +7,28 @@ import hashlib
 import os
 import re
 import tempfile
+import time
 import urllib.parse
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from megatron_grpo.errors import InputError
 from megatron_grpo.images.decoding import MAX_FILE_BYTES
+from megatron_grpo.runtime.network_errors import outage_of_status, possible_outage
 
 if TYPE_CHECKING:
     import aiohttp
 
+DOWNLOADS = "downloads"
+"""The folder in a run's logs."""
 TIMEOUT_SECONDS = 30.0
+_PAUSES_SECONDS = (1.0, 4.0)  # Before each further try
+# After so many downloads in a row have failed with all their tries, a host is left alone for a while.
+_MOST_FAILURES = 4
+_REST_SECONDS = 60.0
 _REDIRECTS = (301, 302, 303, 307, 308)
 _MAX_REDIRECTS = 5
 _CREDENTIALS = re.compile(r"(?<=://)[^/]*@")
@@ -36,6 +45,26 @@ class Downloads(NamedTuple):
         return self.folder / hashlib.sha256(url.encode(errors="replace")).hexdigest()
 
 
+class _PassingError(InputError):
+    """A fetch has failed in a way that an outage would explain."""
+
+    retry_after = 0.0
+    """The seconds for which the server wants to be left alone."""
+
+
+@dataclass
+class _Failures:
+    """The latest downloads from one host, as long as they have all failed."""
+
+    count: int = 0
+    cause: str = ""
+    time: float = 0.0
+
+
+_failures: dict[str, _Failures] = {}
+"""By host and port, in this process."""
+
+
 def shown_url(url: str) -> str:
     """The URL without a password or a query, which may hold a signature."""
     return _QUERY.sub("", _CREDENTIALS.sub("", url))
@@ -45,7 +74,7 @@ def download(url: str, hosts: Sequence[str], path: Path) -> None:
     """Fetch the file, unless it is there. Of several processes that do so at once, the first one's stays."""
     if path.exists():
         return
-    data = fetch(url, hosts)
+    data = _fetch_unless_down(url, hosts)
 
     path.parent.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
@@ -56,6 +85,42 @@ def download(url: str, hosts: Sequence[str], path: Path) -> None:
                 os.link(whole, path)
         except OSError:  # Some file systems have no links.
             whole.replace(path)
+
+
+def _fetch_unless_down(url: str, hosts: Sequence[str]) -> bytes:
+    """Without this, each row would wait for a host that is down."""
+    host = shown_url(url).partition("://")[2].partition("/")[0]
+    failures = _failures.setdefault(host, _Failures())
+    if failures.count >= _MOST_FAILURES and time.monotonic() < failures.time + _REST_SECONDS:
+        raise InputError(f"{failures.count} downloads in a row from {host!r} have failed. The last: {failures.cause}")
+
+    try:
+        data = _fetch_with_retries(url, hosts)
+    except _PassingError as error:
+        failures.cause = str(error)
+        failures.time = time.monotonic()
+        failures.count += 1
+        raise
+    failures.count = 0
+    return data
+
+
+def _fetch_with_retries(url: str, hosts: Sequence[str]) -> bytes:
+    for pause in _PAUSES_SECONDS:
+        try:
+            return fetch(url, hosts)
+        except _PassingError as error:
+            time.sleep(max(pause, min(error.retry_after, TIMEOUT_SECONDS)))
+    return fetch(url, hosts)
+
+
+def is_allowed(url: str, hosts: Sequence[str]) -> bool:
+    """Whether `fetch` would ask for it."""
+    try:
+        _check_allowed(url, hosts)
+    except ValueError:
+        return False
+    return True
 
 
 def fetch(url: str, hosts: Sequence[str]) -> bytes:
@@ -78,9 +143,10 @@ async def _fetch(url: str, hosts: Sequence[str]) -> bytes:
     except InputError:  # It is a ValueError too.
         raise
     except TimeoutError:
-        raise InputError(f"it has not arrived after {TIMEOUT_SECONDS:g} seconds") from None
+        raise _PassingError(f"it has not arrived after {TIMEOUT_SECONDS:g} seconds") from None
     except (aiohttp.ClientError, ValueError) as error:  # Their texts may quote the whole URL.
-        raise InputError(f"fetching it has failed with {type(error).__name__}") from None
+        kind = _PassingError if possible_outage(error, "the server") else InputError
+        raise kind(f"fetching it has failed with {type(error).__name__}") from None
     raise InputError(f"the server redirects more than {_MAX_REDIRECTS} times")
 
 
@@ -96,7 +162,13 @@ def _check_allowed(url: str, hosts: Sequence[str]) -> None:
 
 async def _body(response: "aiohttp.ClientResponse") -> bytes:
     if response.status != 200:
-        raise InputError(f"the server answers with status {response.status}")
+        cause = f"the server answers with status {response.status}"
+        outage = outage_of_status(response.status, response.headers, "the server")
+        if outage is None:
+            raise InputError(cause)
+        error = _PassingError(cause)
+        error.retry_after = outage.retry_after or 0.0
+        raise error
     data = bytearray()
     async for piece in response.content.iter_any():
         data += piece

@@ -12,8 +12,8 @@ from megatron_grpo.data.text_files import fold
 from megatron_grpo.errors import InputError
 
 IMAGE_COLUMNS = ("images", "image")
-_MARK = "<image>"
-_MARKS = re.compile(f"({_MARK})")
+MARK = "<image>"
+_MARKS = re.compile(f"({MARK})")
 # Tokens that show that a text has been through a chat template.
 _TEMPLATE_TOKEN = re.compile(r"<\|\w+\|>|<(start|end)_of_\w+>|\A<s>")
 
@@ -32,11 +32,17 @@ def has_image_parts(row: Row, completions: Sequence[str]) -> bool:
     return any(image_parts(row[name]) for name in ("prompt", *completions) if isinstance(row[name], list))
 
 
+def has_own_images(row: Row, completions: Sequence[str]) -> bool:
+    """The same for the images that Ollama's messages have beside their text."""
+    conversations = [row[name] for name in ("prompt", *completions) if isinstance(row[name], list)]
+    return any(message.get("images") for messages in conversations for message in messages)
+
+
 def seems_to_have_images(row: Row, cells: dict[str, Any], completions: Sequence[str], folder: str) -> bool:
     """Whether a record was written for a model that reads images. This is for when there is no model to ask."""
     column = image_column(cells)
     in_column = column is not None and looks_like_image(cell_value(cells[column]), folder)
-    return in_column or has_image_parts(row, completions)
+    return in_column or has_image_parts(row, completions) or has_own_images(row, completions)
 
 
 def with_images(row: Row, cells: dict[str, Any], completions: Sequence[str], chat: bool | None, folder: str) -> Row:
@@ -47,7 +53,7 @@ def with_images(row: Row, cells: dict[str, Any], completions: Sequence[str], cha
     """
     names = ("prompt", *completions)
     if isinstance(row["prompt"], list):
-        row = row | {name: list(map(_with_own_images_as_parts, row[name])) for name in names}
+        row = row | {name: list(map(with_own_images_as_parts, row[name])) for name in names}
     column = image_column(cells)
     has_column = any(fold(name) in IMAGE_COLUMNS for name in cells)
     if not (has_column or has_image_parts(row, completions)):
@@ -55,13 +61,12 @@ def with_images(row: Row, cells: dict[str, Any], completions: Sequence[str], cha
 
     given = _cells_in(cells, column, folder) if column else []
     if isinstance(row["prompt"], str):
-        is_formatted = chat is False or _TEMPLATE_TOKEN.search(row["prompt"])
-        if is_formatted or not (given or _MARK in row["prompt"]):
+        if is_formatted(row["prompt"], chat) or not (given or MARK in row["prompt"]):
             return _with_cells(row, column, given)
-        conversations = [[{"role": "user", "content": row["prompt"]}]]
-        conversations += [[{"role": "assistant", "content": row[name]}] for name in completions]
+        chat_row = as_chat(row, completions)
     else:
-        conversations = [row[name] for name in names]
+        chat_row = row
+    conversations = [chat_row[name] for name in names]
 
     if has_column and all("image" in part for part in _parts(conversations)):
         conversations = [list(map(_with_marks_as_parts, messages)) for messages in conversations]
@@ -73,6 +78,17 @@ def with_images(row: Row, cells: dict[str, Any], completions: Sequence[str], cha
         return row
     bare = [list(map(_with_bare_parts, messages)) for messages in conversations]
     return _with_cells(row | dict(zip(names, bare, strict=True)), column, images)
+
+
+def is_formatted(prompt: str, chat: bool | None) -> bool:
+    """Whether a text prompt must stay as it is, even among images. `chat` is `data.chat`."""
+    return chat is False or bool(_TEMPLATE_TOKEN.search(prompt))
+
+
+def as_chat(row: Row, completions: Sequence[str]) -> Row:
+    """A row of texts, with the prompt as the user's message and each completion as the assistant's."""
+    answers = {name: [{"role": "assistant", "content": row[name]}] for name in completions}
+    return row | {"prompt": [{"role": "user", "content": row["prompt"]}]} | answers
 
 
 def with_empty_image_columns(row: Row) -> Row:
@@ -133,7 +149,7 @@ def _images_of_parts(
     if open_places != len(given):
         raise InputError(
             f"the row has {len(given)} images in a column named image or images, but its messages have "
-            f"{open_places} places for them: parts of type image that bring none, or {_MARK} marks"
+            f"{open_places} places for them: parts of type image that bring none, or {MARK} marks"
         )
     return images
 
@@ -143,20 +159,23 @@ def _as_parts(message: Message) -> list[dict[str, Any]]:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-def _with_own_images_as_parts(message: Message) -> Message:
+def with_own_images_as_parts(message: Message) -> Message:
     """Ollama's messages have their images in a list beside their text."""
-    if not (isinstance(message.get("images"), list) and message["images"]):
+    images = message.get("images")
+    if not images:
         return message
+    if not isinstance(images, list | tuple):
+        images = [images]
     if message["role"] == "assistant":
         raise InputError("a message of the assistant's has images, but a model writes only text")
-    parts = [IMAGE_PART | {"image": image} for image in message["images"]]
+    parts = [IMAGE_PART | {"image": image} for image in images]
     others = {key: value for key, value in message.items() if key != "images"}
     return others | {"content": parts + _as_parts(message)}
 
 
 def _with_marks_as_parts(message: Message) -> Message:
     """The message with a part in place of each `<image>`. What the assistant writes is only text."""
-    if message["role"] == "assistant" or not any(_MARK in part.get("text", "") for part in _as_parts(message)):
+    if message["role"] == "assistant" or not any(MARK in part.get("text", "") for part in _as_parts(message)):
         return message
 
     parts = []
@@ -165,7 +184,7 @@ def _with_marks_as_parts(message: Message) -> Message:
             parts.append(part)
             continue
         for piece in filter(None, _MARKS.split(part["text"])):
-            parts.append(IMAGE_PART if piece == _MARK else part | {"text": piece})
+            parts.append(IMAGE_PART if piece == MARK else part | {"text": piece})
     return message | {"content": parts}
 
 

@@ -74,6 +74,7 @@ class ImageWriter:
         data = content if isinstance(content, bytes) else to_file(content)
         digest = hashlib.sha256(data).hexdigest()
         if digest not in self._spans:
+            self._path.touch(0o600)
             with self._path.open("ab") as file:
                 self._spans[digest] = (file.tell(), len(data))
                 file.write(data)

@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import PIL.Image
+
 from megatron_grpo.data.cells import parse_cell, without_nulls
 from megatron_grpo.data.image_cells import source_in
 from megatron_grpo.data.tools import CallEntry, read_calls
@@ -206,6 +208,13 @@ def _from_call_role(message: Message) -> Message:
     return message | {"role": "assistant", "content": text, "tool_calls": calls}
 
 
+def _as_text(value: Any) -> str:
+    """For a value in a tool's result that JSON has no form for."""
+    if isinstance(value, PIL.Image.Image):
+        raise InputError("has an image inside another value: give it as a part of type image")
+    return str(value)
+
+
 def _read_message(message: Message) -> Message:
     """Give it a usual role, text or parts as its content, and its calls in `tool_calls`."""
     role = _ROLES.get(message["role"].strip().lower())
@@ -219,7 +228,7 @@ def _read_message(message: Message) -> Message:
         message["content"] = message.pop("refusal")
     content = message.setdefault("content", "")
     if role == "tool" and not isinstance(content, str) and not _has_parts(content):
-        message["content"] = json.dumps(content, ensure_ascii=False, default=str)
+        message["content"] = json.dumps(content, ensure_ascii=False, default=_as_text)
     elif isinstance(content, list):
         _read_parts(message)
     elif not isinstance(content, str):

@@ -11,7 +11,7 @@ from typing import Any
 from megatron_grpo.config.data import DataConfig, DatasetConfig
 from megatron_grpo.data.images import portable, references, row_images
 from megatron_grpo.data.messages import text_of
-from megatron_grpo.data.row_store import RowStore, images_path
+from megatron_grpo.data.row_store import RowStore
 from megatron_grpo.data.rows import Row
 from megatron_grpo.data.sizes import RowMeasurer, Size
 from megatron_grpo.data.stream import PromptStream
@@ -40,9 +40,9 @@ class _Source:
     kept: Sequence[int]
     """Those rows' numbers in the store."""
     checked: bool
-    """Whether the kept rows were all tokenised, and so are known to fit."""
-    image_digest: bytes
-    """A hash of the images that were read when it was added, or empty if it has none."""
+    """Whether the kept rows were all tokenised, and so are known to fit or to be skipped."""
+    skipped: set[int]
+    """Those whose images could not be read. The next job may read them, and must draw from the same rows."""
 
 
 class Prompts(Sequence[Row]):
@@ -122,6 +122,11 @@ class Prompts(Sequence[Row]):
         weights = [source.dataset.weight for source in self._sources]
         return PromptStream(self.sizes, weights, shuffle, seed, passes)
 
+    def is_skipped(self, index: int) -> bool:
+        """Whether the row's images were found to be bad when its dataset was added."""
+        source, number = self._find(index)
+        return number in source.skipped
+
     def next_usable(self, draw: Callable[[], int], upcoming: Callable[[int], list[int]] | None = None) -> int:
         """Draw until a row fits, and return its index. Rejected ones are counted. All ranks call this together.
 
@@ -131,6 +136,8 @@ class Prompts(Sequence[Row]):
             index = draw()
             source, number = self._find(index)
             self._drawn += 1
+            if number in source.skipped:
+                continue
             if source.checked or self._check_drawn_row(source, number, self._size_of_drawn(index, upcoming)):
                 return index
 
@@ -154,19 +161,18 @@ class Prompts(Sequence[Row]):
                     digest.update(json.dumps(portable(row), sort_keys=True).encode())
             else:
                 digest.update(json.dumps(source.store.contents.checksum).encode())
-            digest.update(source.image_digest)
         return digest.hexdigest()
 
     def close(self) -> None:
         """Remove the rows' files. No rank may read another row."""
         for source in self._sources:
-            source.store.path.unlink(missing_ok=True)
-            images_path(source.store.path).unlink(missing_ok=True)
+            source.store.remove()
 
-    def add(self, dataset: DatasetConfig, store: RowStore, limit: int, check_all: bool) -> None:
+    def add(self, dataset: DatasetConfig, store: RowStore, limit: int, check_all: bool, is_drawn: bool = True) -> None:
         """Add a dataset, without its prompts of over `limit` tokens. All ranks call this together.
 
-        Unless `check_all`, only a sample of its rows is tokenised now.
+        Unless `check_all`, only a sample of its rows is tokenised now. Rows with bad images stay, to be skipped in
+        their turn, if it `is_drawn` through `next_usable`.
         """
         image_tokens = 0
         if store.contents.rows_with_images:  # This also loads the processor, whose failure is no row's fault.
@@ -175,7 +181,8 @@ class Prompts(Sequence[Row]):
 
         all_rows = range(len(store))
         sample = all_rows if check_all else all_rows[:: len(store) // _SAMPLE_ROWS]
-        sizes = self._without_rejected(dataset, self._measure(store, sample), check_all)
+        measured = self._measure(store, sample)
+        sizes = self._without_rejected(dataset, measured, check_all)
         self._check_round_trips(dataset, store, list(sizes)[:_ROUND_TRIP_ROWS])
 
         fitting = [number for number, size in sizes.items() if size.prompt_tokens <= limit]
@@ -201,9 +208,9 @@ class Prompts(Sequence[Row]):
             longest = min(limit, longest + store.contents.longest_bytes + image_tokens)
         self.longest = max(self.longest, longest)
 
-        image_digests = "".join(size.image_digests for size in sizes.values())
-        image_digest = hashlib.sha256(image_digests.encode()).digest() if image_digests else b""
-        source = _Source(dataset, store, fitting if check_all else all_rows, check_all, image_digest)
+        skipped = measured.keys() - sizes.keys() if check_all and is_drawn else set()
+        kept = sorted([*fitting, *skipped]) if check_all else all_rows
+        source = _Source(dataset, store, kept, check_all, skipped)
         self._note_large_rows(source, {number: sizes[number] for number in fitting}, limit)
         self._sources.append(source)
         self._blank_row |= store.contents.columns
@@ -239,7 +246,7 @@ class Prompts(Sequence[Row]):
 
         allowed = self._max_rejected_rate * len(sizes)
         if check_all:  # A few bad files must not end a small run, while a wrong folder must.
-            with_images = len(faults) + sum(bool(size.image_digests) for size in usable.values())
+            with_images = len(faults) + sum(any(size.largest_image) for size in usable.values())
             few = min(self._max_rejected_rate * _SAMPLE_ROWS, max(1, with_images / 2))
             allowed = max(allowed, few)
 

@@ -1,9 +1,10 @@
 """A dataset's rows in an Arrow file that all ranks map. Each is one JSON value, as a column's type may vary."""
 
 import json
+import shutil
 import tempfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import msgspec
@@ -15,7 +16,7 @@ from megatron_grpo.config.data import CompletionColumns, DataConfig, DatasetConf
 from megatron_grpo.data.checking import Sight, checked_rows
 from megatron_grpo.data.downloads import Downloads
 from megatron_grpo.data.image_cells import ImageCell
-from megatron_grpo.data.image_parts import with_empty_image_columns
+from megatron_grpo.data.image_parts import MARK, as_chat, is_formatted, with_empty_image_columns
 from megatron_grpo.data.images import ImageError, ImageWriter, portable, references, with_pictures
 from megatron_grpo.data.rows import Row
 from megatron_grpo.errors import InputError
@@ -40,6 +41,10 @@ class Contents(msgspec.Struct):
     rows_with_images: int = 0
     most_images: int = 0
     """In any one row."""
+    images_in_messages: bool = False
+    """Whether any row with images has messages for its prompt."""
+    rows_with_only_marks: int = 0
+    """Those with `<image>` in the prompt, and no image."""
 
 
 def write_rows(path: Path, rows: Iterable[tuple[str, Row]], downloads: Downloads) -> Contents:
@@ -50,6 +55,7 @@ def write_rows(path: Path, rows: Iterable[tuple[str, Row]], downloads: Downloads
     batch_bytes = 0
 
     path.unlink(missing_ok=True)  # Another process may have the old one mapped.
+    path.touch(0o600)  # An image's URL may hold a signature.
     with path.open("wb") as file, pyarrow.ipc.new_file(file, _SCHEMA) as writer:
         for place, row in rows:
             cells = row.get("images")
@@ -58,6 +64,7 @@ def write_rows(path: Path, rows: Iterable[tuple[str, Row]], downloads: Downloads
                 row = row | {"images": [image_writer.reference(cell) for cell in row["images"]]}
                 contents.rows_with_images += 1
                 contents.most_images = max(contents.most_images, len(row["images"]))
+                contents.images_in_messages |= isinstance(row["prompt"], list)
 
             try:
                 encoded = _ENCODER.encode(row)
@@ -65,6 +72,8 @@ def write_rows(path: Path, rows: Iterable[tuple[str, Row]], downloads: Downloads
             except (UnicodeEncodeError, TypeError) as error:
                 raise InputError(f"{place}: {error}") from None
 
+            if not has_images and MARK.encode() in encoded:
+                contents.rows_with_only_marks += MARK in str(row["prompt"])
             contents.columns |= dict.fromkeys(row)
             contents.text_answers |= isinstance(row.get("answer"), str)
             contents.longest_bytes = max(contents.longest_bytes, len(anywhere))
@@ -90,7 +99,12 @@ def write_rows(path: Path, rows: Iterable[tuple[str, Row]], downloads: Downloads
 class RowStore:
     """Reads the rows that `write_rows` stored. The file is mapped, so a node's ranks share one copy in memory."""
 
-    def __init__(self, path: Path, contents: Contents) -> None:
+    def __init__(
+        self, path: Path, contents: Contents, completions: Sequence[str] = (), chat: bool | None = None
+    ) -> None:
+        """`completions` are the columns of those that the rows bring, and `chat` is `data.chat`."""
+        self._completions = completions
+        self._chat = chat
         self.path = path
         self.contents = contents
         self._rows = pyarrow.ipc.open_file(pyarrow.memory_map(str(path))).read_all()["row"]
@@ -107,14 +121,30 @@ class RowStore:
         row = _DECODER.decode(self._rows[index].as_py())
         if self.contents.text_answers and type(row.get("answer")) in (int, float):
             row["answer"] = str(row["answer"])
-        if self.contents.rows_with_images and not references(row):
-            return with_empty_image_columns(row)
-        return row
+        if not self.contents.rows_with_images or references(row):
+            return row
+
+        # A row without images has the same form as the others.
+        is_text = isinstance(row["prompt"], str) and row["prompt"]
+        if self.contents.images_in_messages and is_text and not is_formatted(row["prompt"], self._chat):
+            row = as_chat(row, self._completions)
+        return with_empty_image_columns(row)
+
+    def remove(self) -> None:
+        """Remove the files that are its own."""
+        self.path.unlink(missing_ok=True)
+        images_path(self.path).unlink(missing_ok=True)
+        shutil.rmtree(downloads_path(self.path), ignore_errors=True)
 
 
 def images_path(path: Path) -> Path:
     """The file with the images that the data held, for the rows that are stored at `path`."""
     return path.with_name(f"{path.name}-images")
+
+
+def downloads_path(path: Path) -> Path:
+    """The folder for the fetched images of the rows at `path`, where no later job needs them."""
+    return path.with_name(f"{path.name}-downloads")
 
 
 def read_rows(
@@ -130,11 +160,13 @@ def read_rows(
     Images are PIL's, and are read as their row is reached. A row with a bad one is an error, unless there is
     `reject`, which is then told why it is left out.
     """
-    rows = checked_rows(dataset, settings, split, columns or CompletionColumns(), sight)
+    columns = columns or CompletionColumns()
+    rows = checked_rows(dataset, settings, split, columns, sight)
     folder = tempfile.TemporaryDirectory()
     path = Path(folder.name, "rows.arrow")
     try:
-        store = RowStore(path, write_rows(path, rows, Downloads(path.with_name("downloads"), settings.image_hosts)))
+        contents = write_rows(path, rows, Downloads(downloads_path(path), settings.image_hosts))
+        store = RowStore(path, contents, columns.names, settings.for_source(dataset).chat)
     except BaseException:
         folder.cleanup()
         raise

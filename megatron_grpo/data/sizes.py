@@ -13,6 +13,7 @@ from megatron_grpo.data.tokenizer import Tokenizer
 from megatron_grpo.errors import InputError
 from megatron_grpo.images.decoding import read_image
 from megatron_grpo.records import Image
+from megatron_grpo.runtime import activity
 
 _READING_THREADS = 4
 # Sizes at which a processor gives as many tokens as it ever does, or nearly.
@@ -27,7 +28,6 @@ class Size(msgspec.Struct, array_like=True):
     """Whether a limit cuts a completion that the row brings."""
     largest_image: tuple[int, int, int] = (0, 0, 0)
     """The tokens, the width and the height of its image with the most tokens."""
-    image_digests: str = ""
     fault: str = ""
     """Why the row cannot be used."""
     bad_image: bool = False
@@ -70,6 +70,8 @@ class RowMeasurer:
             return each_image(row, lambda data: read_image(data).changed(data=b""))
         except ImageError as error:
             return error.with_traceback(None)  # Its frames hold the file.
+        finally:
+            activity.advance()  # One download may take minutes.
 
     def _size(self, row: Row, images: list[Image] | ImageError) -> Size:
         if isinstance(images, ImageError):
@@ -95,7 +97,6 @@ class RowMeasurer:
             return Size(fault=f"cannot tokenise {what}: {error!s:.500}")
 
         size.largest_image = largest_image
-        size.image_digests = "".join(image.digest for image in images)
         return size
 
     def _size_of_prompt(self, row: Row, images: list[Image]) -> Size:

@@ -18,6 +18,8 @@ from megatron_grpo.records import Image
 
 TextOrMessages = str | list[Message]
 _NO_TEMPLATE = "the model has no chat template: set data.chat_template, or use text prompts with data.chat: false"
+PROCESSOR_TEMPLATES = ("processor_config.json", "chat_template.json")
+"""A processor takes its template from the first of these that has one, and only then from the tokenizer's file."""
 _CLOSING_TAG = re.compile(r"</\w\w+>")
 
 
@@ -50,6 +52,10 @@ class Tokenizer(abc.ABC):
         other = copy.copy(self)
         Tokenizer.__init__(other, self._variables | variables)
         return other
+
+    def use_processor_template(self) -> bool:
+        """Render as the model's processor does, for a run with images. Returns whether that changes the template."""
+        return False
 
     def encode(self, prompt: TextOrMessages) -> list[int]:
         """Text gets the tokenizer's special tokens, unless it has them. Messages get the chat template's alone."""
@@ -170,11 +176,20 @@ def _field(file: Path, key: str) -> Any:
     return read_json(file).get(key)
 
 
-def template_for_images(folder: Path, own: Any) -> Any:
-    """The tokenizer's `own` chat template, unless that knows no images and the processor has one of its own."""
-    if "image" in str(own):
+def processor_template(folder: Path) -> str | None:
+    """The chat template that transformers' processor takes in place of the tokenizer's, if there is one."""
+    for name in PROCESSOR_TEMPLATES:
+        template = _field(folder / name, "chat_template")
+        if template:
+            return str(template)
+    return None
+
+
+def default_template(folder: Path, own: str | None, has_images: bool) -> str | None:
+    """The template that a run takes from a tokenizer's folder: its `own`, or with images the processor's."""
+    if own and not has_images:
         return own
-    return _field(folder / "chat_template.json", "chat_template") or own
+    return processor_template(folder) or own
 
 
 def sentencepiece_config(file: Path) -> dict[str, Any]:
@@ -202,7 +217,8 @@ class _HuggingFace(Tokenizer):
             raise FileNotFoundError("it has no tokenizer files")
         loader = TokenizersBackend if is_mislabelled(folder) else AutoTokenizer
         tokenizer = loader.from_pretrained(folder, trust_remote_code=trusted)
-        tokenizer.chat_template = template_for_images(folder, tokenizer.chat_template)
+        tokenizer.chat_template = tokenizer.chat_template or processor_template(folder)
+        self._folder = folder
         self._tokenizer = tokenizer
         self._size = max(tokenizer.get_vocab().values()) + 1
         self.parse_response = self._parse_response if tokenizer.response_template else None
@@ -218,6 +234,17 @@ class _HuggingFace(Tokenizer):
         for stop_id in stop_ids:
             if stop_id in special_texts and not _CLOSING_TAG.fullmatch(special_texts[stop_id]):
                 self._silent_ids.add(stop_id)
+
+    def use_processor_template(self) -> bool:
+        own = self._tokenizer.chat_template
+        template: Any = processor_template(self._folder)
+        if template and isinstance(own, dict):  # The others can still be chosen by name.
+            template = own | {"default": template}
+        if not template or template == own:
+            return False
+        self._tokenizer.chat_template = template
+        self.template = ChatTemplate(self._apply_template)  # It remembers what it has found out.
+        return not self._variables.get("chat_template")
 
     def encode_rendered(self, text: str) -> list[int]:
         return self._tokenizer(text, add_special_tokens=False)["input_ids"]

@@ -4,14 +4,15 @@ The model may have chosen any text in them, so nothing here opens a file, whatev
 """
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import PIL.ExifTags
 import PIL.Image
 
-from megatron_grpo.data.downloads import fetch, shown_url
+from megatron_grpo.data.downloads import fetch, is_allowed, shown_url
 from megatron_grpo.data.image_cells import read_image_cell, source_in
+from megatron_grpo.data.image_parts import with_own_images_as_parts
 from megatron_grpo.data.messages import Message, image_parts, read_messages
 from megatron_grpo.environments.content import Part, image_part, text_part, with_images_replaced
 from megatron_grpo.errors import InputError
@@ -26,6 +27,7 @@ _TYPES = (*_TEXT_TYPES, *_IMAGE_TYPES, *_VIDEO_TYPES, *_AUDIO_TYPES)
 # An object with any other key, such as a search's hit with a `type` and a `title`, is a value and no part.
 _PART_KEYS = {"type", *_TYPES, "url", "path", "bytes", "base64", "data", "mimeType", "mime_type", "detail", "file_id"}
 _PART_KEYS |= {"annotations", "cache_control"}
+_VERL_KEYS = {"text", "image", "video"}
 
 
 class ImageSupport(NamedTuple):
@@ -55,19 +57,24 @@ class ImageReader:
 
     def content(self, value: Any) -> list[Part] | None:
         """The parts of what a function has returned. None if it is no image, no part and no list of such."""
-        entries = value if isinstance(value, list | tuple) else [value]
-        entries = [_plain(entry) for entry in entries]
+        entries = _entries(value)
         texts = sum(isinstance(entry, str) for entry in entries)
         parts = sum(_is_part(entry) for entry in entries)
         if parts and texts + parts == len(entries):
             return [text_part(entry) if isinstance(entry, str) else self._part(entry) for entry in entries]
 
-        # As text, the model would read the picture's address in memory, and nobody would notice.
-        for entry in entries:
-            is_object = isinstance(entry, dict) and "role" not in entry
-            if is_object and any(isinstance(item, PIL.Image.Image) for item in entry.values()):
-                raise ContentError("an image must be returned alone, or in a list of texts, images and parts")
+        if not all(isinstance(entry, dict) and "role" in entry for entry in entries):  # Those are for `messages`.
+            _refuse_pictures_in(value)
         return None
+
+    def tool_result(self, value: Any) -> list[Part] | str:
+        """What the model reads of a tool's result. What only names an image or a video, as a search's hit, is text."""
+        entries = [str(entry) if self._only_names(entry) else entry for entry in _entries(value)]
+        parts = self.content(entries)
+        if parts:
+            return parts
+        _refuse_pictures_in(value)
+        return str(value)
 
     def messages(self, value: Any) -> list[Message] | None:
         """As `read_messages`, with images."""
@@ -75,11 +82,28 @@ class ImageReader:
             return None
         try:
             messages = read_messages([_with_plain_parts(message) for message in value])
+            if messages is None:
+                return None
+            messages = [with_own_images_as_parts(message) for message in messages]
         except InputError as error:
             raise ContentError(str(error)) from None
-        if messages is None:
-            return None
-        return with_images_replaced(messages, lambda part: [self._part(part)])
+        messages = with_images_replaced(messages, lambda part: [self._part(part)])
+        _refuse_pictures_in(messages)
+        return messages
+
+    def _only_names(self, entry: Any) -> bool:
+        return _is_part(entry) and entry["type"] not in _TEXT_TYPES and not self._has_payload(entry)
+
+    def _has_payload(self, value: Any) -> bool:
+        """Whether a part, or a value in it, holds a file's content, a picture, or a URL that may be fetched."""
+        if isinstance(value, dict):
+            return bool(value.get("data")) or any(map(self._has_payload, value.values()))
+        if isinstance(value, list | tuple):
+            return any(map(self._has_payload, value))
+        if isinstance(value, str) and value.strip():
+            cell = read_image_cell(value, folder="")
+            return is_allowed(cell.url, self._hosts) if cell.url else not cell.path
+        return isinstance(value, bytes | bytearray | memoryview | PIL.Image.Image)
 
     def _part(self, given: Part) -> Part:
         kind = given["type"]
@@ -120,12 +144,45 @@ class ImageReader:
 def text_messages(value: Any) -> list[Message] | None:
     """As `read_messages`, for a model that reads no images."""
     messages = read_messages(value)
-    if messages and image_parts(messages):
+    if messages and (image_parts(messages) or any(message.get("images") for message in messages)):
         raise InputError(
             "a message has an image or image_url part, but the model has no vision tower or no processor, "
             "or model.language_model_only is set"
         )
     return messages
+
+
+def _entries(value: Any) -> list[Any]:
+    """What a function has returned, as a list in which each picture is a part."""
+    fields = vars(value) if hasattr(value, "model_dump") else value  # verl's `ToolResponse`
+    if isinstance(fields, dict) and fields.keys() <= _VERL_KEYS and not fields.get("video"):
+        images = _as_list(fields.get("image"))
+        if images and all(isinstance(image, PIL.Image.Image) for image in images):
+            value = [*images, fields["text"]] if fields.get("text") else images
+    return [_plain(entry) for entry in _as_list(value)]
+
+
+def _as_list(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _refuse_pictures_in(value: Any) -> None:
+    """As text, the model would read a picture's address in memory, and nobody would notice."""
+    waiting = [value]
+    seen = set()
+    while waiting:
+        item = waiting.pop()
+        if isinstance(item, str | bytes | Image) or id(item) in seen:
+            continue
+        seen.add(id(item))
+        if isinstance(item, Mapping):
+            waiting += item.values()
+        elif isinstance(item, list | tuple):
+            waiting += item
+        elif isinstance(item, PIL.Image.Image) or "<PIL." in repr(item):
+            if isinstance(item, PIL.Image.Image) or not hasattr(item, "__dict__"):
+                raise ContentError("an image must be returned alone, or in a list of texts, images and parts")
+            waiting += vars(item).values()  # It may only have a text that mentions one.
 
 
 def _with_plain_parts(message: Message) -> Message:

@@ -71,6 +71,12 @@ class State(msgspec.Struct):
         self.additions = {}
         self.buffer = []
 
+    def drop_prompts(self, is_lost: Callable[[int], bool]) -> None:
+        """Forget the prompts that can no longer be used, with their groups."""
+        self.window = {position: slot for position, slot in self.window.items() if not is_lost(slot.prompt)}
+        self.additions = {position: count for position, count in self.additions.items() if position in self.window}
+        self.buffer = [slot for slot in self.buffer if not is_lost(slot.prompt)]
+
     def started(self) -> list[Slot]:
         """The slots that have a group."""
         return [slot for slot in (*self.window.values(), *self.buffer) if slot.replica is not None]

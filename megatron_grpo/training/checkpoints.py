@@ -85,6 +85,7 @@ class Checkpoints:
     def has_finished(self, source: BatchSource) -> bool:
         """Whether the run has nothing left to do with this source. Refuses a job that would do something else."""
         self._origin.data = source.digest
+        self.folder.check_chat_template(source.limits.has_images)
         if source.limits.has_images:
             self.folder.note_processor(self._job.model_folder)
         finished = self.folder.has_finished(source.length.steps)
@@ -96,7 +97,8 @@ class Checkpoints:
         self._parts = parts
         self._model_files: ModelFiles | None = None
         if self._world.rank == 0:
-            self._model_files = ModelFiles.of(self._job, self._initial.provenance.merged_adapters)
+            merged_adapters = self._initial.provenance.merged_adapters
+            self._model_files = ModelFiles.of(self._job, merged_adapters, has_images=bool(self._origin.processor))
 
         saved = self.folder.saved
         self.saver = Saver(self._settings, self._job.checkpoints, self._world, self._model_files, self._initial, saved)

@@ -2,6 +2,7 @@
 
 import functools
 import random
+import shutil
 from collections.abc import Mapping
 from typing import NamedTuple, TextIO
 
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 
 from megatron_grpo.checkpoint.adapters import initial_weights
+from megatron_grpo.data.downloads import DOWNLOADS
 from megatron_grpo.engine.settings import engine_settings
 from megatron_grpo.engine.sync import WeightSync
 from megatron_grpo.errors import AbandonedError, GRPOError, InputError
@@ -68,6 +70,7 @@ class Trainer:
         config = job.config
         self._config = config
         self._world = world
+        self._logs = job.logs
         self._report = Reporter(config, console, active=world.rank == 0)
         self._max_mismatch = mismatch_limit(config, job.architecture)
         self._guards = Guards(config.guards, config.loss.beta)
@@ -331,6 +334,8 @@ class Trainer:
             self._device.close()
         except Exception as error:
             self._report.notice(f"warning: the engine did not shut down cleanly: {type(error).__name__}: {error}")
+        if ending == "finished" and self._world.rank == 0:  # Any other run may be resumed.
+            shutil.rmtree(self._logs / DOWNLOADS, ignore_errors=True)
 
 
 def _seed_user_code(seed: int, step: int) -> None:

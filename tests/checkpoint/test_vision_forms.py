@@ -10,8 +10,11 @@ import transformers
 
 from megatron_grpo import GRPOError, cli
 from megatron_grpo.checkpoint.model_files import ModelFiles
+from megatron_grpo.checkpoint.origin import Origin
+from megatron_grpo.checkpoint.same_model import ModelCheck
 from megatron_grpo.checkpoint.stored_weights import open_weights
 from megatron_grpo.config import load_config
+from megatron_grpo.config.secrets import public_settings
 from megatron_grpo.families import read_architecture
 from megatron_grpo.job.prepare import prepare_job
 from megatron_grpo.model.vision.tower import Tower
@@ -139,6 +142,24 @@ def test_a_conversion_leaves_the_processors_files_and_both_templates_alone(tmp_p
         assert (back / name).read_text() == (folder / name).read_text()
 
 
+@pytest.mark.parametrize("has_images", [False, True])
+def test_an_export_and_a_resumed_job_have_the_template_that_the_run_used(has_images, tmp_path, vision_models):
+    folder = in_older_files(vision_models("qwen2_5_vl"), tmp_path / "model")
+    job = prepare_job(load_config(replay_settings(tmp_path, folder, random_groups(1, 2, 2))))
+    target = tmp_path / "export"
+    target.mkdir()
+    ModelFiles.of(job, has_images=has_images).write(target)
+    theirs = json.loads((folder / "chat_template.json").read_text())
+    assert json.loads((target / "chat_template.json").read_text()) == theirs
+    assert (target / "chat_template.jinja").read_text() == (theirs["chat_template"] if has_images else "for text alone")
+
+    origin = Origin("", public_settings(job.config), processor={"file": "digest"} if has_images else {})
+    check = ModelCheck(job.config.output_dir, job.config.model, job.architecture, job.tokenizer, {})
+    check.check_files(origin, target)
+    with pytest.raises(GRPOError, match="different chat templates"):
+        check.check_chat_template(origin, target, not has_images)
+
+
 @pytest.mark.parametrize(
     "name, options, data, beginning",
     [
@@ -155,7 +176,7 @@ def test_an_exports_processor_prepares_images_and_text_as_the_run_did(
     settings = replay_settings(tmp_path, folder, random_groups(1, 2, 2), model=model, data=data)
     target = tmp_path / "export"
     target.mkdir()
-    written = ModelFiles.of(prepare_job(load_config(settings))).write(target)
+    written = ModelFiles.of(prepare_job(load_config(settings)), has_images=True).write(target)
     assert set(written) == set(target.iterdir())
 
     def prepared(processor):

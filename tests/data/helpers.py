@@ -34,4 +34,4 @@ def load(folder, model, sources, limit, notices, calls=None):
 
     tokenizer = copy.copy(real)
     tokenizer.encode = encode
-    return load_prompts("train", job, limit, tokenizer, World(0, 1, None, None, None), notices.append)
+    return load_prompts(job, limit, tokenizer, World(0, 1, None, None, None), notices.append)[0]

@@ -260,11 +260,12 @@ class Pictures(BaseHTTPRequestHandler):
         self.server.seen.append(self.path)
         name = self.path.partition("?")[0]
         redirects = {"/moved": "/a.png", "/away": f"http://localhost:{self.server.server_port}/a.png", "/loop": "/loop"}
-        self.send_response(302 if name in redirects else 404 if name == "/gone" else 200)
+        status = 302 if name in redirects else 404 if name == "/gone" else 200
+        self.send_response(self.server.statuses.pop(0) if self.server.statuses else status)
         self.send_header("Location", redirects.get(name, ""))
         self.end_headers()
         if name == "/a.png":
-            self.wfile.write(png(picture(self.server.seen.count("/a.png") - 1)))
+            self.wfile.write(png(picture(self.server.seen[:-1].count("/a.png"))))
         with contextlib.suppress(OSError):
             while name in ("/endless", "/slow") and not self.server.closing.wait(0.001):
                 self.wfile.write(b"x" * (10_000 if name == "/endless" else 1))
@@ -274,9 +275,12 @@ class Pictures(BaseHTTPRequestHandler):
 
 
 @pytest.fixture
-def server():
+def server(monkeypatch):
+    monkeypatch.setattr(downloads, "_PAUSES_SECONDS", (0, 0))
+    monkeypatch.setattr(downloads, "_failures", {})
     with ThreadingHTTPServer(("127.0.0.1", 0), Pictures) as server:
         server.seen = []
+        server.statuses = []
         server.closing = threading.Event()
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.01}, daemon=True).start()
@@ -298,6 +302,7 @@ def test_a_url_is_fetched_only_from_a_listed_host_and_only_once(server):
 def test_a_fetch_is_bounded_and_its_error_shows_no_secret(server, monkeypatch):
     monkeypatch.setattr(downloads, "MAX_FILE_BYTES", 50_000)
     monkeypatch.setattr(downloads, "TIMEOUT_SECONDS", 1.0)
+    monkeypatch.setattr(downloads, "_PAUSES_SECONDS", (0,))
     causes = {"gone": "404", "away": "from 'localhost'", "loop": "redirects", "endless": "50,000", "slow": "1 seconds"}
     with_password = server.url.replace("//", "//me:hush@")
     rows = [{"question": "Q", "image": f"{with_password}/{name}?signature=hush"} for name in causes]
@@ -306,3 +311,31 @@ def test_a_fetch_is_bounded_and_its_error_shows_no_secret(server, monkeypatch):
     for message, cause in zip(rejected, causes.values(), strict=True):
         assert cause in message and "hush" not in message
     assert "/a.png" not in server.seen
+    assert [server.seen.count(f"/{name}?signature=hush") for name in ("gone", "slow")] == [1, 2]
+
+
+def test_a_passing_fault_is_tried_again_and_a_host_that_is_down_is_left_alone(server, monkeypatch):
+    rows = [{"question": "Q", "image": f"{server.url}/a.png?{number}"} for number in range(10)]
+    server.statuses += [429, 500]
+    assert len(read(rows[:1], image_hosts=["127.0.0.1"])) == 1
+
+    server.seen.clear()
+    server.statuses += [503] * 12
+    rejected = []
+    assert not read(rows, reject=rejected.append, image_hosts=["127.0.0.1"])
+    assert len(server.seen) == 12 and "4 downloads in a row" in rejected[-1] and "503" in rejected[-1]
+
+    monkeypatch.setattr(downloads, "_REST_SECONDS", 0)
+    assert len(read(rows, image_hosts=["127.0.0.1"])) == 10
+
+
+def test_among_rows_with_images_one_without_any_is_a_chat_too():
+    rows = [{"prompt": "2+2", "completion": "4", "image": None}, {"prompt": "count", "completion": "3", "image": A}]
+    assert read(rows)[0]["prompt"] == read(rows, SFT)[0]["prompt"] == user("2+2")
+    assert read(rows, SFT)[0]["completion"] == [{"role": "assistant", "content": "4"}]
+    assert read(rows[:1])[0]["prompt"] == read(rows, chat=False)[0]["prompt"] == "2+2"
+
+
+def test_ollamas_images_are_refused_where_the_tower_is_unused():
+    with pytest.raises(InputError, match="language_model_only"):
+        read([{"prompt": [{"role": "user", "content": "Q", "images": [A]}]}], sight=Sight.UNUSED)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import stat
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -19,6 +20,8 @@ from megatron_grpo.data.tokenizer import load_tokenizer
 from megatron_grpo.families import read_architecture
 from megatron_grpo.parallel.world import World
 from megatron_grpo.rollout.sources import setup
+from megatron_grpo.runtime import activity
+from megatron_grpo.sampling.state import Slot, State
 from tests.data.helpers import user
 from tests.data.test_image_forms import BARE, A, B, data_url, shown, text
 from tests.support import vlms
@@ -44,7 +47,7 @@ def load(folder, model, rows=None, limit=500, world=ALONE, **sections):
     tokenizer = load_tokenizer(model, config.data.template_options)
     tokenizer.image_processor = setup.image_processor(job)
     notices = []
-    return setup.load_prompts("train", job, limit, tokenizer, world, notices.append), tokenizer, notices
+    return setup.load_prompts(job, limit, tokenizer, world, notices.append)[0], tokenizer, notices
 
 
 def ids_of(row, tokenizer):
@@ -127,7 +130,11 @@ def test_a_few_bad_images_are_left_out_and_a_wrong_folder_ends_the_run(tmp_path,
     good = {"question": "Q", "image": "b.png"}
     rows = [good] * 7 + [good | {"image": name} for name in ("gone.png", "thin.png", "a.png")]
     prompts, _, (rejected, long) = load(tmp_path, model, rows, limit=30)
-    assert len(prompts) == 7 and "1 of 10 prompts" in long
+    stream = prompts.stream(shuffle=False, seed=0)
+    assert [prompts.next_usable(stream.draw) for _ in range(8)] == [*range(7), 0] and "1 of 10 prompts" in long
+    carried = State(window={0: Slot(0, 7), 1: Slot(1, 6)}, additions={0: 2}, buffer=[Slot(2, 8)])
+    carried.drop_prompts(prompts.is_skipped)
+    assert carried == State(window={1: Slot(1, 6)})
     assert "row 8: image 1" in rejected and "row 9: image 1 cannot be used: the model's processor" in rejected
     metrics = prompts.metrics()
     assert metrics["data/rejected_prompts"] == 2 and metrics["data/rejected_rate"] < 0.01
@@ -139,7 +146,9 @@ def test_a_few_bad_images_are_left_out_and_a_wrong_folder_ends_the_run(tmp_path,
 
 
 @pytest.mark.parametrize("decoded_rows", [2000, 1], ids=["small", "large"])
-def test_the_digest_notices_other_pixels_and_not_another_folder(decoded_rows, tmp_path, vision_models, monkeypatch):
+def test_the_digest_notices_other_pixels_in_the_data_and_not_another_folder(
+    decoded_rows, tmp_path, vision_models, monkeypatch
+):
     monkeypatch.setattr(setup, "_DECODED_ROWS", decoded_rows)
     monkeypatch.setattr(prompts_module, "_SAMPLE_ROWS", 2)
     model = vision_models("gemma3")
@@ -153,10 +162,51 @@ def test_the_digest_notices_other_pixels_and_not_another_folder(decoded_rows, tm
 
     moved = first.rename(tmp_path / "moved")
     assert load(moved, model)[0].digest() == digest
-    vlms.picture(5).save(moved / "a.png")
-    assert load(moved, model)[0].digest() != digest
+    (moved / "a.png").unlink()
+    assert load(moved, model, data={"max_rejected_rate": 0.5})[0].digest() == digest, "a fault may pass"
     rows[1]["image"] = data_url(vlms.picture(5))
     assert load(moved, model, rows)[0].digest() != digest
+
+
+@pytest.mark.parametrize("file", ["chat_template.json", "processor_config.json"])
+def test_only_a_run_with_images_takes_the_processors_template(file, tmp_path, vision_models):
+    model = shutil.copytree(vision_models("qwen2_5_vl"), tmp_path / "model")
+    fields = json.loads((model / file).read_text()) if (model / file).exists() else {}
+    template = "Theirs" + (model / "chat_template.jinja").read_text()
+    (model / file).write_text(json.dumps(fields | {"chat_template": template}))
+    own = "Mine {{ messages[0].content }}"
+    (model / "chat_template.jinja").write_text(own)
+    _, tokenizer, notices = load(tmp_path, model, [{"question": "Q"}])
+    assert tokenizer.template.render(user("Q")) == "Mine Q" and not notices
+
+    (model / "chat_template.jinja").write_text(own + "{# image #}")
+    held_out = write_lines(tmp_path / "held_out.jsonl", [{"question": "Q", "image": "a.png"}])
+    prompts, tokenizer, (notice,) = load(tmp_path, model, eval={"path": str(held_out)})
+    expected = processor_ids(transformers.AutoProcessor.from_pretrained(model), user([text("Q")]))
+    assert ids_of(prompts[0], tokenizer) == expected and prompts.longest == len(expected)
+    assert "processor's chat template" in notice
+
+
+def test_a_held_out_row_with_a_bad_image_is_left_out(tmp_path, vision_models, monkeypatch):
+    loaded = []
+    load_prompts = setup.load_prompts
+    monkeypatch.setattr(setup, "load_prompts", lambda *given: loaded.extend(load_prompts(*given)) or loaded)
+    rows = [{"question": "Q", "image": name} for name in ("a.png", "gone.png", "b.png")]
+    load(tmp_path, vision_models("gemma3"), rows, eval={"path": str(tmp_path / "rows.jsonl")})
+    assert list(map(len, loaded)) == [3, 2]
+
+
+def test_marks_without_images_are_told_and_trained_as_text(tmp_path, vision_models):
+    rows = [{"question": "<image>what is it", "image_path": "a.png"}, {"question": "Q", "answer": "<image>"}]
+    prompts, _, (notice,) = load(tmp_path, vision_models("gemma3"), rows)
+    assert len(prompts) == 2 and "1 of 2 rows" in notice and "<image> but no image" in notice and "image_path" in notice
+
+
+def test_stored_rows_are_private_and_each_that_is_read_counts_as_progress(tmp_path, vision_models):
+    before = activity.current.advances
+    load(tmp_path, vision_models("gemma3"), [{"question": "Q", "image": data_url(A)}] * 20)
+    assert activity.current.advances >= before + 20
+    assert [stat.S_IMODE(path.stat().st_mode) for path in tmp_path.glob(".prompts-*")] == [0o600] * 2
 
 
 class ThreadWorld:

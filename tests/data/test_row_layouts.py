@@ -141,16 +141,16 @@ def test_settings_name_the_columns_for_the_run_a_source_or_the_evaluation(tmp_pa
     model = SimpleNamespace(vocab=VOCAB, multimodal=False, context=64, stop_ids=())
     job = SimpleNamespace(config=load_config(sections), architecture=model, logs=tmp_path, training=True)
     notices = []
-    for split, count in (("train", 2), ("test", 1)):
-        rows = load_prompts(split, job, 63, load_tokenizer(tiny, {}), World(0, 1, None, None, None), notices.append)
-        assert list(rows) == [expected] * count
+    splits = load_prompts(job, 63, load_tokenizer(tiny, {}), World(0, 1, None, None, None), notices.append)
+    assert [list(rows) for rows in splits] == [[expected] * 2, [expected]]
     assert notices == [f"These columns of {gsm8k} are not read: level"]
 
     model.multimodal = True
     model.vision = None
+    job.training = False
     write_lines(own, [{"ask": "20", "reply": "21", "images": ["a.png"]}])
     with pytest.raises(InputError, match="the column images is set"):
-        load_prompts("test", job, 63, load_tokenizer(tiny, {}), World(0, 1, None, None, None), notices.append)
+        load_prompts(job, 63, load_tokenizer(tiny, {}), World(0, 1, None, None, None), notices.append)
 
 
 @pytest.mark.parametrize(

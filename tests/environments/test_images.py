@@ -22,7 +22,7 @@ from megatron_grpo.config.rollout import EnvironmentConfig
 from megatron_grpo.data.tokenizer import load_tokenizer
 from megatron_grpo.data.tool_calls import ToolCall
 from megatron_grpo.environments.agents.protocol import Refusal, read_request
-from megatron_grpo.environments.given_images import ContentError, ImageReader, ImageSupport
+from megatron_grpo.environments.given_images import ContentError, ImageReader, ImageSupport, text_messages
 from megatron_grpo.environments.placeholders import Placeholders
 from megatron_grpo.environments.pool import StartAgainError
 from megatron_grpo.environments.tools.service import EnvironmentService
@@ -158,6 +158,7 @@ def test_every_librarys_form_of_an_image_is_read():
         A,
         image(A),
         ["A caption", A],
+        {"image": [A], "text": None},
         [image(vlms.png(A))],
         [image(A.convert("RGBA")) | {"title": "any other key"}],
         [url_part(data_url(A))],
@@ -185,14 +186,50 @@ def test_no_file_is_opened_whatever_a_part_names(tmp_path):
             ImageReader(ImageSupport(["*"])).messages(user([part]))
 
 
+def test_a_picture_inside_another_value_is_read_in_verls_form_and_else_refused():
+    reader = ImageReader(ImageSupport())
+    first, second = reader.tool_result({"image": [A], "text": "crop"})
+    assert pixels([first["image"]]) == pixels([A]) and second == text("crop")
+    for value in ({"result": {"image": A}}, [[A, A], "x"], SimpleNamespace(crop=A), user([image(A)])):
+        with pytest.raises(ContentError, match="must be returned alone"):
+            reader.tool_result(value)
+    for message in ({"role": "tool", "content": {"crop": A}}, {"role": "user", "content": "Q", "crop": A}):
+        with pytest.raises(ContentError, match="an image"):
+            reader.messages([message])
+    assert repr(A) in reader.tool_result(SimpleNamespace(stdout=repr(A)))
+
+
+def test_a_tools_result_that_only_names_media_is_text():
+    hit = url_part("http://127.0.0.1:1/a.png")
+    for value in ([{"type": "video", "url": "http://127.0.0.1:1/v"}], {"type": "image", "path": "a.png"}, ["a", hit]):
+        assert ImageReader(ImageSupport()).tool_result(value) == str(value)
+    assert ImageReader(ImageSupport()).tool_result([A, hit])[1] == text(str(hit))
+    with pytest.raises(ContentError, match=r"unless data\.image_hosts lists it"):
+        ImageReader(ImageSupport()).content([hit])
+    with serving_file(vlms.png(A)) as (port, _):
+        (part,) = ImageReader(ImageSupport(["127.0.0.1"])).tool_result([url_part(f"http://127.0.0.1:{port}/a.png")])
+    assert pixels([part["image"]]) == pixels([A])
+
+
+def test_ollamas_images_beside_a_messages_text_are_read_or_refused():
+    messages = [{"role": "user", "content": "Q", "images": [data_url(A).partition(",")[2]]}]
+    body = json.dumps({"model": "m", "messages": messages}).encode()
+    reader = ImageReader(ImageSupport())
+    for (message,) in (reader.messages(messages), read_request(body, reader).messages):
+        assert pixels([message["content"][0]["image"]]) == pixels([A]) and "images" not in message
+    with pytest.raises(ValueError, match="language_model_only"):
+        text_messages(messages)
+    with pytest.raises(Refusal, match="language_model_only"):
+        read_request(body)
+
+
 FAULTS = {
     "the image is broken": [image(vlms.png(A)[:200])],
     "the limit is 80,000,000": PIL.Image.new("1", (9000, 9000)),
     "the model's processor refuses the image": PIL.Image.new("RGB", (900, 2)),
     "must be returned alone": {"screenshot": A},
-    "video is not supported": [{"type": "video", "video": "clip.mp4"}],
-    "audio is not supported": [{"type": "input_audio", "input_audio": {"data": "", "format": "wav"}}],
-    "unless data.image_hosts lists it": [url_part("http://127.0.0.1:1/a.png")],
+    "video is not supported": [{"type": "video", "video": "data:video/mp4;base64,AAAA"}],
+    "audio is not supported": [{"type": "input_audio", "input_audio": {"data": "AAAA", "format": "wav"}}],
 }
 
 

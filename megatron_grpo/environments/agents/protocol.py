@@ -14,7 +14,8 @@ from megatron_grpo.environments.given_images import ImageReader, text_messages
 from megatron_grpo.environments.turns import TemplateCall, TurnLimits
 from megatron_grpo.errors import InputError
 
-_MESSAGE_KEYS = ("role", "content", "name", "tool_call_id", "function_call", "refusal", "audio", *REASONING_FIELDS)
+_MEDIA_KEYS = ("audio", "images")
+_MESSAGE_KEYS = ("role", "content", "name", "tool_call_id", "function_call", "refusal", *_MEDIA_KEYS, *REASONING_FIELDS)
 # transformers would take these for arguments of its own, and not hand them to the template.
 _NO_VARIABLES = ("add_generation_prompt", "chat_template", "continue_final_message", "tokenize", "tools")
 _TokenCount = Annotated[int, msgspec.Meta(ge=1, le=2**62)]

@@ -229,7 +229,7 @@ class EnvironmentService:
     def _tool_content(self, returned: Any) -> Content:
         if self._images is None:
             return str(returned)
-        return ImageReader(self._images).content(returned) or str(returned)
+        return ImageReader(self._images).tool_result(returned)
 
     def _fitted(self, result: ToolResult) -> ToolResult:
         limit = self._settings.max_observation_characters or _TOKEN_CHARACTERS * self._settings.max_length

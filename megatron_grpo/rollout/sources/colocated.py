@@ -132,7 +132,9 @@ class ColocatedSource(BatchSource):
         draw = functools.partial(prompts.next_usable, stream.draw, stream.upcoming)
         self.controller = Controller(config.sampling, rollout, config.seed, draw, may_split=not resources.multi_turn)
         self.digest = prompts.digest()
-        self._partial = PartialRollouts(self.controller, stream, self.digest, self._replica, coordinator, report.notice)
+        self._partial = PartialRollouts(
+            self.controller, stream, self.digest, self._replica, coordinator, report.notice, prompts.is_skipped
+        )
 
         self._times: Times | None = None
         """Of the batch under way, if there is one."""

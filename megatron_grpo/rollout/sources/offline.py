@@ -41,8 +41,7 @@ class OfflineSource(BatchSource):
         tokenizer.image_processor = image_processor(job)
         context = job.architecture.context
         limit = min(config.data.max_prompt_length or context, context - 1)
-        self._rows = load_prompts("train", job, limit, tokenizer, world, report.notice)
-        self._held_out = load_prompts("test", job, limit, tokenizer, world, report.notice)
+        self._rows, self._held_out = load_prompts(job, limit, tokenizer, world, report.notice)
 
         self._stream = self._rows.stream(config.data.shuffle, config.seed, config.epoch_sizes(self._rows.sizes))
         self.digest = self._rows.digest()

@@ -72,6 +72,8 @@ class PartialRollouts:
     replica: Replica
     coordinator: Coordinator
     notify: Callable[[str], None]
+    is_skipped: Callable[[int], bool]
+    """Whether this job cannot read a prompt's images."""
 
     def state_dict(self) -> dict[str, object]:
         state: dict[str, object] = {"sampling": _Sampling(self.controller.state, self.stream.drawn, self.digest)}
@@ -93,6 +95,7 @@ class PartialRollouts:
             self.controller.state = State(state.version, state.next_position)
             return
 
+        state.drop_prompts(self.is_skipped)
         self.controller.state = state
         self.stream.drawn = sampling.drawn
         changed = [name for name in (*saved.changes, *saved.edited) if name.startswith(_SHAPING_SETTINGS)]

@@ -11,11 +11,12 @@ from typing import Any
 import torch
 
 from megatron_grpo.compat.processor import lacks_bfloat16
+from megatron_grpo.config.data import DataConfig, DatasetConfig
 from megatron_grpo.config.model import ModelConfig
 from megatron_grpo.data.checking import Sight, checked_rows
-from megatron_grpo.data.downloads import Downloads
+from megatron_grpo.data.downloads import DOWNLOADS, Downloads
 from megatron_grpo.data.prompts import Prompts
-from megatron_grpo.data.row_store import Contents, RowStore, write_rows
+from megatron_grpo.data.row_store import Contents, RowStore, downloads_path, write_rows
 from megatron_grpo.data.targets import TargetEncoder
 from megatron_grpo.data.tokenizer import Tokenizer, load_tokenizer
 from megatron_grpo.engine.coordinator import Coordinator
@@ -68,6 +69,8 @@ def set_up(
         variables = variables | {"tools": schemas}
     tokenizer = load_tokenizer(job.tokenizer, variables, job.architecture.stop_ids, config.model.trust_remote_code)
     tokenizer.image_processor = image_processor(job)
+    if multi_turn and image_support(job) is not None:
+        _use_processor_template(tokenizer, notify)
     check_template(tokenizer, config.environment, schemas)
 
     # A single turn must have room for its whole completion. A conversation is cut off where its context ends.
@@ -78,8 +81,7 @@ def set_up(
     else:
         room = max(config.rollout.max_completion_length, config.eval.max_completion_length or 0)
     limit = min(config.data.max_prompt_length or context, context - room)
-    prompts = load_prompts("train", job, limit, tokenizer, world, notify)
-    held_out = load_prompts("test", job, limit, tokenizer, world, notify)
+    prompts, held_out = load_prompts(job, limit, tokenizer, world, notify)
     max_length = context if multi_turn else max(prompts.longest, held_out.longest) + room
 
     stop_ids = {token for token in (*job.architecture.stop_ids, tokenizer.end_id) if token is not None}
@@ -132,55 +134,94 @@ def _image_settings(job: Job, processor: ImageProcessor | None, *splits: Prompts
 
 
 def load_prompts(
-    split: str, job: Job, limit: int, tokenizer: Tokenizer, world: World, notify: Callable[[str], None]
-) -> Prompts:
-    """The `train` or `test` prompts of at most `limit` tokens. The first rank reads and checks the datasets."""
+    job: Job, limit: int, tokenizer: Tokenizer, world: World, notify: Callable[[str], None]
+) -> tuple[Prompts, Prompts]:
+    """The training and the held-out prompts of at most `limit` tokens.
+
+    If either have images, the tokenizer renders with the processor's chat template from here on.
+    """
     config = job.config
     model = job.architecture
-    held_out = split == "test"
-    if held_out:
+    training_stores = _store_rows("train", job, world, notify) if job.training else []
+    held_out_stores = _store_rows("test", job, world, notify)
+    if any(store.contents.rows_with_images for _, store in training_stores + held_out_stores):
+        _use_processor_template(tokenizer, notify)
+
+    def new_prompts(settings: DataConfig, max_completion_length: int) -> Prompts:
+        encoder = None
+        if config.completion_columns:  # The rows bring their own completions.
+            columns = config.completion_columns
+            encoder = TargetEncoder(tokenizer, model.stop_ids, columns, max_completion_length, model.context)
+        return Prompts(tokenizer, model.vocab, settings, encoder, world, notify)
+
+    prompts = new_prompts(config.data, config.rollout.max_completion_length)
+    for dataset, store in training_stores:
+        is_small = len(store) <= _TOKENISED_ROWS and store.contents.rows_with_images <= _DECODED_ROWS
+        prompts.add(dataset, store, limit, check_all=is_small)
+
+    held_out_length = config.eval.max_completion_length or config.rollout.max_completion_length
+    held_out = new_prompts(config.data.for_source(config.eval), held_out_length)
+    for dataset, store in held_out_stores:
+        held_out.add(dataset, store, limit, check_all=True, is_drawn=False)
+    return prompts, held_out
+
+
+def _use_processor_template(tokenizer: Tokenizer, notify: Callable[[str], None]) -> None:
+    if tokenizer.use_processor_template():
+        notify(
+            "This run may have images, so it takes the processor's chat template, which differs from the tokenizer's. "
+            "data.chat_template sets another"
+        )
+
+
+def _store_rows(
+    split: str, job: Job, world: World, notify: Callable[[str], None]
+) -> list[tuple[DatasetConfig, RowStore]]:
+    """The `train` or `test` datasets, each with its rows. The first rank reads and checks them."""
+    config = job.config
+    sight = Sight.of(job.architecture)
+    if split == "test":
         settings = config.data.for_source(config.eval)
         datasets = config.eval.datasets
         max_rows = config.eval.max_prompts
-        max_completion_length = config.eval.max_completion_length or config.rollout.max_completion_length
     else:
         settings = config.data
-        datasets = config.data.datasets if job.training else []
+        datasets = config.data.datasets
         max_rows = None
-        max_completion_length = config.rollout.max_completion_length
-
-    encoder = None
-    if config.completion_columns:  # The rows bring their own completions.
-        columns = config.completion_columns
-        encoder = TargetEncoder(tokenizer, model.stop_ids, columns, max_completion_length, model.context)
-    prompts = Prompts(tokenizer, model.vocab, settings, encoder, world, notify)
 
     # Evaluations may share a folder. Training has it alone, and so replaces what a killed job left.
     suffix = ""
     if not job.training:
         suffix = f"-{world.from_first_rank(os.getpid, int)}"
 
+    stores = []
     for number, dataset in enumerate(datasets):
         # The rows are read lazily, so only the first rank reads them, and fills `unread`.
         unread: set[str] = set()
-        rows = checked_rows(dataset, settings, split, config.given_completions, Sight.of(model), unread)
+        rows = checked_rows(dataset, settings, split, config.given_completions, sight, unread)
         path = job.logs / f".prompts-{split}-{number}{suffix}"
-        downloads = Downloads(job.logs / "downloads", settings.image_hosts)
+        downloads = Downloads(job.logs / DOWNLOADS if job.training else downloads_path(path), settings.image_hosts)
         write = functools.partial(write_rows, path, itertools.islice(rows, max_rows), downloads)
-        store = RowStore(path, world.from_first_rank(write, Contents))
+        contents = world.from_first_rank(write, Contents)
+        store = RowStore(path, contents, config.given_completions.names, settings.for_source(dataset).chat)
+        stores.append((dataset, store))
 
         if unread:
             notify(f"These columns of {dataset.path} are not read: {', '.join(sorted(unread))}")
-        if "tools" in store.contents.columns and encoder is None and not config.environment.active:
+        if "tools" in contents.columns and not config.completion_columns and not config.environment.active:
             notify(
                 f"The column tools of {dataset.path} is not put into the prompts: to show the model tools, "
                 "set environment.tools or data.chat_template_kwargs.tools"
             )
-        if store.contents.rows_with_images and any(reward.model for reward in config.rewards):
+        if contents.rows_with_images and any(reward.model for reward in config.rewards):
             notify(f"warning: reward models read only text, and do not see the images of {dataset.path}")
-        is_small = len(store) <= _TOKENISED_ROWS and store.contents.rows_with_images <= _DECODED_ROWS
-        prompts.add(dataset, store, limit, check_all=held_out or is_small)
-    return prompts
+        if contents.rows_with_only_marks and sight is not Sight.NONE:
+            notify(
+                f"warning: {contents.rows_with_only_marks} of {len(store)} rows in {dataset.path} have <image> but no "
+                "image, so the model sees none there. Images are read from a column named image or images, and the "
+                f"columns are {', '.join([*contents.columns, *sorted(unread)])}"
+            )
+    return stores
 
 
 def _load_reward_models(
