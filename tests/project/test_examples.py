@@ -9,6 +9,7 @@ import sys
 
 import numpy as np
 import pytest
+from PIL import ImageDraw
 
 from megatron_grpo import cli
 from megatron_grpo.config import load_config
@@ -75,13 +76,21 @@ def test_the_calculators_prompts_are_current(tmp_path):
     assert (tmp_path / "train.jsonl").read_bytes() == (folder / "train.jsonl").read_bytes()
 
 
-def test_the_shapes_have_as_many_circles_as_their_answers_say():
-    from scipy import ndimage
+def count_patches(picture):
+    """The connected areas that are not white, each of which is painted over in turn."""
+    picture = picture.convert("L")
+    count = 0
+    while len(places := np.argwhere(np.array(picture) < 255)):
+        ImageDraw.floodfill(picture, tuple(places[0][::-1].tolist()), 255)
+        count += 1
+    return count
 
+
+def test_the_shapes_have_as_many_circles_as_their_answers_say():
     task = runpy.run_path(str(EXAMPLES / "shapes" / "task.py"))
     train, test = (list(task["rows"](split, 24)) for split in ("train", "test"))
     for row in train + test:
-        assert ndimage.label(np.array(row["image"].convert("L")) < 255)[1] == int(row["answer"])
+        assert count_patches(row["image"]) == int(row["answer"])
     assert len({row["image"].tobytes() for row in train + test}) == 48
 
     replies = [[{"content": text}] for text in (" 3.", "There are three circles", "13", "2 or 3", "Many")]
