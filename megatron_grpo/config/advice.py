@@ -19,6 +19,7 @@ _THEIRS: dict[str, str | None] = {
     "eval_dataset val_files": "eval.path or eval.sources",
     "shuffle_dataset": "data.shuffle",
     "prompt_key": "data.prompt_column",
+    "image_key": "a column of the data that is named images or image",
     "generation_batch_size": "rollout.prompts_per_step, which counts prompts and not completions",
     "train_batch_size": "rollout.prompts_per_step",
     "num_generations rollout.n": "rollout.num_generations",

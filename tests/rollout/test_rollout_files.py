@@ -33,7 +33,9 @@ def test_broken_rollouts_are_named(change, message, tmp_path):
 def open_rollouts(path, max_steps=1, context=64, **rollout):
     rollout = {"prompts_per_step": 2, "num_generations": 2, "max_completion_length": 12} | rollout
     return RolloutFile(
-        path, make_config(max_steps=max_steps, rollout=rollout), SimpleNamespace(vocab=VOCAB, context=context)
+        path,
+        make_config(max_steps=max_steps, rollout=rollout),
+        SimpleNamespace(vision=None, vocab=VOCAB, context=context),
     )
 
 

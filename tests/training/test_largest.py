@@ -95,7 +95,7 @@ def test_a_groups_limits_count_what_was_read_and_each_fork():
     forked.turns = [Turn(4, ints(range(300, 320))), Turn(7, ints(range(400, 440)), "nothing")]
     group = Group(1, ints(range(9)), [plain, make_completion([1, 2]), forked])
     # Its two sequences have 4 + 20 + 3 and 40 + 3 tokens, and the last of each is no input.
-    assert GroupLimits.of_group(group, 1) == (3, 9, 30, 26 + 42, 9 + 68, 0)
+    assert GroupLimits.of_group(group, 1) == GroupLimits(3, 9, 30, 26 + 42, 9 + 68, 0)
     assert GroupLimits.of_group(group, 2).item == 9 + 68 + 29
 
 
