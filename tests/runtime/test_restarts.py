@@ -86,13 +86,13 @@ def inject(folder, faults):
         steps.append(step)
         return learn(self, step, *arguments)
 
-    def faulty_update(self, rate):
+    def faulty_update(self, *arguments):
         for number, (step, rank, function) in enumerate(faults):
             marker = Path(folder, f"fault{number}")
             if (step, rank) == (steps[-1], int(os.environ["RANK"])) and not marker.exists():
                 marker.touch()
                 function()
-        return update(self, rate)
+        return update(self, *arguments)
 
     Learner.learn = learn_step
     TrainedModel.step = faulty_update
