@@ -129,13 +129,14 @@ class TokenData(msgspec.Struct, omit_defaults=True):
             setattr(self, name, array if before is None else np.concatenate([before, array]))
 
 
-class Turn(msgspec.Struct):
+class Turn(msgspec.Struct, omit_defaults=True):
     """Tokens that the model read before one of its turns, and did not write."""
 
     start: int
     """The number of the model's own tokens before them."""
     token_ids: Ints
-    follows: Literal["history", "prompt", "nothing"] = "history"
+    # msgspec omits no value that a factory's function gives, so files always have this one.
+    follows: Literal["history", "prompt", "nothing"] = msgspec.field(default_factory=lambda: "history")
     """What stands before them. Anything but the history forks the conversation into another sequence."""
     images: list[Image] = []
     """Those whose placeholders are among these tokens, in order."""

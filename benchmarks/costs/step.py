@@ -48,6 +48,9 @@ class _LoneRank(World):
 class _EmptyWeights:
     """Stands for a model's files, and gives tensors that have only a shape."""
 
+    def __init__(self) -> None:
+        self.tower_adapter: dict[str, torch.Tensor] = {}
+
     def reader(self, _dtype: torch.dtype) -> Any:
         return lambda mapping, _rank, ranks: torch.empty(mapping.shard_shape(ranks), device="meta")
 

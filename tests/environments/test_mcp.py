@@ -119,7 +119,7 @@ def test_a_server_that_fails_is_restarted_and_none_outlives_its_worker(monkeypat
         def use(name, **arguments):
             return ask(pool, "key", name, **arguments).results[0]
 
-        double, act, _ = (schema["function"] for schema in pool.schemas)
+        double, act, *_ = (schema["function"] for schema in pool.schemas)
         assert (double["description"], double["parameters"]["required"]) == ("Doubles a number.", ["x"])
         assert act["description"] == ""
         pool.reset("key", {}).result()

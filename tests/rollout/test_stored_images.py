@@ -1,14 +1,18 @@
 """The images of a rollout file."""
 
+import json
+
 import pytest
 
 from megatron_grpo.config import load_config
 from megatron_grpo.errors import InputError
 from megatron_grpo.families import read_architecture
 from megatron_grpo.images.processor import ImageProcessor
+from megatron_grpo.records import Turn
 from megatron_grpo.rollout.files import RolloutFile
+from megatron_grpo.serialization import encode_json
 from tests.support import vision_runs, vlms
-from tests.support.runs import replay_settings
+from tests.support.runs import ints, replay_settings
 
 
 @pytest.fixture
@@ -65,3 +69,8 @@ def test_a_faulty_line_is_refused_with_its_cause(message, tmp_path, groups, visi
 def test_a_model_without_a_tower_refuses_images(tmp_path, groups, vision_models):
     with pytest.raises(InputError, match="line 1: it has images, but the model has no vision tower"):
         open_file(tmp_path, vision_models("qwen3_vl"), groups, sees=False)
+
+
+def test_a_line_without_images_names_none():
+    turn = {"start": 0, "token_ids": [3], "follows": "history"}
+    assert json.loads(encode_json(Turn(0, ints([3])))) == turn
