@@ -1,10 +1,10 @@
 """Time this trainer and TRL in turn, on the same cores, model, dtype, prompts and lengths.
 
-python benchmarks/speed.py [--gsm8k TRAIN_JSONL] [--only long short step scale images] [--model qwen3.5]
+python benchmarks/speed.py [--gsm8k TRAIN_JSONL] [--only long short step scale images answers] [--model qwen3.5]
 
 `long` and `short` are the training phase alone, on the same random rollouts. `step` is a whole step, with generation.
 `scale` leaves TRL out, and compares `long` with ten times its batch. `images` is the training phase of SmolVLM,
-with one image in each prompt.
+with one image in each prompt and the completions of `long`. `answers` is the same with short ones.
 """
 
 import argparse
@@ -27,6 +27,7 @@ GROUP_SIZE = 8
 END_TOKEN = 2
 # A prompt's tokens, and a completion's fewest and most.
 SHAPES = {"long": (256, 16, 128), "short": (32, 32, 256)}
+IMAGE_SHAPES = {"images": SHAPES["long"], "answers": (0, 4, 32)}
 
 
 def settings(arguments: argparse.Namespace, groups: int, longest: int, **rollout: Any) -> dict[str, Any]:
@@ -69,7 +70,7 @@ def random_qwen3_5(folder: Path) -> str:
 
 def replay_config(folder: Path, arguments: argparse.Namespace, shape: str, copies: int = 1) -> Config:
     """Write rollouts of random tokens to replay. Every group has mixed rewards, so no completion can be skipped."""
-    prompt_length, shortest, longest = SHAPES[shape]
+    prompt_length, shortest, longest = (SHAPES | IMAGE_SHAPES)[shape]
     rng = random.Random(0)
 
     def random_ids(count: int) -> list[int]:
@@ -93,14 +94,14 @@ def replay_config(folder: Path, arguments: argparse.Namespace, shape: str, copie
     return load_config(settings(arguments, arguments.groups * copies, longest, replay=path))
 
 
-def images_config(folder: Path, arguments: argparse.Namespace) -> Config:
-    """The completions of `long`, after prompts that each have a question and their own picture, as one tile."""
+def images_config(folder: Path, arguments: argparse.Namespace, shape: str) -> Config:
+    """Random completions after prompts that each have their own picture, as one tile."""
     import PIL.Image
     import transformers
 
     one_tile = {"do_image_splitting": False}
     processor = transformers.AutoProcessor.from_pretrained(VISION_MODEL, **one_tile)
-    config = replay_config(folder, arguments, "long")
+    config = replay_config(folder, arguments, shape)
     path = config.rollout.replay
 
     lines = []
@@ -118,7 +119,7 @@ def images_config(folder: Path, arguments: argparse.Namespace) -> Config:
         lines.append(json.dumps(group))
     path.write_text("\n".join(lines))
 
-    config = config.model_copy(update={"parallel": ParallelConfig()})  # The default token budget
+    config = config.model_copy(update={"parallel": ParallelConfig(memory_trial=False)})  # The default token budget
     return config.changed("model", path=VISION_MODEL, image_processor_kwargs=one_tile)
 
 
@@ -136,8 +137,8 @@ def whole_step_config(folder: Path, arguments: argparse.Namespace) -> Config:
 def config_for(work: str, folder: Path, arguments: argparse.Namespace) -> Config:
     if work == "step":
         return whole_step_config(folder, arguments)
-    if work == "images":
-        return images_config(folder, arguments)
+    if work in IMAGE_SHAPES:
+        return images_config(folder, arguments, work)
     if work == "scale":
         return replay_config(folder, arguments, "long")
     return replay_config(folder, arguments, work)
@@ -182,7 +183,9 @@ def whole_step_notes(ours: contest.Lines, trl: contest.Lines, warmup: int) -> li
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     contest.add_arguments(parser)
-    parser.add_argument("--only", nargs="+", default=[*SHAPES, "step"], choices=[*SHAPES, "step", "scale", "images"])
+    parser.add_argument(
+        "--only", nargs="+", default=[*SHAPES, "step"], choices=[*SHAPES, "step", "scale", *IMAGE_SHAPES]
+    )
     parser.add_argument("--model", default=MODEL, help="a name or folder, or qwen3.5 for a random one")
     parser.add_argument("--gsm8k", type=Path, help="GSM8K's train.jsonl, for the whole step")
     parser.add_argument("--tokens", type=int, default=1536, help="our micro-batch; the default is 4 x (256 + 128)")
