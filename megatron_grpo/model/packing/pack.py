@@ -14,6 +14,7 @@ from megatron_grpo.families.parts.rope import Rope
 from megatron_grpo.model.packing.images import ImageTokens, image_runs, three_axes, tokens_of_images
 from megatron_grpo.model.packing.row import PackedRow, Span, to_device
 from megatron_grpo.model.packing.tree import Node, PackedGroup, PrefixTree
+from megatron_grpo.model.vision.sharing import distinct
 from megatron_grpo.records import NO_IDS, Completion
 
 
@@ -107,7 +108,7 @@ def build_pack(
     predictors = local_places.take(_predicting_places(tree, spans))
     own_targets = predictors >= 0
 
-    images = dict.fromkeys(image for group in groups for image in group.images())
+    images = distinct(image for group in groups for image in group.images())
     image_tokens = tokens_of_images(marks.take(own_tokens), images)
     token_ids[marks != 0] = 0  # Their embeddings are replaced, and a placeholder may lie beyond the vocabulary.
     own_positions = position_ids.take(own_tokens)

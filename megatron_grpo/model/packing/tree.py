@@ -114,13 +114,11 @@ class Run(NamedTuple):
         same = (mine.ids == theirs.ids) & (mine.position_ids == theirs.position_ids)
         if mine.routes is not None and theirs.routes is not None:
             same &= (mine.routes == theirs.routes).all((1, 2))
-        if mine.marks is not None or theirs.marks is not None:
-            my_marks = 0 if mine.marks is None else mine.marks
-            their_marks = 0 if theirs.marks is None else theirs.marks
-            same &= my_marks == their_marks
-            # Routes may differ within an image. Its tokens stay in one node, as they may all attend to each other.
-            return mine.before_image(leading_true(same))
-        return leading_true(same)
+        my_marks = 0 if mine.marks is None else mine.marks
+        their_marks = 0 if theirs.marks is None else theirs.marks
+        same &= my_marks == their_marks
+        # Routes may differ within an image. Its tokens stay in one node, as they may all attend to each other.
+        return mine.before_image(leading_true(same))
 
 
 @dataclass(eq=False)
