@@ -337,7 +337,7 @@ class _ControlledRun:
     def __init__(self, cluster: Cluster) -> None:
         config = cluster.config
         draw = itertools.count().__next__
-        self._controller = Controller(config.sampling, config.rollout, config.seed, draw, may_split=True)
+        self._controller = Controller(config.sampling, config.rollout, draw, may_split=True)
         self._cluster = cluster
         self._work = cluster.work
         self._unfinished: Counter[int] = Counter()

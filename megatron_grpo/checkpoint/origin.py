@@ -18,6 +18,7 @@ from megatron_grpo.config.data import DatasetConfig
 from megatron_grpo.config.locate import PROCESSOR_FILES, read_json
 from megatron_grpo.config.redaction import redacted
 from megatron_grpo.config.rollout import McpServerConfig, RewardConfig
+from megatron_grpo.config.sampling import migrated_sampling
 from megatron_grpo.config.secrets import may_be_same, public_settings
 from megatron_grpo.config.unused import without_unread
 from megatron_grpo.job.prepare import Job
@@ -158,7 +159,8 @@ def differing(earlier: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
 def _recorded_settings(earlier: Origin, config: Config) -> dict[str, Any]:
     """The recorded settings by their dotted keys. One that the earlier release did not have was at its default."""
     defaults = _flatten(public_settings(Config(model=config.model)))
-    settings = defaults | _flatten(redacted(without_unread(earlier.settings)))
+    recorded = earlier.settings | {"sampling": migrated_sampling(earlier.settings.get("sampling", {}))}
+    settings = defaults | _flatten(redacted(without_unread(recorded)))
     for key, section in _LISTS_OF_SECTIONS.items():
         entry_defaults = section.model_construct().model_dump(mode="json")
         settings[key] = [entry_defaults | entry for entry in settings[key]]

@@ -253,6 +253,7 @@ def _missing_reward_errors(config: Config) -> Iterator[str]:
     objective = config.loss.objective
     needs_rewards = {
         "sampling.dynamic": config.sampling.dynamic,
+        "sampling.predict": config.sampling.predict,
         "eval": config.eval.datasets and not objective.supervised,
         "environment": config.environment.active,
         "checkpoint.keep_best": config.checkpoint.keep_best,
@@ -271,7 +272,7 @@ def _method_errors(config: Config) -> Iterator[str]:
     if objective.supervised and config.rewards:
         yield f"{objective.name} trains on the data's own completions: remove rewards"
     if config.distils:
-        yield from distillation_errors(objective, config.sampling.dynamic, config.reward_weights)
+        yield from distillation_errors(objective, config.sampling, config.reward_weights)
     if config.lora.active and config.moves_reference:
         yield "with lora, the reference cannot move: remove reference.sync_ref_model and the guards that reset it"
 

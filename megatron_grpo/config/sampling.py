@@ -1,8 +1,20 @@
 """Settings: dynamic sampling."""
 
-from typing import Literal
+from typing import Any, Literal
+
+from pydantic import model_validator
 
 from megatron_grpo.config.base import BelowOne, Count, Natural, NonNegative, Section, Share
+
+_SKIPPING_KEYS = ("skip_probability", "skip_after", "max_skips")
+
+
+def migrated_sampling(settings: dict[str, Any]) -> dict[str, Any]:
+    """The section of a stored config, whose keys for passing over prompts by their history become `predict`."""
+    migrated = {key: value for key, value in settings.items() if key not in _SKIPPING_KEYS}
+    if settings.get("skip_probability") and settings.get("dynamic") and settings.get("predict") is None:
+        migrated["predict"] = True
+    return migrated
 
 
 class SamplingConfig(Section):
@@ -11,6 +23,9 @@ class SamplingConfig(Section):
 
     dynamic: bool = False
     """Groups that are not useful are dropped, and other prompts are sampled in their place."""
+    predict: bool | None = None
+    """Prompts are chosen by how much they are predicted to teach for their tokens, before anything is generated. This
+    also works without `dynamic`. The default is true with `dynamic`, unless `data.shuffle` is false."""
     max_groups_per_step: Count | None = None
     """A step generates or looks at no more than this many groups, over all replicas. The default is 16 x
     `rollout.prompts_per_step`."""
@@ -54,9 +69,8 @@ class SamplingConfig(Section):
     buffer_max_age: Count | None = None
     """A group leaves the buffer when the weights that sampled it are more than this many rollout steps old. The default
     is `max_staleness`, which is also the most that is allowed."""
-    skip_probability: Share = 0.0
-    """When a prompt comes up again whose latest groups had equal rewards, it is passed over with this probability."""
-    skip_after: Count = 1
-    """A prompt may be passed over once this many of its groups in a row have had equal rewards."""
-    max_skips: Count = 4
-    """A prompt is passed over at most this many times in a row."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _migrate(cls, settings: Any) -> Any:
+        return migrated_sampling(settings) if isinstance(settings, dict) else settings

@@ -18,6 +18,7 @@ from megatron_grpo.config.training import CheckpointConfig, OptimizerConfig, Pro
 
 # vLLM's default on an H100 for `max_num_batched_tokens`.
 _ENGINE_STEP_TOKENS = 16384
+_MEASURED_FLAT_SHARE = 1 / 8
 
 
 def _rewards_format(reward: RewardConfig) -> bool:
@@ -182,6 +183,22 @@ class Config(Section):
     def generates(self) -> bool:
         """Whether an engine samples the completions. Else they come from a rollout file or from the data."""
         return not (self.rollout.replay or self.completion_columns)
+
+    @property
+    def predicts(self) -> bool:
+        """Whether prompts are chosen by prediction. By default, data whose order the user has fixed keeps it."""
+        if self.sampling.predict is None:
+            return self.generates and self.sampling.dynamic and self.data.shuffle
+        return self.generates and self.sampling.predict
+
+    @property
+    def measured_flat_share(self) -> float:
+        """The share of the groups without a gradient that are run forward for the metrics."""
+        if self.loss.top_entropy_quantile < 1:  # The threshold is a quantile over all tokens.
+            return 1.0
+        if self.profile.flat_group_share is None:
+            return _MEASURED_FLAT_SHARE if self.generates else 1.0
+        return self.profile.flat_group_share
 
     @property
     def engine_step_tokens(self) -> int:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 
 from megatron_grpo.config.base import Positive, Section
 from megatron_grpo.config.objective import ObjectiveSpec
+from megatron_grpo.config.sampling import SamplingConfig
 
 
 class TeacherConfig(Section):
@@ -21,10 +22,12 @@ class TeacherConfig(Section):
 
 
 def distillation_errors(
-    objective: ObjectiveSpec, dynamic_sampling: bool, reward_weights: Mapping[str, float]
+    objective: ObjectiveSpec, sampling: SamplingConfig, reward_weights: Mapping[str, float]
 ) -> Iterator[str]:
     """What a run with a teacher cannot do."""
     if objective.loss_keys:
         yield f"teacher.path adds to the advantages, which {objective.name} does not use"
-    if dynamic_sampling and not any(reward_weights.values()):
+    if sampling.dynamic and not any(reward_weights.values()):
         yield "sampling.dynamic keeps groups by their rewards, and a teacher alone gives none"
+    if sampling.predict and not any(reward_weights.values()):
+        yield "sampling.predict chooses prompts by their rewards, and a teacher alone gives none"

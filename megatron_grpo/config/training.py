@@ -94,3 +94,6 @@ class ProfileConfig(Section):
     peak_tflops: Positive | None = None
     """The metric `speed/mfu` is a share of this peak rate of one device, in TFLOP/s. The default is the GPU's published
     rate, or else a measured one."""
+    flat_group_share: Share | None = None
+    """Of the groups that have no gradient, this share, and at least one, is run forward to estimate their part in
+    `entropy` and the `rollout/` metrics. With 1, those are exact. The default is 0.125, or 1 with `rollout.replay`."""

@@ -87,7 +87,7 @@ def _needs(config: Config) -> Iterator[_Need]:
 
     decays = config.optimizer.lr_scheduler_type in ("linear", "cosine")
     yield _Need("optimizer.min_lr", "optimizer.lr_scheduler_type: linear or cosine", decays)
-    yield _Need("rollout.stop rollout.vllm_kwargs", "an engine that generates", config.generates)
+    yield _Need("rollout.stop rollout.vllm_kwargs sampling.predict", "an engine that generates", config.generates)
     is_sft = config.loss.objective.supervised
     yield _Need("data.completion_column eval.completion_column", "loss.loss_type: sft", is_sft)
 
@@ -117,12 +117,11 @@ def _needs(config: Config) -> Iterator[_Need]:
 def _sampling_needs(sampling: SamplingConfig) -> Iterator[_Need]:
     yield _Need(
         "sampling.max_groups_per_step sampling.on_exhausted sampling.lookahead sampling.*_pass_rate "
-        "sampling.filter_function sampling.*_generations sampling.buffer_* sampling.*skip*",
+        "sampling.filter_function sampling.*_generations sampling.buffer_*",
         "sampling.dynamic: true",
         sampling.dynamic,
     )
     yield _Need("sampling.buffer_*", "sampling.buffer_size", sampling.buffer_size)
-    yield _Need("sampling.*skip*", "sampling.skip_probability", sampling.skip_probability)
 
 
 def _advantage_needs(advantage: AdvantageConfig) -> Iterator[_Need]:

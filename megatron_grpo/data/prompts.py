@@ -1,5 +1,6 @@
 """The usable prompts of a run, from all its datasets."""
 
+import functools
 import hashlib
 import heapq
 import json
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_grpo.config.data import DataConfig, DatasetConfig
+from megatron_grpo.data.features import row_features
 from megatron_grpo.data.images import portable, references, row_images
 from megatron_grpo.data.messages import text_of
 from megatron_grpo.data.row_store import RowStore
@@ -20,6 +22,7 @@ from megatron_grpo.data.tokenizer import Tokenizer
 from megatron_grpo.errors import InputError
 from megatron_grpo.parallel.world import World
 from megatron_grpo.runtime import activity
+from megatron_grpo.sampling.prediction.predictor import Candidate
 
 _SAMPLE_ROWS = 1_000
 """Of a large dataset, about this many rows are tokenised at the start."""
@@ -43,6 +46,17 @@ class _Source:
     """Whether the kept rows were all tokenised, and so are known to fit or to be skipped."""
     skipped: set[int]
     """Those whose images could not be read. The next job may read them, and must draw from the same rows."""
+    number: int
+    """Its place among the datasets."""
+
+    @functools.cached_property
+    def name(self) -> str:
+        dataset = self.dataset
+        default = dataset.path.rpartition(":")[2] if dataset.function else Path(dataset.path).stem
+        return dataset.name or default
+
+    def label(self, row: Row) -> str:
+        return str(row.get("data_source") or self.name)
 
 
 class Prompts(Sequence[Row]):
@@ -112,10 +126,15 @@ class Prompts(Sequence[Row]):
 
     def label(self, index: int) -> str:
         """The name under which the row counts in metrics: its `data_source`, or else its dataset's name."""
-        source, _ = self._find(index)
-        dataset = source.dataset
-        default = dataset.path.rpartition(":")[2] if dataset.function else Path(dataset.path).stem
-        return str(self[index].get("data_source") or dataset.name or default)
+        source, number = self._find(index)
+        return source.label(source.store.row(number))
+
+    def candidate(self, index: int) -> Candidate:
+        """The row as the predictor reads it. This reads no image, and tokenises nothing."""
+        source, number = self._find(index)
+        row = source.store.row(number)
+        name = f"{source.number} {source.label(row)}"
+        return Candidate(index, name, row_features(row, name))
 
     def stream(self, shuffle: bool, seed: int, passes: Sequence[int] = ()) -> PromptStream:
         """A new stream of these rows' indices, in which each dataset has its weight."""
@@ -128,18 +147,22 @@ class Prompts(Sequence[Row]):
         return number in source.skipped
 
     def next_usable(self, draw: Callable[[], int], upcoming: Callable[[int], list[int]] | None = None) -> int:
-        """Draw until a row fits, and return its index. Rejected ones are counted. All ranks call this together.
+        """Draw until `check_drawn` accepts a row, and return its index."""
+        while True:
+            index = draw()
+            if self.check_drawn(index, upcoming):
+                return index
+
+    def check_drawn(self, index: int, upcoming: Callable[[int], list[int]] | None = None) -> bool:
+        """Whether a drawn row fits and can be read. Rejected ones are counted. All ranks call this together.
 
         Each image is read by one rank. So that all work at once, they check the `upcoming` draws ahead of time.
         """
-        while True:
-            index = draw()
-            source, number = self._find(index)
-            self._drawn += 1
-            if number in source.skipped:
-                continue
-            if source.checked or self._check_drawn_row(source, number, self._size_of_drawn(index, upcoming)):
-                return index
+        source, number = self._find(index)
+        self._drawn += 1
+        if number in source.skipped:
+            return False
+        return source.checked or self._check_drawn_row(source, number, self._size_of_drawn(index, upcoming))
 
     def metrics(self) -> dict[str, float]:
         """The rows that were rejected since the last call, if any, and the rate over all that this job has drawn."""
@@ -210,7 +233,7 @@ class Prompts(Sequence[Row]):
 
         skipped = measured.keys() - sizes.keys() if check_all and is_drawn else set()
         kept = sorted([*fitting, *skipped]) if check_all else all_rows
-        source = _Source(dataset, store, kept, check_all, skipped)
+        source = _Source(dataset, store, kept, check_all, skipped, number=len(self._sources))
         self._note_large_rows(source, {number: sizes[number] for number in fitting}, limit)
         self._sources.append(source)
         self._blank_row |= store.contents.columns

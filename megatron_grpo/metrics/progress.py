@@ -9,7 +9,13 @@ from tqdm import tqdm
 from megatron_grpo.text import printable
 
 # The metrics that a step shows, each with its label.
-_SHOWN = {"reward": "reward", "loss": "loss", "kl": "kl", "completions/mean_length": "length"}
+_SHOWN = {
+    "reward": "reward",
+    "dataset_reward": "on all prompts",
+    "loss": "loss",
+    "kl": "kl",
+    "completions/mean_length": "length",
+}
 
 
 class ProgressBar:

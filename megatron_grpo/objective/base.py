@@ -98,8 +98,8 @@ class Objective(Stateful, abc.ABC):
             sums["kept/count"] = sums["kept"] > 0
         return sums
 
-    def old_policy_metrics(self, sums: Mapping[str, float]) -> dict[str, float]:
-        """A step's metrics on the policy from before its first update."""
+    def old_policy_metrics(self, sums: Mapping[str, float], completions: int) -> dict[str, float]:
+        """A step's metrics on the policy from before its first update. So many `completions` are in its loss."""
         means = {name: sums[name] / sums[f"{name}/count"] for name in sums if sums.get(f"{name}/count")}
         metrics = {"logit_margin": 0.0}
         if "above" in means and "below" in means:

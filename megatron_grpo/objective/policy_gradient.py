@@ -140,13 +140,13 @@ class PolicyGradient(Objective):
             "square": weights.square() * share,
         }
 
-    def old_policy_metrics(self, sums: Mapping[str, float]) -> dict[str, float]:
-        metrics = super().old_policy_metrics(sums)
+    def old_policy_metrics(self, sums: Mapping[str, float], completions: int) -> dict[str, float]:
+        metrics = super().old_policy_metrics(sums, completions)
         if sums.get("weight/count"):
             effective = sums["weight"] ** 2 / sums["square"] if sums["square"] else 0.0  # Kish's
             metrics["rollout/masked_share"] = sums["masked"] / sums["masked/count"]
-            metrics["rollout/effective_sample_size"] = effective
             metrics["rollout/effective_sample_share"] = effective / sums["weight/count"]
+            metrics["rollout/effective_sample_size"] = completions * effective / sums["weight/count"]
         return metrics
 
 

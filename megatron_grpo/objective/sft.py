@@ -21,5 +21,5 @@ class SFT(Objective):
         metrics = {"entropy": scores.entropy / tokens, "mean_token_accuracy": scores.is_likeliest / tokens}
         return -scores.logprobs.sum() / tokens, metrics
 
-    def old_policy_metrics(self, sums: Mapping[str, float]) -> dict[str, float]:
+    def old_policy_metrics(self, sums: Mapping[str, float], completions: int) -> dict[str, float]:
         return {}

@@ -6,9 +6,12 @@ statuses, and so reaches the same decisions.
 Prompts wait in a window, in their order of issue. A batch is the first useful groups in that
 order, so it does not depend on which finished first. The window is as long as the bound on a
 step's groups, and nothing outside it is started, which makes the bound strict.
+With prediction the window is only as long as a step is expected to need, so that prompts are
+chosen with the latest knowledge. It grows toward the bound once it is sure to be too short.
 """
 
 import itertools
+import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -17,20 +20,23 @@ from megatron_grpo.config.rollout import RolloutConfig
 from megatron_grpo.config.sampling import SamplingConfig
 from megatron_grpo.sampling.admission import Vacancies, learn_lengths, reserved_tokens
 from megatron_grpo.sampling.messages import Order, Report, Status, Verdict
-from megatron_grpo.sampling.state import Slot, State, next_prompt, note_signal, renew_buffer
+from megatron_grpo.sampling.prediction.choice import Chosen
+from megatron_grpo.sampling.state import Slot, State, renew_buffer
 
 _DEFAULT_BOUND_BATCHES = 16
 # Under 1, so that what is generated ahead is used in time even when more groups are useful than expected.
 _DEFAULT_LOOKAHEAD_SHARE = 0.75
 # The weight that the counts behind the controller's estimates keep from one step to the next.
 _DECAY = 0.5
+# A window of chosen prompts is predicted to have this many times the useful groups that are wanted, and a few more.
+_PREDICTION_MARGIN = 1.25
 
 
 def plain_controller(rollout: RolloutConfig, prompts: int, completions: int, may_split: bool = False) -> "Controller":
     """A controller that orders one group for each of that many prompts, without dynamic sampling."""
     sizes = rollout.model_copy(update={"prompts_per_step": prompts, "num_generations": completions})
     in_order = itertools.count().__next__
-    controller = Controller(SamplingConfig(), sizes, seed=0, draw=in_order, may_split=may_split)
+    controller = Controller(SamplingConfig(), sizes, draw=in_order, may_split=may_split)
     controller.begin(steps_after=0)
     return controller
 
@@ -64,7 +70,8 @@ class Outcome:
     """Groups that have started, and go on in the next step."""
     useful: int = 0
     """Useful groups among the counted, but for the expired."""
-    skipped_prompts: int = 0
+    judged: list[Slot] = field(default_factory=list)
+    """The counted groups that were read to their verdict, in order. Timing has no part in which these are."""
 
     @property
     def batch(self) -> list[int]:
@@ -78,19 +85,19 @@ class Controller:
         self,
         settings: SamplingConfig,
         rollout: RolloutConfig,
-        seed: int,
         draw: Callable[[], int],
         may_split: bool = False,
+        choose: Callable[[int], list[Chosen]] | None = None,
     ) -> None:
-        """`draw` gives the number of the next prompt.
+        """`draw` gives the number of the next prompt. With prediction, `choose` gives up to so many in its place.
 
         `may_split` says that a completion needs only its prompt, so that any replica can write it.
         """
         self._may_split = may_split and not settings.dynamic  # Dynamic sampling has no last groups: it looks ahead.
         self._settings = settings if settings.dynamic else SamplingConfig(max_staleness=0)
         self._rollout = rollout
-        self._seed = seed
         self._draw = draw
+        self._choose = choose
         self._bound = group_bound(self._settings, rollout.prompts_per_step)
         self.state = State()
         self.lag = 0
@@ -101,12 +108,12 @@ class Controller:
         state = self.state
         batch_size = self._rollout.prompts_per_step
         self._last_step = steps_after == 0
-        self._skipped_prompts = self._fill_window()
+        self._fill_window()
 
         from_buffer = min(len(state.buffer), int(self._settings.buffer_share * batch_size))
         self._needed = batch_size - from_buffer
         """The useful groups that complete this step's batch."""
-        self._wanted = self._needed * (1 + self._lookahead(steps_after))
+        self._wanted = self._needed * (1 + self._lookahead_now(steps_after))
         """The useful groups to have under way or finished, for this step and later ones."""
 
         slots = list(state.window.values())[: self._bound]  # A resumed run may have a lower bound.
@@ -117,6 +124,8 @@ class Controller:
         """The groups under way of which nothing is known yet."""
         self._last_live_position = live[-1].position if live else -1
         self._unstarted = deque(slot for slot in slots if slot.replica is None)
+        self._most_useful = sum(slot.may_be_useful for slot in slots)
+        """The groups in the window, started or not, that the filter has not dropped."""
 
         # Verdicts are read in the order of issue, whatever order they come in.
         self._unread = deque(slots)
@@ -145,6 +154,7 @@ class Controller:
         for status in statuses:
             for report in status.reports:
                 self._note_report(report)
+        self._grow_window_if_short()
 
         while not self.done and self._unread[0].verdict is not None:
             slot = self._unread.popleft()
@@ -173,7 +183,6 @@ class Controller:
             exhausted=exhausted,
             fresh=[slot.position for slot in fresh],
             reused=[slot.position for slot in reused],
-            skipped_prompts=self._skipped_prompts,
         )
         if outcome.batch:
             state.version += 1
@@ -190,22 +199,49 @@ class Controller:
         self._carry_over(outcome)
         return outcome
 
-    def _fill_window(self) -> int:
-        """Draw prompts until the window is as long as the bound. Returns how many were passed over."""
-        state = self.state
-        draws_if_none_skipped = state.draws + max(0, self._bound - len(state.window))
-        while len(state.window) < self._bound:
-            prompt = next_prompt(state, self._draw, self._settings, self._seed)
-            state.window[state.next_position] = Slot(state.next_position, prompt)
-            state.next_position += 1
-        return state.draws - draws_if_none_skipped
+    def _fill_window(self) -> None:
+        """Add prompts until the window is as long as the bound, or with prediction as long as the step should need."""
+        window = self.state.window
+        if self._choose is None:
+            while len(window) < self._bound:
+                self.state.add_slot(self._draw())
+            return
 
-    def _lookahead(self, steps_after: int) -> float:
-        """How many batches' worth of useful groups to start beyond this step's own."""
+        # Verdicts that have come ahead of their turn do not count, as that would let timing decide what is chosen.
+        expected = sum(slot.choice.chance if slot.choice else 1.0 for slot in window.values())
+        self._add_chosen(self._rollout.prompts_per_step * (1 + self._lookahead), expected)
+
+    def _grow_window_if_short(self) -> None:
+        """Choose more prompts if the window cannot fill the batch, whatever its open groups give."""
+        while self._most_useful < self._needed and len(self.state.window) < self._bound:
+            slots = self._add_chosen(self._needed, expected=0.0)
+            self._most_useful += len(slots)
+            self._unstarted += slots
+            self._unread += slots
+
+    def _add_chosen(self, wanted: float, expected: float) -> list[Slot]:
+        """Add chosen prompts, up to the bound, until the `expected` useful groups are well above the `wanted`."""
+        assert self._choose is not None
+        window = self.state.window
+        enough = _PREDICTION_MARGIN * wanted + math.sqrt(wanted)
+        slots = []
+        while expected < enough and len(window) < self._bound:
+            for prompt, choice in self._choose(min(self._rollout.prompts_per_step, self._bound - len(window))):
+                slots.append(self.state.add_slot(prompt, choice))
+                expected += choice.chance
+        return slots
+
+    @property
+    def _lookahead(self) -> float:
+        """The most batches' worth of useful groups to start beyond a step's own."""
+        if self._settings.lookahead is None:
+            return _DEFAULT_LOOKAHEAD_SHARE * self._settings.max_staleness
+        return self._settings.lookahead
+
+    def _lookahead_now(self, steps_after: int) -> float:
+        """As much of that as can still be used."""
         max_staleness = self._settings.max_staleness
-        batches = self._settings.lookahead
-        if batches is None:
-            batches = _DEFAULT_LOOKAHEAD_SHARE * max_staleness
+        batches = self._lookahead
         if max_staleness:  # Otherwise nothing carries over, and looking ahead only shortens this step.
             batches = min(batches, _DEFAULT_LOOKAHEAD_SHARE * steps_after)
         if self.lag:  # What starts now has used up that much of its time.
@@ -222,6 +258,9 @@ class Controller:
             slot.priority = report.priority
         if report.verdict is Verdict.UNDECIDED:
             return
+
+        if not slot.may_be_useful:
+            self._most_useful -= 1
 
         useful = int(report.verdict in (Verdict.USEFUL, Verdict.PROMISING))
         if slot.promising:  # It has counted as useful since its screening.
@@ -318,7 +357,7 @@ class Controller:
                 outcome.counted.append(slot.position)
                 if is_useful:
                     outcome.useful += 1
-                note_signal(self.state, slot, self._settings)
+                outcome.judged.append(slot)
 
             if not is_useful:
                 outcome.released.append(slot.position)
@@ -338,6 +377,6 @@ class Controller:
             if expired or self._last_step:
                 outcome.counted.append(slot.position)
                 outcome.released.append(slot.position)
-                state.window[slot.position] = Slot(slot.position, slot.prompt)
+                state.window[slot.position] = slot.restarted()
                 state.additions.pop(slot.position, None)
         outcome.carried = sum(slot.replica is not None for slot in state.window.values())

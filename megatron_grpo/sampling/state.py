@@ -1,12 +1,12 @@
-"""All that the controller remembers: its window, the replay buffer, and the prompts that gave no signal."""
+"""All that the controller remembers: its window, the replay buffer, and its estimates."""
 
-import random
 from collections.abc import Callable, Iterable
 
 import msgspec
 
 from megatron_grpo.config.sampling import SamplingConfig
 from megatron_grpo.sampling.messages import Verdict
+from megatron_grpo.sampling.prediction.choice import Choice
 
 
 class Slot(msgspec.Struct):
@@ -27,6 +27,12 @@ class Slot(msgspec.Struct):
     """Whether the metrics have seen it."""
     reuses: int = 0
     """The times that it has come back from the replay buffer."""
+    choice: Choice | None = None
+    """How prediction chose the prompt, if it did."""
+
+    def restarted(self) -> "Slot":
+        """The same prompt in the same place, without its group."""
+        return Slot(self.position, self.prompt, choice=self.choice)
 
     @property
     def may_be_useful(self) -> bool:
@@ -49,11 +55,6 @@ class State(msgspec.Struct):
     """With `useful_seen`, decayed counts for the share of useful groups."""
     buffer: list[Slot] = []
     """The replay buffer, best first."""
-    no_signal: dict[int, int] = {}
-    """For a prompt, its latest groups in a row that had no signal."""
-    skips: dict[int, int] = {}
-    """For a prompt, the times in a row that it was passed over."""
-    draws: int = 0
     tokens_seen: float = 0.0
     completions_seen: float = 0.0
     """With `tokens_seen`, decayed counts for the mean length of a completion."""
@@ -65,9 +66,16 @@ class State(msgspec.Struct):
         """The share of recent groups that were useful."""
         return self.useful_seen / self.groups_seen
 
+    def add_slot(self, prompt: int, choice: Choice | None = None) -> Slot:
+        """Give a prompt the next place in the window."""
+        slot = Slot(self.next_position, prompt, choice=choice)
+        self.window[slot.position] = slot
+        self.next_position += 1
+        return slot
+
     def drop_groups(self) -> None:
         """Forget all that was generated. The prompts keep their places, and start again."""
-        self.window = {position: Slot(position, slot.prompt) for position, slot in self.window.items()}
+        self.window = {position: slot.restarted() for position, slot in self.window.items()}
         self.additions = {}
         self.buffer = []
 
@@ -96,28 +104,3 @@ def renew_buffer(state: State, fresh: Iterable[Slot], settings: SamplingConfig) 
         else:
             evicted.append(slot)
     return evicted
-
-
-def note_signal(state: State, slot: Slot, settings: SamplingConfig) -> None:
-    """Remember whether a prompt's group gave a signal, so that `next_prompt` can pass over those that give none."""
-    if not settings.skip_probability:
-        return
-    if slot.verdict in (Verdict.ALL_RIGHT, Verdict.ALL_WRONG):
-        state.no_signal[slot.prompt] = state.no_signal.get(slot.prompt, 0) + 1
-    else:
-        state.no_signal.pop(slot.prompt, None)
-
-
-def next_prompt(state: State, draw: Callable[[], int], settings: SamplingConfig, seed: int) -> int:
-    """Draw until a prompt is not passed over. None is passed over more than `max_skips` times in a row."""
-    while True:
-        prompt = draw()
-        state.draws += 1
-
-        skips = state.skips.pop(prompt, 0)
-        if state.no_signal.get(prompt, 0) < settings.skip_after or skips >= settings.max_skips:
-            return prompt
-        # Seeded by the draw, so that every rank, and a resumed run, decides alike.
-        if random.Random(f"{seed}/{state.draws}").random() >= settings.skip_probability:
-            return prompt
-        state.skips[prompt] = skips + 1

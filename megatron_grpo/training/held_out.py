@@ -19,7 +19,7 @@ def held_out_loss(batches: Iterable[Batch], model: ShardedModel, batcher: Batche
     prompts = 0
     for batch in batches:
         prompts += len(batch.summaries)
-        for minibatch in batcher.minibatches(batch, beta=0):
+        for minibatch in batcher.minibatches(batch, beta=0, step=0):
             parts = []
             for inputs, scores in minibatch.with_inputs(model.score(minibatch.microbatches)):
                 loss, terms = objective.loss(minibatch.update, inputs, scores)

@@ -73,7 +73,7 @@ class Learner:
 
         Returns, on every rank, the step's metrics and each update's own. Those of a skipped update are empty.
         """
-        minibatches = self._batcher.minibatches(batch, beta)
+        minibatches = self._batcher.minibatches(batch, beta, step)
         if self._scales and not self._scales.started:
             self._scales.start(functools.partial(self._calibration_pass, minibatches[0]))
         probe_sums = self._probe_sums(batch.probes)
@@ -185,8 +185,7 @@ class Learner:
             if inputs.old_logprobs is None:
                 inputs.old_logprobs = scores.logprobs.detach()
             value, terms = self._objective.loss(update, inputs, scores)
-            sums = {name: term.detach().sum() for name, term in {"loss": value, **terms}.items()}
-            return value, sums
+            return value, _scaled_sums({"loss": value, **terms}, minibatch.metric_scale(index))
 
         aux_weight = self._objective.settings.router_aux_loss_coef
         aux_loss = None
@@ -239,11 +238,23 @@ class Learner:
 
     def _old_policy_metrics(self, minibatches: list[Minibatch], probe_sums: list[Metrics]) -> dict[str, float]:
         """The step's metrics on the policy from before its first update, such as its mismatch with the engine."""
-        all_inputs = itertools.chain.from_iterable(minibatch.inputs for minibatch in minibatches)
-        # Lazy, since only the ranks that report have the old log-probs.
-        trained_sums = map(self._objective.old_policy_sums, all_inputs)
-        totals = total_metrics(itertools.chain(trained_sums, probe_sums), self.policy.model, self._world)
-        return self._objective.old_policy_metrics(totals)
+        sums = itertools.chain(self._old_policy_sums(minibatches), probe_sums)
+        totals = total_metrics(sums, self.policy.model, self._world)
+        completions = sum(minibatch.update.lengths.size for minibatch in minibatches)
+        return self._objective.old_policy_metrics(totals, completions)
+
+    def _old_policy_sums(self, minibatches: list[Minibatch]) -> Iterator[Metrics]:
+        """Lazy, since only the ranks that report have the old log-probs."""
+        for minibatch in minibatches:
+            for index, inputs in enumerate(minibatch.inputs):
+                yield _scaled_sums(self._objective.old_policy_sums(inputs), minibatch.metric_scale(index))
+
+
+def _scaled_sums(terms: Metrics, scale: float) -> Metrics:
+    sums = {name: term.detach().sum() for name, term in terms.items()}
+    if scale == 1:
+        return sums
+    return {name: total * scale for name, total in sums.items()}
 
 
 def _mean_metrics(updates: list[dict[str, float]]) -> dict[str, float]:

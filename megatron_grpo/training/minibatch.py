@@ -6,6 +6,7 @@ term of the loss: a completion, or for a preference a pair. The items are dealt 
 
 import itertools
 import math
+import random
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -31,6 +32,7 @@ from megatron_grpo.objective.inputs import LossInputs
 from megatron_grpo.parallel.world import World
 from megatron_grpo.records import Batch, Group, Image, Prompt
 from megatron_grpo.training.fetch import GroupPart, fetch_files, fetch_groups
+from megatron_grpo.training.flat_groups import sample_flat_groups
 
 # For each data rank, the items of each of its micro-batches.
 _Plan = list[list[list[Item]]]
@@ -49,6 +51,8 @@ class BatchingSettings(NamedTuple):
     routing_replay: bool
     always_has_gradient: bool
     """Whether even a completion whose advantage is 0 has a gradient, from a source that the objective does not see."""
+    measured_flat_share: float
+    """Of the groups that have no gradient, the share that is run forward for the metrics."""
 
     @classmethod
     def of(cls, config: Config) -> "BatchingSettings":
@@ -61,6 +65,7 @@ class BatchingSettings(NamedTuple):
             fp8=config.model.fp8,
             routing_replay=config.rollout.routing_replay,
             always_has_gradient=config.always_has_gradient,
+            measured_flat_share=config.measured_flat_share,
         )
 
 
@@ -71,6 +76,8 @@ class Minibatch:
     update: Update
     with_gradient: int
     """The first this many micro-batches have a gradient. The others are only run forward, for the metrics."""
+    forward_only_scale: float
+    """Those are a sample of what has no gradient. Their metrics' sums, times this, stand for all of it."""
     forward_flops: float
     """Of a forward pass over all micro-batches, on all ranks together."""
     forward_flops_with_gradient: float
@@ -83,6 +90,10 @@ class Minibatch:
     microbatches: list[Microbatch] = field(default_factory=list)
     inputs: list[LossInputs] = field(default_factory=list)
     """For each micro-batch."""
+
+    def metric_scale(self, index: int) -> float:
+        """What the sums of that micro-batch's metrics are multiplied by."""
+        return 1.0 if index < self.with_gradient else self.forward_only_scale
 
     def with_inputs(self, scores: Sequence[Scores]) -> Iterator[tuple[LossInputs, Scores]]:
         """Pair each micro-batch's loss inputs with its scores. Only the last pipeline stage has any scores."""
@@ -105,8 +116,9 @@ class Batcher:
         self._dp_rank = dp_rank
         self._dp_size = settings.parallel.data or 1
 
-    def minibatches(self, batch: Batch, beta: float) -> list[Minibatch]:
+    def minibatches(self, batch: Batch, beta: float, step: int) -> list[Minibatch]:
         """One for each of the step's updates. All ranks call this together."""
+        rng = random.Random(step)
         advantages = self._advantages(batch)
         outlines = self._outlines(batch)
 
@@ -117,7 +129,7 @@ class Batcher:
         for indices in np.array_split(range(groups), min(self._settings.updates, groups)):
             units = self._select_units(batch, indices.tolist(), outlines, advantages)
             sequences = sum(len(batch.summaries[index].completions) for index in indices)
-            minibatch, plan = self._plan_update(batch, units, outlines, sequences, beta)
+            minibatch, plan = self._plan_update(batch, units, outlines, sequences, beta, rng)
             minibatch.has_images = any(outlines[index].images for index in indices)
             minibatches.append(minibatch)
             plans.append(plan)
@@ -207,7 +219,13 @@ class Batcher:
         return units
 
     def _plan_update(
-        self, batch: Batch, units: Mapping[Item, Unit], outlines: Mapping[int, Outline], sequences: int, beta: float
+        self,
+        batch: Batch,
+        units: Mapping[Item, Unit],
+        outlines: Mapping[int, Outline],
+        sequences: int,
+        beta: float,
+        rng: random.Random,
     ) -> tuple[Minibatch, _Plan]:
         """A mini-batch that has no micro-batches yet, and their plan. `sequences` counts masked completions too."""
         target_lengths = {}
@@ -222,16 +240,23 @@ class Batcher:
         with_gradient = [item for item in units if item not in forward_only]
         plan = self._plan(with_gradient)
         microbatches_with_gradient = len(plan[0])
-        if forward_only:
-            rest = self._plan([item for item in units if item in forward_only])
-            plan = [first + later for first, later in zip(plan, rest, strict=True)]
+
+        flat_tokens: Counter[int] = Counter()
+        for item in forward_only:
+            flat_tokens[item.group] += sum(target_lengths[item])
+        sample = sample_flat_groups(flat_tokens, self._settings.measured_flat_share, rng)
+        measured = [item for item in units if item in forward_only and item.group in sample.groups]
+        if measured:
+            plan = [first + later for first, later in zip(plan, self._plan(measured), strict=True)]
+        run_forward = with_gradient + measured
 
         minibatch = Minibatch(
             update,
             microbatches_with_gradient,
-            forward_flops=self._forward_flops(list(units), target_lengths),
+            forward_only_scale=sample.scale,
+            forward_flops=self._forward_flops(run_forward, target_lengths),
             forward_flops_with_gradient=self._forward_flops(with_gradient, target_lengths),
-            tower_flops=self._tower_flops(units, outlines),
+            tower_flops=self._tower_flops(run_forward, outlines),
             tower_flops_with_gradient=self._tower_flops(with_gradient, outlines),
         )
         return minibatch, plan

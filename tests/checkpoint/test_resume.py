@@ -138,7 +138,7 @@ def carrying_settings(folder, model):
         max_steps=7,
         rewards=[{"name": "r", "function": "tests.user_code.user_functions:by_kind"}],
         rollout={"deterministic": True, "max_completion_length": 40, "vllm_max_num_seqs": 12},
-        sampling={"dynamic": True, "buffer_size": 4, "screen_generations": 2, "skip_probability": 0.5},
+        sampling={"dynamic": True, "buffer_size": 4, "screen_generations": 2},
         loss={"beta": 0.01},
         guards={"reset_steps": 2},
         optimizer={"learning_rate": 1e-3},
@@ -233,7 +233,8 @@ def test_a_live_run_stored_in_format_1_keeps_its_carried_groups(tmp_path, monkey
     # The stored run had these settings. With another reward, its groups would be dropped.
     monkeypatch.syspath_prepend(USER_CODE)
     rewards = [{"name": "r", "function": "user_functions:by_kind"}]
-    result = run_command(merged(settings, rewards=rewards, loss={"vllm_importance_sampling_mode": "sequence_mask"}))
+    settings = merged(settings, rewards=rewards, sampling={"skip_probability": 0.5})
+    result = run_command(merged(settings, loss={"vllm_importance_sampling_mode": "sequence_mask"}))
     assert "Resuming after step 2" in result.stdout and "dropped" not in result.stdout, result
     (step,) = training_steps(stored / "live")
     assert step["sampling/staleness_max"] > 0 and step["sampling/groups_replayed"] == step["guards/resets"] == 1

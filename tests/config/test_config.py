@@ -157,7 +157,6 @@ def test_the_examples_load(path):
     [
         ("--sampling.screen_generations 2 --sampling.buffer_size 4", "--sampling.dynamic true"),
         ("--sampling.dynamic true --sampling.buffer_share 0.5", "--sampling.buffer_size 4"),
-        ("--sampling.dynamic true --sampling.max_skips 9", "--sampling.skip_probability 0.5"),
         ("--environment.max_turns 2", "--environment.factory a:b"),
         ("--advantage.overlong_penalty 2", "--advantage.overlong_buffer_length 4"),
         ("--loss.sapo_temperature_neg 2", "--loss.loss_type sapo"),

@@ -12,12 +12,19 @@ from hypothesis import strategies as st
 
 from megatron_grpo.sampling.controller import Controller
 from megatron_grpo.sampling.messages import Cache, Order, Report, Status, Verdict
+from megatron_grpo.sampling.prediction.choice import Choice, Chosen
 from megatron_grpo.sampling.state import State
 from tests.support.runs import make_config
 
 
-def make_controller(config, draw=None):
-    return Controller(config.sampling, config.rollout, config.seed, draw or itertools.count().__next__)
+def make_controller(config, draw=None, chance=lambda prompt: 0.5):
+    """With `sampling.predict`, prompts are chosen in order, with these chances."""
+    draw = draw or itertools.count().__next__
+
+    def choose(count):
+        return [Chosen(prompt, Choice(chance(prompt), 0, 0, 1)) for prompt in [draw() for _ in range(count)]]
+
+    return Controller(config.sampling, config.rollout, draw, choose=choose if config.sampling.predict else None)
 
 
 @dataclass
@@ -36,15 +43,23 @@ class Cluster:
     counts: Counter = field(default_factory=Counter)
     uses: Counter = field(default_factory=Counter)
     started_prompts: list = field(default_factory=list)
+    choices: list = field(default_factory=list)  # (step, prompt)
 
     def run(self, steps):
         self.rng = random.Random(self.seed)
         draw = itertools.cycle(range(self.prompts)).__next__
-        controller, self.outcomes, batches = make_controller(self.config, draw), [], []
+
+        def chance(prompt):
+            """It depends on what has been learnt, so a prompt that timing let be chosen in another step would show."""
+            judged = sum(len(outcome.judged) for outcome in self.outcomes)
+            self.choices.append((len(self.outcomes), prompt))
+            return (1 + (prompt + judged) % 9) / 10
+
+        controller, self.outcomes, batches = make_controller(self.config, draw, chance), [], []
         for step in range(steps):
             if self.restore:
                 state = msgspec.msgpack.decode(msgspec.msgpack.encode(controller.state), type=State)
-                controller = make_controller(self.config, draw)
+                controller = make_controller(self.config, draw, chance)
                 controller.state = state
             controller.begin(steps - step - 1)
             before = self.starts.total()
@@ -128,7 +143,7 @@ def scenarios(draw, buffer=True):
         lookahead=draw(st.sampled_from([None, 0, 0.5, 5])),
         on_exhausted=draw(st.sampled_from(["train", "skip"])),
         screen_generations=draw(st.sampled_from([None, 2])),
-        skip_probability=draw(st.sampled_from([0, 0.5, 1])),
+        predict=draw(st.booleans()),
         buffer_size=draw(st.sampled_from([0, 3])) if staleness and buffer else 0,
         buffer_max_reuse=draw(st.integers(1, 2)),
     )
@@ -146,12 +161,17 @@ def test_bound_accounting_and_staleness_hold_and_saved_state_goes_on_alike(scena
 @given(scenarios(buffer=False), st.integers(1, 9), st.integers())
 def test_batches_do_not_depend_on_who_finished_first(scenario, replicas, seed):
     config, useful, prompts = scenario
-    assert Cluster(config, useful, replicas, seed, prompts).run(6) == Cluster(config, useful, 1, 0, prompts).run(6)
+    one, other = Cluster(config, useful, replicas, seed, prompts), Cluster(config, useful, 1, 0, prompts)
+    assert one.run(6) == other.run(6)
+    assert one.choices == other.choices
+    for outcome, others in zip(one.outcomes, other.outcomes, strict=True):
+        assert [slot.position for slot in outcome.judged] == [slot.position for slot in others.judged]
 
 
-@given(st.integers(0, 3), st.integers(1, 9), st.integers())
-def test_batches_are_the_useful_prompts_in_their_order(staleness, replicas, seed):
-    batches = Cluster(dynamic(max_staleness=staleness), lambda prompt: prompt % 3 == 0, replicas, seed).run(5)
+@given(st.integers(0, 3), st.integers(1, 9), st.integers(), st.booleans())
+def test_batches_are_the_useful_prompts_in_their_order(staleness, replicas, seed, predict):
+    config = dynamic(max_staleness=staleness, predict=predict)
+    batches = Cluster(config, lambda prompt: prompt % 3 == 0, replicas, seed).run(5)
     assert batches == [list(range(12 * step, 12 * step + 12, 3)) for step in range(5)]
 
 
@@ -200,7 +220,7 @@ def test_a_replica_with_room_is_refilled_while_another_is_still_busy():
 def plain(groups, longest, may_split=False):
     rollout = {"prompts_per_step": groups, "num_generations": 4, "max_completion_length": longest}
     config = make_config(rollout=rollout)
-    controller = Controller(config.sampling, config.rollout, 0, itertools.count().__next__, may_split)
+    controller = Controller(config.sampling, config.rollout, itertools.count().__next__, may_split)
     controller.begin(9)
     return controller
 
@@ -253,9 +273,13 @@ def test_the_buffer_returns_the_best_group_within_its_limits():
     assert cluster.run(4) == [[0, 1, 2, 3], [4, 5, 6, 3], [7, 8, 9, 6], [10, 11, 12, 9]]
 
 
-def test_prompts_without_signal_are_passed_over_but_come_back():
-    config = dynamic(2, skip_probability=1, max_skips=3, max_groups_per_step=10)
-    cluster = Cluster(config, lambda prompt: prompt < 5, prompts=10)
-    cluster.run(100)
-    late = Counter(cluster.started_prompts[50:])
-    assert all(late[prompt] == pytest.approx(late[0] / 4, abs=2) and late[prompt] for prompt in range(5, 10))
+def test_prompts_are_chosen_only_a_little_ahead_and_more_once_those_are_sure_to_be_too_few():
+    """Four useful groups and a margin make 7, which takes 14 chances of a half, in rounds of four."""
+    controller = make_controller(dynamic(4, predict=True, lookahead=0))
+    controller.begin(9)
+    assert len(controller.state.window) == 16
+    for position in range(13):
+        assert len(controller.state.window) == 16
+        controller.advance([Status(0, [])])
+        controller.advance([Status(0, [Report(position, Verdict.ALL_WRONG)])])
+    assert len(controller.state.window) == 32 and not controller.done

@@ -20,6 +20,7 @@ COLOURS = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#0
 _CURVES = {
     "Rewards": [
         "reward",
+        "dataset_reward",
         "eval/reward",
         "rewards/.+/mean",
         "eval/rewards/.+/mean",
@@ -35,6 +36,7 @@ _CURVES = {
         "completions/mean_length",
         "completions/clipped_ratio",
         "frac_reward_zero_std",
+        "sampling/calibration_error",
         "sampling/staleness_mean",
         "environment/turns",
         "time/step",

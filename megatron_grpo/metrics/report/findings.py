@@ -61,7 +61,7 @@ def _trends(early: dict[str, float], late: dict[str, float]) -> Iterator[str]:
     if useful is not None and generated is not None and useful < generated / 4:
         yield (
             f"Few groups are useful: {useful / generated:.0%} have rewards that differ. "
-            "Use prompts nearer to the model's level, or dynamic sampling with sampling.skip_probability."
+            "Use prompts nearer to the model's level, or have them chosen with sampling.predict."
         )
 
 

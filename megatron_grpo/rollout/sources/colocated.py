@@ -25,6 +25,7 @@ from megatron_grpo.records import Batch, Completion, CompletionLog, Group, Group
 from megatron_grpo.rewards.votes import cast_votes
 from megatron_grpo.rollout.limits import GroupLimits
 from megatron_grpo.rollout.sources.base import BatchSource
+from megatron_grpo.rollout.sources.chooser import PromptChooser
 from megatron_grpo.rollout.sources.eval_metrics import evaluation_metrics
 from megatron_grpo.rollout.sources.failures import FailureWatch
 from megatron_grpo.rollout.sources.metrics import RolloutMetrics
@@ -130,8 +131,13 @@ class ColocatedSource(BatchSource):
 
         stream = prompts.stream(config.data.shuffle, config.seed, config.epoch_sizes(prompts.sizes))
         draw = functools.partial(prompts.next_usable, stream.draw, stream.upcoming)
-        self.controller = Controller(config.sampling, rollout, config.seed, draw, may_split=not resources.multi_turn)
         self.digest = prompts.digest()
+        self._chooser = None
+        choose = None
+        if config.predicts:
+            self._chooser = PromptChooser(prompts, stream.draw, self.digest, config.seed, world)
+            choose = self._chooser.choose
+        self.controller = Controller(config.sampling, rollout, draw, not resources.multi_turn, choose)
         self._partial = PartialRollouts(
             self.controller, stream, self.digest, self._replica, coordinator, report.notice, prompts.is_skipped
         )
@@ -196,12 +202,17 @@ class ColocatedSource(BatchSource):
     def state_dict(self) -> dict[str, Any]:
         if self._last_whole_state is not None:
             return self._last_whole_state
-        return self._partial.state_dict() | self._metrics.state_dict() | self._failures.state_dict()
+        state = self._partial.state_dict() | self._metrics.state_dict() | self._failures.state_dict()
+        if self._chooser:
+            state |= self._chooser.state_dict()
+        return state
 
     def load_state_dict(self, saved: SavedState) -> None:
         self._partial.load_state_dict(saved)
         self._metrics.load_state_dict(saved)
         self._failures.load_state_dict(saved)
+        if self._chooser:
+            self._chooser.load_state_dict(saved)
 
     def update_weights(self, update: WeightUpdate) -> None:
         self._replica.pause()
@@ -259,6 +270,10 @@ class ColocatedSource(BatchSource):
 
         with _abandoning_for_wrong_input():
             metrics = self._metrics.of_step(outcome, summaries)
+        if self._chooser:
+            observed = [self._metrics.observed(summaries[slot.position], slot.verdict) for slot in outcome.judged]
+            stopped_at_last = self._config.sampling.dynamic and not outcome.exhausted
+            metrics |= self._chooser.learn(outcome.judged, observed, outcome.version, stopped_at_last)
         metrics |= self._world.all_reduce(costs)
         metrics |= self._prompts.metrics()
         metrics |= self._world.all_reduce({"time/engine": times.whole, "time/controller": times.deciding}, max)

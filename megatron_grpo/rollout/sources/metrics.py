@@ -14,6 +14,7 @@ from megatron_grpo.rollout.sources.wrong_rewards import WrongRewards
 from megatron_grpo.sampling.controller import Outcome
 from megatron_grpo.sampling.filter import GroupFilter
 from megatron_grpo.sampling.messages import Verdict
+from megatron_grpo.sampling.prediction.predictor import Observed
 from megatron_grpo.state import SavedState
 
 
@@ -100,6 +101,25 @@ class RolloutMetrics:
             metrics["rewards/overruns"] = sum(completion.overran for completion in completions)
         return metrics
 
+    def observed(self, group: GroupSummary, verdict: Verdict | None) -> Observed:
+        """What the predictor learns from a group that `of_step` has counted. `verdict` is the controller's."""
+        judge = self.filter
+        completions = group.completions
+        useful = verdict is Verdict.USEFUL and judge.useless_verdict(completions) is None
+        spread = float(np.std(judge.values(completions))) if useful else 0.0
+
+        # Whether a group gets further completions depends on these first ones, so a mean over all would be biased.
+        first_size = judge.settings.screen_generations if judge.settings.dynamic else None
+        rewards = []
+        for completion in completions[: first_size or judge.group_size]:
+            reward = total_reward(completion.rewards, judge.weights)
+            if completion.failed:
+                rewards.append(self._wrong.value("reward"))
+            elif reward is not None:
+                rewards.append(reward)
+        mean_reward = sum(rewards) / len(rewards) if rewards else None
+        return Observed(useful, spread, mean_reward, tokens=_tokens([group]) / len(completions))
+
     def _series(self, completions: Sequence[CompletionSummary]) -> dict[str, list[float]]:
         """For each metric that is a mean over completions, the values to average."""
         series: dict[str, list[float]] = defaultdict(list)
@@ -182,7 +202,7 @@ class RolloutMetrics:
             "groups_carried": outcome.carried,
             "groups_replayed": len(outcome.reused),
             "groups_expired": outcome.expired,
-            "prompts_skipped": outcome.skipped_prompts,
+            "prompts_skipped": 0,  # Prediction counts its own.
             "exhausted": int(outcome.exhausted),
             "tokens_generated": _tokens(counted),
             "tokens_useful": _tokens(useful_and_fresh),
