@@ -6,7 +6,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -67,6 +67,16 @@ def trl(config: Config, arguments: argparse.Namespace) -> Lines:
         command = [arguments.trl_python, ROOT / "benchmarks" / "trl_side.py", folder]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL, env=os.environ | variables)
         return json.loads(Path(folder, "results.json").read_text())
+
+
+def kept(folder: Path, name: str, run: Callable[[], Lines]) -> Lines:
+    """The metrics of the run of that name, which is made only if the folder does not hold them yet."""
+    file = folder / f"{name.replace('/', '_')}.json"
+    if not file.exists():
+        lines = run()
+        folder.mkdir(parents=True, exist_ok=True)
+        file.write_text(json.dumps(lines))
+    return json.loads(file.read_text())
 
 
 def steps_of(lines: Lines) -> Lines:

@@ -1,63 +1,84 @@
-"""Held-out accuracy with and without dynamic sampling, given the same time, on reasoning-gym's chain_sum.
+"""Held-out accuracy with each way to sample, given the same time, on reasoning-gym's chain_sum at its defaults.
 
-python benchmarks/dynamic_sampling.py [--dtype bfloat16] [--plot docs/dynamic_sampling.png] [--section.key VALUE ...]
+python benchmarks/dynamic_sampling.py [--plot docs/dynamic_sampling.png] [--section.key VALUE ...]
+
+The model is small_model.py's. It, the prompts and the finished runs are kept in `--folder`, so a second call goes on
+where the first has stopped, and calls with different `--seeds` can run side by side.
 """
 
 import argparse
+import itertools
 import json
 import re
-import statistics
-import tempfile
 from pathlib import Path
 from typing import Any
 
 import contest
 import numpy as np
-from learning import ACCURACY, SECONDS, TOKENS, curve, final_accuracy, plot, time_to_reach
+from curves import ACCURACY, SECONDS, TOKENS, curve, plot
 from markdown_table import print_table
+from seeds import bootstrap, mean_with_interval
 
 from megatron_grpo import StepEvent
 from megatron_grpo.config import load_config
 from megatron_grpo.integrations import reasoning_gym_rows
 
-TASK: dict[str, Any] = {"min_terms": 2, "max_terms": 3, "min_digits": 1, "max_digits": 2, "system_prompt": None}
-TRAINING_PROMPTS = 64
-HELD_OUT_PROMPTS = 200
-EVALUATIONS = 6
-COMMON = (
-    "--max_steps 1000 --rollout.max_completion_length 16 --optimizer.learning_rate 3e-5"
-    " --optimizer.lr_scheduler_type constant --eval.num_generations 1"
-)
-DYNAMIC = "--sampling.dynamic true --sampling.lookahead 0"
-SMALL = f"{DYNAMIC} --rollout.prompts_per_step 3"  # About as many useful groups as a plain step has
-POLICIES = "--sampling.screen_generations 4 --sampling.buffer_size 8 --sampling.buffer_share 0.34"
-ARMS = {
-    "plain, 8 groups": "",
-    "dynamic, 8 groups": DYNAMIC,
-    "dynamic, 3 groups": SMALL,
-    "dynamic, 3 groups, policies": f"{SMALL} {POLICIES} --sampling.skip_probability 0.75",
+TRAINING_PROMPTS = 60_000
+HELD_OUT_PROMPTS = 1000
+EVALUATIONS = 4
+END_TOKEN = 1
+PLAIN_ARMS = {
+    "plain, 16 groups": "--rollout.prompts_per_step 16",
+    "plain, 48 groups": "--rollout.prompts_per_step 48 --optimizer.learning_rate 2e-4",
 }
+DYNAMIC = "--rollout.prompts_per_step 8 --sampling.dynamic true"
+ARMS = PLAIN_ARMS | {
+    "filter, 8 groups": f"{DYNAMIC} --sampling.predict false",
+    "prediction, 16 groups": "--rollout.prompts_per_step 16 --sampling.predict true",
+    "both, 8 groups": DYNAMIC,
+}
+FIRST_ARM = next(iter(ARMS))
 
 
-def correct(completions: list[Any], completion_ids: list[list[int]], answer: list[str], end_token: int) -> list[float]:
-    """1 if the model finished, and its last number is the answer. It is too small for the task's `<answer>` tags."""
+def correct(completions: list[Any], completion_ids: list[list[int]], answer: list[str]) -> list[float]:
+    """1 if the model finished, and the result of its last operation is the answer."""
     rewards = []
     for messages, ids, result in zip(completions, completion_ids, answer, strict=True):
-        numbers = re.findall(r"-?\d+", messages[0]["content"])
-        rewards.append(float(ids[-1] == end_token and numbers[-1:] == [result]))
+        finished = ids[-1] == END_TOKEN
+        rewards.append(float(finished and re.findall(r"= (-?\d+)$", messages[0]["content"]) == [result]))
     return rewards
 
 
-def write_task(folder: Path) -> list[str]:
-    """Write the prompts, and return the settings for them. No held-out prompt is among those for training."""
-    train_rows = reasoning_gym_rows("chain_sum", TRAINING_PROMPTS, **TASK)
-    train_prompts = [row["prompt"] for row in train_rows]
-    candidates = reasoning_gym_rows("chain_sum", 2 * HELD_OUT_PROMPTS, split="test", **TASK)
-    test_rows = [row for row in candidates if row["prompt"] not in train_prompts][:HELD_OUT_PROMPTS]
+def write_task(folder: Path) -> None:
+    """Write the model and the prompts. These have no metadata, which would give their difficulty away."""
+    if not (folder / "model").exists():
+        from small_model import write_model
 
-    for name, rows in (("train", train_rows), ("test", test_rows)):
-        (folder / f"{name}.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
-    return ["--data.path", str(folder / "train.jsonl"), "--eval.path", str(folder / "test.jsonl")]
+        write_model(folder / "model")
+    if (folder / "train.jsonl").exists():
+        return
+
+    test_rows = reasoning_gym_rows("chain_sum", HELD_OUT_PROMPTS, split="test", system_prompt=None)
+    held_out = {row["prompt"][0]["content"] for row in test_rows}
+    candidates = reasoning_gym_rows("chain_sum", TRAINING_PROMPTS, system_prompt=None)
+    train_rows = [row for row in candidates if row["prompt"][0]["content"] not in held_out]
+    for name, rows in (("test", test_rows), ("train", train_rows)):
+        lines = [json.dumps({"prompt": row["prompt"], "answer": row["answer"]}) + "\n" for row in rows]
+        (folder / f"{name}.jsonl").write_text("".join(lines))
+
+
+def common_settings(folder: Path) -> dict[str, Any]:
+    return {
+        "max_steps": 10_000,
+        "model": {"path": str(folder / "model"), "dtype": "float32"},
+        "data": {"path": str(folder / "train.jsonl")},
+        "rewards": [{"function": f"{Path(__file__).resolve()}:correct"}],
+        "scoring": {"workers": 1},
+        "rollout": {"num_generations": 8, "max_completion_length": 64},
+        "optimizer": {"learning_rate": 1e-4, "lr_scheduler_type": "constant"},
+        "parallel": {"memory_trial": False},
+        "eval": {"path": str(folder / "test.jsonl"), "num_generations": 1},
+    }
 
 
 class Clock:
@@ -81,76 +102,89 @@ class Clock:
             event.stop()
 
 
-def train(settings: list[str], seconds: float) -> contest.Lines:
-    """The quick start with these settings and with the reward `correct`, for so many seconds."""
-    config = load_config(contest.QUICK_START, settings)
-    reward = config.rewards[0].model_copy(update={"function": f"{Path(__file__).resolve()}:correct"})
-    return contest.ours(config.model_copy(update={"rewards": [reward]}), [Clock(seconds)])
+def train(arm: str, seed: int, arguments: argparse.Namespace, overrides: list[str]) -> contest.Lines:
+    """One run's metrics, from the folder if it has run before."""
+    # All arms of a seed start with the same evaluation, so the first makes it for all.
+    words = [*ARMS[arm].split(), "--seed", str(seed), "--eval.on_start", str(arm == FIRST_ARM), *overrides]
+    config = load_config(common_settings(arguments.folder), words)
+    name = " ".join([arm, f"seed {seed}", f"{arguments.seconds:g} s", *overrides])
+    return contest.kept(arguments.folder, name, lambda: contest.ours(config, [Clock(arguments.seconds)]))
 
 
-def at_marks(points: list[list[float]], seconds: float) -> np.ndarray:
-    """A curve's tokens and accuracy at the clock's marks, on straight lines between its evaluations."""
+def at_marks(lines: contest.Lines, seconds: float) -> np.ndarray:
+    """[evaluations, 3] A run's curve at the clock's marks, on straight lines between its evaluations."""
     marks = np.linspace(0, seconds, EVALUATIONS + 1)
-    columns = np.array(points).T
+    columns = np.array(curve(lines)).T
     return np.stack([np.interp(marks, columns[SECONDS], column) for column in columns], 1)
 
 
-def run_arms(
-    arguments: argparse.Namespace, settings: list[str]
-) -> tuple[dict[str, np.ndarray], dict[str, contest.Lines]]:
-    """Train each arm with each seed. Returns each arm's curves, and the metrics of all its steps."""
-    curves: dict[str, list[np.ndarray]] = {name: [] for name in arguments.only}
-    steps: dict[str, contest.Lines] = {name: [] for name in arguments.only}
-    for seed in range(arguments.seeds):
-        # All arms start from one model, which is scored once.
-        first_accuracy = None
-        for name in arguments.only:
-            this_run = f"--seed {seed} --model.dtype {arguments.dtype} --eval.on_start {first_accuracy is None}"
-            words = f"{COMMON} {ARMS[name]} {this_run}".split()
-            lines = train(words + settings, arguments.seconds)
-            if first_accuracy is None:
-                first_accuracy = lines[0]["eval/reward"]
-
-            points = curve(lines, first_accuracy)
-            curves[name].append(at_marks(points, arguments.seconds))
-            steps[name] += contest.steps_of(lines)
-            print(json.dumps({"arm": name, "seed": seed, "curve": points}), flush=True)
-    return {name: np.array(curves[name]) for name in curves}, steps
+def spent_until(curves: np.ndarray, goal: float, column: int) -> float:
+    """The seconds or tokens at which the mean of these seeds' curves first reaches the goal, or infinity."""
+    mean = curves.mean(0)
+    for before, after in itertools.pairwise(mean):
+        if after[ACCURACY] >= goal:
+            between = np.array([before, after])
+            return float(np.interp(goal, between[:, ACCURACY], between[:, column]))
+    return np.inf
 
 
-def summary(curves: np.ndarray, steps: contest.Lines, goal: float) -> list[str]:
+def share_of_plain(curves: np.ndarray, plain_curves: np.ndarray, column: int) -> str:
+    """What an arm spends to reach the plain arm's best accuracy, as a share of what that one spends on it."""
+
+    def share(seeds: np.ndarray) -> float:
+        goal = plain_curves[seeds].mean(0)[1:, ACCURACY].max()
+        return spent_until(curves[seeds], goal, column) / spent_until(plain_curves[seeds], goal, column)
+
+    value, low, high = (f"{each:.2f}" if each < np.inf else "not reached" for each in bootstrap(share, len(curves)))
+    return f"{value} ({low} to {high})"
+
+
+def summary(curves: np.ndarray, plain_curves: np.ndarray, steps: contest.Lines) -> list[str]:
     """The table's cells for one arm, as means over its seeds."""
-    seeds = len(curves)
-    tokens = curves[:, -1, TOKENS].mean()
-    flat_share = statistics.fmean(step["frac_reward_zero_std"] for step in steps)
-    generate_seconds = sum(step["time/generate"] for step in steps) / seeds
-    train_seconds = sum(step["time/train"] for step in steps) / seeds
+
+    def total(metric: str) -> float:
+        return sum(step.get(metric, 0) for step in steps) / len(curves)
+
     return [
-        final_accuracy(curves),
-        time_to_reach(curves, goal),
-        f"{len(steps) / seeds:.0f}",
-        f"{tokens:,.0f}",
-        f"{flat_share:.0%}",
-        f"{generate_seconds:.0f}, {train_seconds:.0f}",
+        mean_with_interval(curves[:, -1, ACCURACY]),
+        share_of_plain(curves, plain_curves, SECONDS),
+        share_of_plain(curves, plain_curves, TOKENS),
+        f"{len(steps) / len(curves):.0f}",
+        f"{total('sampling/groups_useful') / total('sampling/groups_generated'):.0%}",
+        f"{total('sampling/tokens_generated'):,.0f}",
+        f"{total('time/generate'):.0f}, {total('time/train'):.0f}, {total('time/predict'):.1f}",
     ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=72, help="for each run's steps")
-    parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
+    parser.add_argument("--folder", type=Path, default=contest.ROOT / "build" / "dynamic_sampling")
+    parser.add_argument("--seeds", type=int, nargs="+", default=range(8))
+    parser.add_argument("--seconds", type=float, default=80, help="for each run's steps")
     parser.add_argument("--only", nargs="+", default=list(ARMS), choices=list(ARMS), metavar="RUN")
     parser.add_argument("--plot", type=Path)
     arguments, overrides = parser.parse_known_args()
+    arguments.folder = arguments.folder.resolve()
+    write_task(arguments.folder)
 
-    with tempfile.TemporaryDirectory() as folder:
-        curves, steps = run_arms(arguments, overrides + write_task(Path(folder)))
+    runs: dict[str, list[contest.Lines]] = {arm: [] for arm in arguments.only}
+    for seed in arguments.seeds:
+        start = train(FIRST_ARM, seed, arguments, overrides)[0]
+        for arm in arguments.only:
+            lines = train(arm, seed, arguments, overrides)
+            runs[arm].append(lines if arm == FIRST_ARM else [start, *lines])
+    curves = {arm: np.array([at_marks(lines, arguments.seconds) for lines in runs[arm]]) for arm in runs}
 
-    goal = curves[arguments.only[0]][:, -1, ACCURACY].mean()
-    rows = [[name, *summary(curves[name], steps[name], goal)] for name in curves]
-    header = ["run", "final accuracy", "seconds to the first run's", "steps", "generated tokens", "flat groups"]
-    print_table([*header, "s generating, training"], rows)
+    plain_arms = [arm for arm in curves if arm in PLAIN_ARMS] or arguments.only
+    better_plain = max(plain_arms, key=lambda arm: curves[arm][:, -1, ACCURACY].mean())
+    rows = []
+    for arm in runs:
+        steps = [step for lines in runs[arm] for step in contest.steps_of(lines)]
+        rows.append([arm, *summary(curves[arm], curves[better_plain], steps)])
+
+    print(f"Accuracy starts at {curves[better_plain][:, 0, ACCURACY].mean():.3f}. Shares are of: {better_plain}")
+    header = ["run", "final accuracy", "share of the time", "share of the tokens", "steps", "useful groups"]
+    print_table([*header, "generated tokens", "s generating, training, predicting"], rows)
     if arguments.plot:
         plot(curves, arguments.plot)
 

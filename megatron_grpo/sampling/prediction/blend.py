@@ -9,8 +9,8 @@ from megatron_grpo.sampling.prediction.targets import TARGETS, Table
 # A prompt's history enters once for each of these, and loses half its weight in so many versions of the policy. Their
 # learnt coefficients then say how fast history fades in this run.
 _HALF_LIVES = np.array([8, 64, 512])
-# Of each input's coefficient. The first inputs are the shared model's and the history's, in the target's units. The last
-# two have no unit: whether the prompt was tried, as chosen prompts differ from the rest, and how middling its reward is.
+# Of each input's coefficient. The shared model's and the history's come first, and are in the target's units. The last
+# two have none: whether the prompt was tried, as chosen prompts differ from the rest, and how middling its reward is.
 _PRIOR_MEANS = np.array([1.0, 0.2, 0.2, 0.2, 0.0, 0.0])
 _PRIOR_DEVIATIONS = np.array([2.0, 0.3, 0.3, 0.3, 0.5, 0.5])
 _INPUTS = len(_PRIOR_MEANS)

@@ -1,5 +1,6 @@
 """Predict from what prompts have in common, so that even one that was never tried gets an estimate."""
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,8 +9,8 @@ import numpy as np
 
 from megatron_grpo.sampling.prediction.targets import TARGETS, Table
 
-BUCKETS = 2**16
-"""Features are hashed to numbers under this."""
+# Features whose hashes agree modulo this share a weight.
+_BUCKETS = 2**16
 # Variances are in units of the noise of one group's outcome, so targets of any scale are learnt alike.
 _PRIOR_VARIANCE = 0.5
 # With each version of the policy, a weight regains this share of its prior variance, and so can follow the policy.
@@ -19,8 +20,8 @@ _DRIFT = 0.002
 class Features(NamedTuple):
     """A prompt as a sparse vector."""
 
-    buckets: np.ndarray
-    values: np.ndarray
+    hashes: list[int]
+    values: list[float]
 
 
 class SharedModel(msgspec.Struct):
@@ -31,9 +32,9 @@ class SharedModel(msgspec.Struct):
     """
 
     weights: Table
-    """[BUCKETS, TARGETS]"""
+    """[buckets, TARGETS]"""
     variances: Table
-    """[BUCKETS, 1]"""
+    """[buckets, 1]"""
 
     def __post_init__(self) -> None:
         # Arrays from a checkpoint are read-only.
@@ -42,25 +43,26 @@ class SharedModel(msgspec.Struct):
 
     @classmethod
     def new(cls) -> "SharedModel":
-        return cls(np.zeros((BUCKETS, TARGETS)), np.full((BUCKETS, 1), _PRIOR_VARIANCE))
+        return cls(np.zeros((_BUCKETS, TARGETS)), np.full((_BUCKETS, 1), _PRIOR_VARIANCE))
 
     def predict(self, prompts: Sequence[Features]) -> np.ndarray:
         """[prompts, TARGETS] Each prompt must have a feature."""
-        buckets = np.concatenate([features.buckets for features in prompts])
-        values = np.concatenate([features.values for features in prompts])
-        starts = np.cumsum([0, *(len(features.buckets) for features in prompts[:-1])])
-        return np.add.reduceat(self.weights[buckets] * values[:, None], starts)
+        hashes = np.fromiter(itertools.chain.from_iterable(features.hashes for features in prompts), np.int64)
+        values = np.fromiter(itertools.chain.from_iterable(features.values for features in prompts), np.float64)
+        starts = np.cumsum([0, *(len(features.hashes) for features in prompts[:-1])])
+        return np.add.reduceat(self.weights.take(hashes % _BUCKETS, axis=0) * values[:, None], starts)
 
     def learn(self, features: Features, outcome: np.ndarray) -> None:
         """Take in one group's outcome, [TARGETS]."""
-        values = features.values[:, None]
-        weights = self.weights[features.buckets]
-        variances = self.variances[features.buckets]
+        buckets = np.array(features.hashes) % _BUCKETS
+        values = np.array(features.values)[:, None]
+        weights = self.weights[buckets]
+        variances = self.variances[buckets]
 
         error = outcome - (weights * values).sum(axis=0)
         gains = variances * values / (1 + (variances * values**2).sum())
-        self.weights[features.buckets] = weights + gains * error
-        self.variances[features.buckets] = variances * (1 - gains * values)
+        self.weights[buckets] = weights + gains * error
+        self.variances[buckets] = variances * (1 - gains * values)
 
     def follow_policy(self, versions: int) -> None:
         """Become less sure of every weight, as the policy has moved on by so many versions."""
