@@ -23,15 +23,16 @@ from megatron_grpo.runtime.placement import Placement, prepare_rank
 
 QUICK_START = Path(__file__).resolve().parents[1] / "examples" / "quickstart"
 COMMON = "--max_steps 10 --rollout.prompts_per_step 4 --sampling.max_groups_per_step 24 --eval.path null"
-DYNAMIC = "--sampling.dynamic true --sampling.lookahead 0"
+FILTER = "--sampling.dynamic true --sampling.predict false"
+DYNAMIC = f"{FILTER} --sampling.lookahead 0"
 POLICIES = {
     "off": "--max_steps 20",
-    "dynamic, defaults": "--sampling.dynamic true",
+    "the filter": FILTER,
     "`max_staleness: 0`": f"{DYNAMIC} --sampling.max_staleness 0",
     "`screen_generations: 4`": f"{DYNAMIC} --sampling.screen_generations 4",
     "`max_extra_generations: 8`": f"{DYNAMIC} --sampling.max_extra_generations 8",
     "`buffer_size: 16`": f"{DYNAMIC} --sampling.buffer_size 16",
-    "`skip_probability: 0.75`": f"{DYNAMIC} --sampling.skip_probability 0.75",
+    "`predict: true`": f"{DYNAMIC} --sampling.predict true",
 }
 
 

@@ -18,7 +18,6 @@ from megatron_grpo.config.data import DatasetConfig
 from megatron_grpo.config.locate import PROCESSOR_FILES, read_json
 from megatron_grpo.config.redaction import redacted
 from megatron_grpo.config.rollout import McpServerConfig, RewardConfig
-from megatron_grpo.config.sampling import migrated_sampling
 from megatron_grpo.config.secrets import may_be_same, public_settings
 from megatron_grpo.config.unused import without_unread
 from megatron_grpo.job.prepare import Job
@@ -79,7 +78,7 @@ def read_origin(job: Job, world: World, initial: Weights) -> Origin:
 
     return Origin(
         fingerprint=world.from_first_rank(initial.fingerprint, str),
-        settings=public_settings(job.config),
+        settings=_settings_to_record(job.config),
         given=sorted(_flatten(job.given)),
         weights=weights_digest(initial.base, world),
         commit=commit,
@@ -106,7 +105,7 @@ def changed_settings(earlier: Origin, config: Config) -> Changes:
     A part that was recorded as redacted stands for anything. A path that has moved along with `output_dir` is the same.
     """
     before = _recorded_settings(earlier, config)
-    now = _flatten(public_settings(config))
+    now = _flatten(_settings_to_record(config))
 
     compared = [key for key in now if key in before]
     if not any(before[key] or now[key] for key in _ENVIRONMENTS):  # Without an environment, its settings do nothing.
@@ -156,11 +155,15 @@ def differing(earlier: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
     return [name for name in now if name in earlier and earlier[name] != now[name]]
 
 
+def _settings_to_record(config: Config) -> dict[str, Any]:
+    """`sampling.predict` has the value that is in effect, so that a change of its default counts as a change."""
+    return public_settings(config.changed("sampling", predict=config.predicts))
+
+
 def _recorded_settings(earlier: Origin, config: Config) -> dict[str, Any]:
     """The recorded settings by their dotted keys. One that the earlier release did not have was at its default."""
-    defaults = _flatten(public_settings(Config(model=config.model)))
-    recorded = earlier.settings | {"sampling": migrated_sampling(earlier.settings.get("sampling", {}))}
-    settings = defaults | _flatten(redacted(without_unread(recorded)))
+    defaults = _flatten(_settings_to_record(Config(model=config.model)))
+    settings = defaults | _flatten(redacted(without_unread(earlier.settings)))
     for key, section in _LISTS_OF_SECTIONS.items():
         entry_defaults = section.model_construct().model_dump(mode="json")
         settings[key] = [entry_defaults | entry for entry in settings[key]]

@@ -9,14 +9,6 @@ from megatron_grpo.config.base import BelowOne, Count, Natural, NonNegative, Sec
 _SKIPPING_KEYS = ("skip_probability", "skip_after", "max_skips")
 
 
-def migrated_sampling(settings: dict[str, Any]) -> dict[str, Any]:
-    """The section of a stored config, whose keys for passing over prompts by their history become `predict`."""
-    migrated = {key: value for key, value in settings.items() if key not in _SKIPPING_KEYS}
-    if settings.get("skip_probability") and settings.get("dynamic") and settings.get("predict") is None:
-        migrated["predict"] = True
-    return migrated
-
-
 class SamplingConfig(Section):
     """This section sets up dynamic sampling, which fills each batch with useful groups: those whose rewards differ, so
     that they have a gradient. Most keys need `dynamic: true`."""
@@ -73,4 +65,7 @@ class SamplingConfig(Section):
     @model_validator(mode="before")
     @classmethod
     def _migrate(cls, settings: Any) -> Any:
-        return migrated_sampling(settings) if isinstance(settings, dict) else settings
+        """Stored configs have three keys for passing over prompts by their history, which is now part of `predict`."""
+        if not isinstance(settings, dict):
+            return settings
+        return {key: value for key, value in settings.items() if key not in _SKIPPING_KEYS}

@@ -100,6 +100,7 @@ class Prompts(Sequence[Row]):
         self._warned_of: set[str] = set()
         self._drawn = 0
         self._rejected = 0
+        self._rejected_weight = 0.0
         self._rejected_at_last_report = 0
 
     @property
@@ -153,16 +154,23 @@ class Prompts(Sequence[Row]):
             if self.check_drawn(index, upcoming):
                 return index
 
-    def check_drawn(self, index: int, upcoming: Callable[[int], list[int]] | None = None) -> bool:
+    def check_drawn(self, index: int, upcoming: Callable[[int], list[int]] | None, weight: float = 1.0) -> bool:
         """Whether a drawn row fits and can be read. Rejected ones are counted. All ranks call this together.
 
         Each image is read by one rank. So that all work at once, they check the `upcoming` draws ahead of time.
+        A row that was more likely to be drawn than others has a `weight` under 1 in the rate of rejected rows.
         """
         source, number = self._find(index)
         self._drawn += 1
         if number in source.skipped:
             return False
-        return source.checked or self._check_drawn_row(source, number, self._size_of_drawn(index, upcoming))
+        if source.checked:
+            return True
+        size = self._size_of_drawn(index, upcoming)
+        if size.fault:
+            self._rejected += 1
+            self._rejected_weight += weight
+        return self._check_drawn_row(source, number, size)
 
     def metrics(self) -> dict[str, float]:
         """The rows that were rejected since the last call, if any, and the rate over all that this job has drawn."""
@@ -171,7 +179,7 @@ class Prompts(Sequence[Row]):
         if not newly_rejected:
             return {}
         # One bad row among the first few must not look like a high rate, which would end the run.
-        rate = self._rejected / max(self._drawn, _SAMPLE_ROWS)
+        rate = self._rejected_weight / max(self._drawn, _SAMPLE_ROWS)
         return {"data/rejected_prompts": newly_rejected, "data/rejected_rate": rate}
 
     def digest(self) -> str:
@@ -284,6 +292,7 @@ class Prompts(Sequence[Row]):
         if check_all:  # The rows of a sample are counted when they are drawn.
             self._drawn += max(len(sizes), _SAMPLE_ROWS)
             self._rejected += len(faults)
+            self._rejected_weight += len(faults)
             heading = f"warning: {len(faults)} of {len(sizes)} rows in {dataset.path} are rejected, and are left out:"
             self._notify("\n".join([heading, first, *others[: _SHOWN_FAULTS - 1]]))
         return usable
@@ -331,7 +340,6 @@ class Prompts(Sequence[Row]):
     def _check_drawn_row(self, source: _Source, number: int, size: Size) -> bool:
         """Whether a row of a large dataset can be used. The first with each kind of fault is told."""
         if size.fault:
-            self._rejected += 1
             warning = (
                 f"{_fault(source.dataset, number, size)}\nSuch rows are skipped, and counted in data/rejected_prompts."
             )

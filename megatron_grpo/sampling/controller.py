@@ -72,6 +72,8 @@ class Outcome:
     """Useful groups among the counted, but for the expired."""
     judged: list[Slot] = field(default_factory=list)
     """The counted groups that were read to their verdict, in order. Timing has no part in which these are."""
+    expired_useful: list[Slot] = field(default_factory=list)
+    """The expired groups that were found useful. The flat ones beside them do not expire, and are judged later."""
 
     @property
     def batch(self) -> list[int]:
@@ -87,9 +89,11 @@ class Controller:
         rollout: RolloutConfig,
         draw: Callable[[], int],
         may_split: bool = False,
-        choose: Callable[[int], list[Chosen]] | None = None,
+        choose: Callable[[int, set[int]], list[Chosen]] | None = None,
     ) -> None:
-        """`draw` gives the number of the next prompt. With prediction, `choose` gives up to so many in its place.
+        """`draw` gives the number of the next prompt.
+
+        With prediction, `choose` gives up to so many in its place, and is told those that are waiting already.
 
         `may_split` says that a completion needs only its prompt, so that any replica can write it.
         """
@@ -226,7 +230,8 @@ class Controller:
         enough = _PREDICTION_MARGIN * wanted + math.sqrt(wanted)
         slots = []
         while expected < enough and len(window) < self._bound:
-            for prompt, choice in self._choose(min(self._rollout.prompts_per_step, self._bound - len(window))):
+            count = min(self._rollout.prompts_per_step, self._bound - len(window))
+            for prompt, choice in self._choose(count, {slot.prompt for slot in window.values()}):
                 slots.append(self.state.add_slot(prompt, choice))
                 expected += choice.chance
         return slots
@@ -377,6 +382,10 @@ class Controller:
             if expired or self._last_step:
                 outcome.counted.append(slot.position)
                 outcome.released.append(slot.position)
-                state.window[slot.position] = slot.restarted()
+                restarted = slot.restarted()
+                if slot.verdict is Verdict.USEFUL and not self._last_step:
+                    outcome.expired_useful.append(slot)
+                    restarted.is_repeat = True
+                state.window[slot.position] = restarted
                 state.additions.pop(slot.position, None)
         outcome.carried = sum(slot.replica is not None for slot in state.window.values())

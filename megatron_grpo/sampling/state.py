@@ -29,10 +29,12 @@ class Slot(msgspec.Struct):
     """The times that it has come back from the replay buffer."""
     choice: Choice | None = None
     """How prediction chose the prompt, if it did."""
+    is_repeat: bool = False
+    """An earlier group of this slot was useful, and expired."""
 
     def restarted(self) -> "Slot":
         """The same prompt in the same place, without its group."""
-        return Slot(self.position, self.prompt, choice=self.choice)
+        return Slot(self.position, self.prompt, choice=self.choice, is_repeat=self.is_repeat)
 
     @property
     def may_be_useful(self) -> bool:

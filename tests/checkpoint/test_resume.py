@@ -236,6 +236,7 @@ def test_a_live_run_stored_in_format_1_keeps_its_carried_groups(tmp_path, monkey
     settings = merged(settings, rewards=rewards, sampling={"skip_probability": 0.5})
     result = run_command(merged(settings, loss={"vllm_importance_sampling_mode": "sequence_mask"}))
     assert "Resuming after step 2" in result.stdout and "dropped" not in result.stdout, result
+    assert "sampling.predict was False, and is now True" in result.stdout
     (step,) = training_steps(stored / "live")
     assert step["sampling/staleness_max"] > 0 and step["sampling/groups_replayed"] == step["guards/resets"] == 1
     assert step["kl"] < 1e-8  # Step 2 reset the reference.

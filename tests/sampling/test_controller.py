@@ -21,7 +21,7 @@ def make_controller(config, draw=None, chance=lambda prompt: 0.5):
     """With `sampling.predict`, prompts are chosen in order, with these chances."""
     draw = draw or itertools.count().__next__
 
-    def choose(count):
+    def choose(count, waiting):
         return [Chosen(prompt, Choice(chance(prompt), 0, 0, 1)) for prompt in [draw() for _ in range(count)]]
 
     return Controller(config.sampling, config.rollout, draw, choose=choose if config.sampling.predict else None)

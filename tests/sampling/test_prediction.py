@@ -3,6 +3,7 @@
 import random
 import statistics
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,7 +18,8 @@ from megatron_grpo.parallel.world import World
 from megatron_grpo.records import CompletionSummary, GroupSummary
 from megatron_grpo.rollout.sources.chooser import PromptChooser
 from megatron_grpo.rollout.sources.metrics import RolloutMetrics
-from megatron_grpo.sampling.messages import Verdict
+from megatron_grpo.sampling.controller import Controller, Outcome
+from megatron_grpo.sampling.messages import Report, Status, Verdict
 from megatron_grpo.sampling.prediction import history
 from megatron_grpo.sampling.prediction.choice import CANDIDATES, Choice, Contender, choose
 from megatron_grpo.sampling.prediction.estimates import Calibration, DatasetReward
@@ -47,6 +49,13 @@ def a_quarter_mixed(prompt, step, rng):
     return [float(rng.random() < pass_rate) for _ in range(8)]
 
 
+def learn(chooser, slots, groups, version, filters=False):
+    for position, slot in enumerate(slots):
+        slot.position = position
+    outcome = Outcome(version, exhausted=False, judged=slots, useful=sum(group.useful for group in groups))
+    return chooser.learn(outcome, dict(enumerate(groups)), filters)
+
+
 class Run:
     """Steps without dynamic sampling. `rewards(prompt, step, rng)` gives a group's."""
 
@@ -65,13 +74,14 @@ class Run:
             rng = random.Random(self.step)
             slots = []
             while len(slots) < BATCH:
-                slots += [Slot(0, prompt, choice=choice) for prompt, choice in self.chooser.choose(BATCH - len(slots))]
+                chosen = self.chooser.choose(BATCH - len(slots), set())
+                slots += [Slot(0, prompt, choice=choice) for prompt, choice in chosen]
             groups = []
             for slot in slots:
                 rewards = self.rewards(slot.prompt, self.step, rng)
                 useful = len(set(rewards)) > 1
                 groups.append(Observed(useful, float(np.std(rewards)), sum(rewards) / 8, self.tokens(slot.prompt)))
-            self.metrics.append(self.chooser.learn(slots, groups, self.step, stopped_at_last=False))
+            self.metrics.append(learn(self.chooser, slots, groups, self.step))
             prompts += [slot.prompt for slot in slots]
             self.step += 1
         return prompts
@@ -180,6 +190,7 @@ def test_the_datasets_reward_is_estimated_although_the_chosen_prompts_have_anoth
 
 @pytest.mark.parametrize("unusable", [(), (0, 1, 5, 6, 7, 15)])
 def test_that_estimate_has_no_bias_however_wrong_the_forecasts_are(unusable):
+    """Some unusable prompts are rejected at once, and others give a group that no reward applies to."""
     rng = random.Random(0)
     rewards = [prompt / 15 for prompt in range(16)]
     contenders = []
@@ -190,9 +201,11 @@ def test_that_estimate_has_no_bias_however_wrong_the_forecasts_are(unusable):
     estimator = DatasetReward()
     groups = []
     for _ in range(15_000):
-        ((prompt, choice),) = choose(contenders, rng)
-        estimator.note(choice, is_usable=prompt not in unusable)
-        if prompt not in unusable:
+        ((prompt, choice),) = choose(contenders, set(), rng)
+        estimator.note(choice, is_usable=prompt not in unusable[:3])
+        if prompt in unusable[3:]:
+            estimator.note_unscored(choice)
+        elif prompt not in unusable:
             groups.append((choice, rewards[prompt]))
 
     true_mean = statistics.fmean(reward for prompt, reward in enumerate(rewards) if prompt not in unusable)
@@ -205,7 +218,54 @@ def test_a_step_that_stops_at_a_useful_group_does_not_count_that_one_in_the_esti
     chooser = Run(prompts_of(rows_of_words(8))).chooser
     slots = [Slot(0, prompt, choice=Choice(0.5, 0.0, 0.0, 1.0)) for prompt in range(5)]
     groups = [Observed(bool(reward), reward, reward, 3) for reward in (0.0, 0.5, 0.0, 0.0, 0.5)]
-    assert chooser.learn(slots, groups, 0, stopped_at_last=True)["dataset_reward"] == 0.5 / 4
+    assert learn(chooser, slots, groups, 0, filters=True)["dataset_reward"] == 0.5 / 4
+
+
+def test_useful_groups_that_expire_and_start_again_do_not_bias_the_estimate(prompts_of):
+    """Each group is useful, with the reward 1/2, by the toss of a coin. A second toss would bring the mean to 1/8."""
+    chooser = Run(prompts_of([{"prompt": "20"}] * 8)).chooser
+    sampling = {"dynamic": True, "max_staleness": 0, "lookahead": 1}
+    config = make_config(rollout={"prompts_per_step": 16, "vllm_max_num_seqs": 10**4}, sampling=sampling)
+    controller = Controller(config.sampling, config.rollout, int)
+    rng = random.Random(0)
+    observed = {}
+    estimates = []
+    expired = 0
+    for _ in range(100):
+        controller.begin(steps_after=9)
+        reports = []
+        while not controller.done:
+            orders = controller.advance([Status(0, reports)])
+            reports = [Report(order.position, rng.choice([Verdict.USEFUL, Verdict.ALL_WRONG])) for order in orders]
+            for report in reports:
+                useful = report.verdict is Verdict.USEFUL
+                observed[report.position] = Observed(useful, useful / 2, useful / 2, 5)
+        outcome = controller.finish()
+        expired += outcome.expired
+        estimates.append(chooser.learn(outcome, observed, filters=True)["dataset_reward"])
+    assert expired > 1000
+    assert statistics.fmean(estimates) == pytest.approx(1 / 4, abs=0.025)
+
+
+def test_length_favours_a_prompt_four_times_at_most_and_one_that_is_waiting_is_seldom_chosen():
+    contenders = [Contender(prompt, "s", Forecast(0.9, 1.0, 0.5, 8000 if prompt < 8 else 50)) for prompt in range(16)]
+    rng = random.Random(0)
+    chosen = [choose(contenders, set(), rng)[0].prompt for _ in range(2000)]
+    assert statistics.fmean(prompt < 8 for prompt in chosen) == pytest.approx(0.9 / 5 + 0.1 / 2, abs=0.03)
+    chosen = [choose(contenders, set(range(8, 16)), rng)[0].prompt for _ in range(2000)]
+    assert statistics.fmean(prompt < 8 for prompt in chosen) == pytest.approx(0.9 * 8 / 9 + 0.1 / 2, abs=0.03)
+
+
+def test_bad_rows_among_the_prompts_that_teach_do_not_raise_the_rate_that_ends_a_run(prompts_of, monkeypatch):
+    monkeypatch.setattr("megatron_grpo.rollout.sources.setup._TOKENISED_ROWS", 100)
+    rows = rows_of_words(4000, cue="7")
+    prompts = prompts_of(rows)
+    real_size = prompts._size_of_drawn
+    bad = SimpleNamespace(fault="its image is broken", bad_image=True)
+    monkeypatch.setattr(prompts, "_size_of_drawn", lambda row, later: bad if row % 100 == 0 else real_size(row, later))
+    Run(prompts).steps(120)
+    metrics = prompts.metrics()
+    assert metrics["data/rejected_prompts"] > 16 and metrics["data/rejected_rate"] < 0.014  # 1% of the rows are bad.
 
 
 def test_the_calibration_error_is_the_mean_gap_in_each_range_of_chances():
@@ -254,7 +314,7 @@ def test_the_prompts_that_a_stored_run_found_flat_become_history(prompts_of):
     prompts = prompts_of([{"prompt": "20"}] * 40)
     chooser = PromptChooser(prompts, int, checkpoint.get("sampling", dict)["prompts"], 0, World(0, 1, None, None, None))
     chooser.load_state_dict(checkpoint)
-    chooser.learn([Slot(0, 0), Slot(1, 7)], [Observed(True, 0.5, 0.5, 9)] * 2, version=2, stopped_at_last=False)
+    learn(chooser, [Slot(0, 0), Slot(1, 7)], [Observed(True, 0.5, 0.5, 9)] * 2, version=2)
 
     forecasts = chooser.state_dict()["prediction"].predictor.forecast([prompts.candidate(row) for row in range(1, 40)])
     low = [row for row, forecast in enumerate(forecasts, start=1) if forecast.chance < 0.9]
@@ -298,7 +358,7 @@ def test_any_rows_and_outcomes_give_forecasts_by_which_each_prompt_may_be_chosen
 
     forecasts = predictor.forecast(candidates)
     assert all(0 < each.chance < 1 and each.tokens >= 1 and np.isfinite(each.reward) for each in forecasts)
-    ((_, choice),) = choose([Contender(0, "s", forecast) for forecast in forecasts], random.Random(0))
+    ((_, choice),) = choose([Contender(0, "s", forecast) for forecast in forecasts], set(), random.Random(0))
     assert 0 < choice.weight <= 10 + 1e-9
 
 
@@ -310,7 +370,7 @@ def test_any_rows_and_outcomes_give_forecasts_by_which_each_prompt_may_be_chosen
         ("--sampling.dynamic true", True),
         ("--sampling.dynamic true --sampling.predict false", False),
         ("--sampling.dynamic true --data.shuffle false", False),
-        ("--sampling.dynamic true --data.shuffle false --sampling.skip_probability 0.5 --sampling.max_skips 2", True),
+        ("--sampling.dynamic true --sampling.skip_probability 0.5 --sampling.max_skips 2", True),
         ("--sampling.skip_probability 0.0 --sampling.skip_after 1 --sampling.max_skips 4", False),
         ("--sampling.dynamic true --rollout.replay file", False),
     ],

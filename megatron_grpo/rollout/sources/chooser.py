@@ -4,12 +4,13 @@ import functools
 import random
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import msgspec
 
 from megatron_grpo.data.prompts import Prompts
 from megatron_grpo.parallel.world import World
+from megatron_grpo.sampling.controller import Outcome
 from megatron_grpo.sampling.prediction.choice import CANDIDATES, Chosen, Contender, choose
 from megatron_grpo.sampling.prediction.estimates import Calibration, DatasetReward
 from megatron_grpo.sampling.prediction.predictor import Observed, Predictor
@@ -17,7 +18,7 @@ from megatron_grpo.sampling.state import Slot
 from megatron_grpo.state import SavedState
 
 # Prefixes of settings. Under other values, groups give other rewards than those that were learnt.
-_SCORING_SETTINGS = ("rewards", "sampling.filter_reward")
+_SCORING_SETTINGS = ("rewards", "sampling.filter_reward", "/")  # An edited file goes by its path.
 
 
 class _State(msgspec.Struct):
@@ -65,19 +66,21 @@ class PromptChooser:
         self._passed_over = 0
         """Both since the last step's metrics."""
 
-    def choose(self, count: int) -> list[Chosen]:
-        """Choose so many prompts, and return those that are usable."""
+    def choose(self, count: int, waiting: set[int]) -> list[Chosen]:
+        """Choose so many prompts, and return those that are usable. The `waiting` ones are seldom among them."""
         start = time.perf_counter()
         state = self._state
         drawn = [self._draw() for _ in range(count * CANDIDATES)]
-        chosen = choose(self._contenders(drawn), random.Random(f"{self._seed}/choice/{state.rounds}"))
+        chosen = choose(self._contenders(drawn), waiting, random.Random(f"{self._seed}/choice/{state.rounds}"))
         state.rounds += 1
         self._passed_over += len(drawn) - count
         self._seconds += time.perf_counter() - start
 
         usable = []
         for place, (prompt, choice) in enumerate(chosen):
-            is_usable = self._prompts.check_drawn(prompt, functools.partial(_prompts_after, chosen, place))
+            upcoming = functools.partial(_prompts_after, chosen, place)
+            # With its whole weight, one bad row that was chosen blindly could end the run.
+            is_usable = self._prompts.check_drawn(prompt, upcoming, min(1.0, choice.weight))
             state.dataset_reward.note(choice, is_usable)
             if is_usable:
                 usable.append(chosen[place])
@@ -85,29 +88,27 @@ class PromptChooser:
                 state.unusable.append(prompt)
         return usable
 
-    def learn(
-        self, slots: Sequence[Slot], groups: Sequence[Observed], version: int, stopped_at_last: bool
-    ) -> dict[str, float]:
-        """Take in a step's groups, which that version of the policy trains on. Returns the metrics of prediction.
+    def learn(self, outcome: Outcome, observed: Mapping[int, Observed], filters: bool) -> dict[str, float]:
+        """Take in a step's groups, and return the metrics of prediction.
 
-        `stopped_at_last` says that the step read groups until it had enough useful ones.
+        `observed` has the judged groups and the expired useful ones, by position. `filters` is `sampling.dynamic`.
         """
         start = time.perf_counter()
         state = self._state
-        prompts = [slot.prompt for slot in slots] + state.unusable
-        outcomes = [*groups, *[Observed()] * len(state.unusable)]
-        state.predictor.learn([self._prompts.candidate(prompt) for prompt in prompts], outcomes, version)
+        groups = [observed[slot.position] for slot in outcome.judged]
+        prompts = [slot.prompt for slot in outcome.judged] + state.unusable
+        candidates = [self._prompts.candidate(prompt) for prompt in prompts]
+        state.predictor.learn(candidates, groups + [Observed()] * len(state.unusable), outcome.version)
         state.unusable = []
 
-        metrics = self._calibration_metrics(slots, groups)
-        # That last group is always useful. Without it, the others are a fair sample (Haldane, 1945).
-        if stopped_at_last and sum(group.useful for group in groups) > 1:
-            slots = slots[:-1]
-            groups = groups[:-1]
+        metrics = self._calibration_metrics(outcome.judged, groups)
         scored = []
-        for slot, group in zip(slots, groups, strict=True):
-            if group.reward is not None:
-                scored.append((slot.choice, group.reward))
+        for slot in _fair_sample(outcome, filters):
+            reward = observed[slot.position].reward
+            if reward is not None:
+                scored.append((slot.choice, reward))
+            elif slot.choice is not None:
+                state.dataset_reward.note_unscored(slot.choice)
         if scored:
             metrics["dataset_reward"] = state.dataset_reward.estimate(scored)
 
@@ -157,6 +158,16 @@ class PromptChooser:
             "sampling/predicted_useful_share": statistics.fmean(chances),
             "sampling/calibration_error": calibration.error,
         }
+
+
+def _fair_sample(outcome: Outcome, filters: bool) -> list[Slot]:
+    """The step's groups whose place among these does not depend on their own rewards."""
+    slots = outcome.judged
+    # A step that fills its batch stops at a useful group. Without that one, the others are fair (Haldane, 1945).
+    if filters and not outcome.exhausted and outcome.useful > 1:
+        slots = slots[:-1]
+    # Only groups that may be useful start again, so each slot counts with its first finished group.
+    return [slot for slot in slots + outcome.expired_useful if not slot.is_repeat]
 
 
 def _prompts_after(chosen: list[Chosen], place: int, count: int) -> list[int]:

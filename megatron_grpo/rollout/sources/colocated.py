@@ -271,9 +271,10 @@ class ColocatedSource(BatchSource):
         with _abandoning_for_wrong_input():
             metrics = self._metrics.of_step(outcome, summaries)
         if self._chooser:
-            observed = [self._metrics.observed(summaries[slot.position], slot.verdict) for slot in outcome.judged]
-            stopped_at_last = self._config.sampling.dynamic and not outcome.exhausted
-            metrics |= self._chooser.learn(outcome.judged, observed, outcome.version, stopped_at_last)
+            observed = {}
+            for slot in outcome.judged + outcome.expired_useful:
+                observed[slot.position] = self._metrics.observed(summaries[slot.position], slot.verdict)
+            metrics |= self._chooser.learn(outcome, observed, self._config.sampling.dynamic)
         metrics |= self._world.all_reduce(costs)
         metrics |= self._prompts.metrics()
         metrics |= self._world.all_reduce({"time/engine": times.whole, "time/controller": times.deciding}, max)

@@ -99,6 +99,8 @@ class PartialRollouts:
         self.controller.state = state
         self.stream.drawn = sampling.drawn
         changed = [name for name in (*saved.changes, *saved.edited) if name.startswith(_SHAPING_SETTINGS)]
+        if "sampling.predict" in changed:  # It decides only which prompts come next.
+            changed.remove("sampling.predict")
         if group_count and changed:
             self.notify(f"{group_count} carried or buffered groups are dropped, as {changed[0]} has changed")
             state.drop_groups()

@@ -19,8 +19,10 @@ EXPLORATION = 0.1
 """This share of the choices is blind. So no prompt is tried less than this share as often as without prediction."""
 # Lower signals count as this, since the predictor cannot tell them apart.
 _LEAST_SIGNAL = 0.02
-# What is left of the merit of a prompt that has been chosen once already, which only a small data set allows.
+# What is left of the merit of a prompt that was chosen already, and whose group is still to come.
 _REPEATED = 1 / 32
+# Length favours a prompt over a rival at most this many times, or a run would train only on short completions.
+_MOST_LENGTH_RATIO = 4
 
 
 class Contender(msgspec.Struct, array_like=True):
@@ -51,12 +53,15 @@ class Chosen(NamedTuple):
     choice: Choice
 
 
-def choose(contenders: Sequence[Contender], rng: random.Random) -> list[Chosen]:
-    """One prompt from each run of `CANDIDATES`, in random order. Each source is expected to keep its share."""
+def choose(contenders: Sequence[Contender], waiting: set[int], rng: random.Random) -> list[Chosen]:
+    """One prompt from each run of `CANDIDATES`, in random order. Each source is expected to keep its share.
+
+    `waiting` are the prompts that were chosen earlier, and whose groups are still to come.
+    """
     # With its sources together, a run has one or two of them, however many there are.
     by_source = sorted(contenders, key=lambda contender: contender.source)
     chosen = []
-    taken: set[int] = set()
+    taken = set(waiting)
     for start in range(0, len(by_source), CANDIDATES):
         rivals = by_source[start : start + CANDIDATES]
         probabilities = _probabilities(rivals, taken)
@@ -74,7 +79,8 @@ def choose(contenders: Sequence[Contender], rng: random.Random) -> list[Chosen]:
 
 def _probabilities(rivals: Sequence[Contender], taken: set[int]) -> list[float]:
     """Each source has its share of the rivals, and deals most of that out by merit."""
-    merits = [_merit(rival, taken) for rival in rivals]
+    fewest_tokens = max(rival.forecast.tokens for rival in rivals) / _MOST_LENGTH_RATIO
+    merits = [_merit(rival, fewest_tokens, taken) for rival in rivals]
     merits_by_source = defaultdict(list)
     for rival, merit in zip(rivals, merits, strict=True):
         merits_by_source[rival.source].append(merit)
@@ -87,14 +93,14 @@ def _probabilities(rivals: Sequence[Contender], taken: set[int]) -> list[float]:
     return probabilities
 
 
-def _merit(contender: Contender, taken: set[int]) -> float:
+def _merit(contender: Contender, fewest_tokens: float, taken: set[int]) -> float:
     """A prompt's signal for its tokens.
 
     The signal is raised to a power, so that it outweighs the length: a short prompt that teaches little must not crowd
-    out a long one that teaches much. Among prompts of equal signal, each gets the same number of tokens.
+    out a long one that teaches much.
     """
     signal = max(contender.forecast.signal, _LEAST_SIGNAL)
-    merit = signal * signal * signal * signal / contender.forecast.tokens
+    merit = signal * signal * signal * signal / max(contender.forecast.tokens, fewest_tokens)
     if contender.prompt in taken:
         return merit * _REPEATED
     return merit

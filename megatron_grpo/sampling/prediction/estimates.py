@@ -35,6 +35,12 @@ class DatasetReward(msgspec.Struct):
             self.unusable_excess += 1 - choice.weight
             self.correction += choice.weight * (choice.mean_reward - choice.reward)
 
+    def note_unscored(self, choice: Choice) -> None:
+        """Take back a usable choice, as no reward has applied to its group."""
+        self.usable -= 1
+        self.correction += choice.correction
+        self.note(choice, is_usable=False)
+
     def estimate(self, groups: Sequence[tuple[Choice | None, float]]) -> float:
         """From each group's choice and mean reward. A group without a choice was drawn blindly."""
         predicted = 0.0

@@ -1,6 +1,7 @@
 """Estimate what a prompt's next group will give, from the prompt's own groups and from those of similar prompts."""
 
 import math
+import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -123,9 +124,16 @@ class Predictor(msgspec.Struct):
 
     def _outcomes(self, candidates: Sequence[Candidate], groups: Sequence[Observed]) -> np.ndarray:
         """[groups, TARGETS] What a group lacks is taken to be as predicted, and so teaches nothing."""
+        if self.origin:
+            forecasts = self.forecast(candidates)
+        else:  # With nothing to predict from, the other groups stand in.
+            reward = statistics.fmean([group.reward for group in groups if group.reward is not None] or [0.0])
+            tokens = statistics.fmean([group.tokens for group in groups if group.tokens] or [1.0])
+            forecasts = [Forecast(0.0, 0.0, reward, tokens)] * len(groups)
+
         outcomes = np.zeros((len(groups), TARGETS))
         outcomes[:, SIGNAL] = self._signals(candidates, groups)
-        for outcome, group, forecast in zip(outcomes, groups, self.forecast(candidates), strict=True):
+        for outcome, group, forecast in zip(outcomes, groups, forecasts, strict=True):
             outcome[USEFUL] = group.useful
             outcome[REWARD] = forecast.reward if group.reward is None else group.reward
             outcome[LOG_TOKENS] = math.log(group.tokens or forecast.tokens)
