@@ -15,7 +15,7 @@ rollout:
   max_completion_length: 20480  # 16,384 and the penalty's 4,096
   vllm_tensor_parallel_size: 4
 sampling:
-  dynamic: true
+  dynamic: true  # The paper has only the filter. For that, add predict: false.
 advantage:
   overlong_buffer_length: 4096
 loss:

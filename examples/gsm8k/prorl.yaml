@@ -17,7 +17,7 @@ rollout:
   temperature: 1.2
   vllm_tensor_parallel_size: 4
 sampling:
-  dynamic: true
+  dynamic: true  # The paper has only the filter. For that, add predict: false.
 loss:
   loss_type: dapo
   epsilon: 0.2

@@ -81,5 +81,5 @@ def _column_features(name: str, value: Any) -> Iterator[str]:
 
 @functools.lru_cache(maxsize=4096)
 def _size(count: int) -> int:
-    """A class of counts. Those up to 7 have one each, and a class of larger ones spans about a sixth."""
+    """A class of counts. Those up to 7 have one each, and a class of larger ones spans about 15%."""
     return round(5 * math.log2(count + 1))

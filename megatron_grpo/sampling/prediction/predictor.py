@@ -79,7 +79,8 @@ class Predictor(msgspec.Struct):
         predicted = self.blend.predict(self._evidence(candidates))
         chances = predicted[:, USEFUL].clip(_LEAST_CHANCE, 1 - _LEAST_CHANCE)
         signals = predicted[:, SIGNAL].clip(0, 1)
-        rewards = predicted[:, REWARD].clip(*self.reward_range)
+        lowest, highest = self.reward_range
+        rewards = predicted[:, REWARD].clip(lowest, highest)
         tokens = np.exp(predicted[:, LOG_TOKENS].clip(0, 20))
         return [Forecast(*values) for values in np.stack([chances, signals, rewards, tokens], axis=1).tolist()]
 
