@@ -19,7 +19,7 @@ from megatron_grpo.integrations import reasoning_gym_rows
 
 INSTRUCTION = "State the final answer to the following arithmetic problem: "
 WORDS = ["<pad>", "<end>", INSTRUCTION, " + ", " - ", " =", " ", "-", ";", *"0123456789"]
-# Of the problems. The benchmarks train and evaluate on others.
+# Of the problems. The benchmarks draw theirs from other seeds.
 SEED = 127
 EASY = {"max_terms": 4, "max_digits": 2}
 STEPS = 1200

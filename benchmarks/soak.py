@@ -2,7 +2,7 @@
 
 python benchmarks/soak.py [CONFIG [--section.key VALUE ...]]
 
-Without a config, it takes 1,000 steps on the tests' tiny model, with dynamic sampling.
+Without a config, it takes 1,000 steps on the tests' tiny model, with dynamic sampling's filter.
 """
 
 import contextlib
@@ -38,7 +38,7 @@ def tiny_config(folder: Path) -> Path:
         live_settings(folder, make_model(folder / "model"), ("easy", "hard", "mixed")),
         max_steps=1000,
         rollout={"max_completion_length": 8},
-        sampling={"dynamic": True},
+        sampling={"dynamic": True, "predict": False},
         optimizer={"learning_rate": 1e-5},
         checkpoint={"save_steps": 100},
     )
