@@ -78,7 +78,7 @@ def read_origin(job: Job, world: World, initial: Weights) -> Origin:
 
     return Origin(
         fingerprint=world.from_first_rank(initial.fingerprint, str),
-        settings=_settings_to_record(job.config),
+        settings=public_settings(job.config),
         given=sorted(_flatten(job.given)),
         weights=weights_digest(initial.base, world),
         commit=commit,
@@ -105,7 +105,10 @@ def changed_settings(earlier: Origin, config: Config) -> Changes:
     A part that was recorded as redacted stands for anything. A path that has moved along with `output_dir` is the same.
     """
     before = _recorded_settings(earlier, config)
-    now = _flatten(_settings_to_record(config))
+    now = _flatten(public_settings(config))
+    if "predict" not in earlier.settings.get("sampling", {}):  # That release did not predict, whatever the default is.
+        before["sampling.predict"] = False
+        now["sampling.predict"] = config.predicts
 
     compared = [key for key in now if key in before]
     if not any(before[key] or now[key] for key in _ENVIRONMENTS):  # Without an environment, its settings do nothing.
@@ -155,14 +158,9 @@ def differing(earlier: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
     return [name for name in now if name in earlier and earlier[name] != now[name]]
 
 
-def _settings_to_record(config: Config) -> dict[str, Any]:
-    """`sampling.predict` has the value that is in effect, so that a change of its default counts as a change."""
-    return public_settings(config.changed("sampling", predict=config.predicts))
-
-
 def _recorded_settings(earlier: Origin, config: Config) -> dict[str, Any]:
     """The recorded settings by their dotted keys. One that the earlier release did not have was at its default."""
-    defaults = _flatten(_settings_to_record(Config(model=config.model)))
+    defaults = _flatten(public_settings(Config(model=config.model)))
     settings = defaults | _flatten(redacted(without_unread(earlier.settings)))
     for key, section in _LISTS_OF_SECTIONS.items():
         entry_defaults = section.model_construct().model_dump(mode="json")
