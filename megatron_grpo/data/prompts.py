@@ -303,16 +303,15 @@ class Prompts(Sequence[Row]):
 
     def _measure_together(self, rows: list[tuple[RowStore, int]]) -> list[Size]:
         """The size of each row. All ranks call this together, and share the work."""
-        world = self._world
-        own_rows = rows[world.rank :: world.size]
-        own_sizes = []
-        for start in range(0, len(own_rows), _ROWS_AT_ONCE):
-            batch = [store.row(number) for store, number in own_rows[start : start + _ROWS_AT_ONCE]]
-            own_sizes += self._measurer.sizes(batch)
-            activity.advance()
+        return self._world.share_out(rows, self._measure_here, Size)
 
-        by_rank = world.all_gather_object(own_sizes, list[Size])
-        return [by_rank[position % world.size][position // world.size] for position in range(len(rows))]
+    def _measure_here(self, rows: Sequence[tuple[RowStore, int]]) -> list[Size]:
+        sizes = []
+        for start in range(0, len(rows), _ROWS_AT_ONCE):
+            batch = [store.row(number) for store, number in rows[start : start + _ROWS_AT_ONCE]]
+            sizes += self._measurer.sizes(batch)
+            activity.advance()
+        return sizes
 
     def _size_of_drawn(self, index: int, upcoming: Callable[[int], list[int]] | None) -> Size:
         """The size of a row of a large dataset. Every rank tokenises text itself, which is faster than an exchange."""

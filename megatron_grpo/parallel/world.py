@@ -62,6 +62,11 @@ class World:
             return [item]
         return self.all_to_all_object([msgspec.Raw(encode_message(item))] * self.size, kind)
 
+    def share_out(self, items: Sequence[Any], work: Callable[[Sequence[Any]], list[Any]], kind: Any) -> list[Any]:
+        """A result for each item, in order, on every rank. Each rank calls `work` on its share of the same items."""
+        by_rank = self.all_gather_object(work(items[self.rank :: self.size]), list[kind])
+        return [by_rank[place % self.size][place // self.size] for place in range(len(items))]
+
     def from_first_rank(self, make: Callable[[], Any], kind: Any) -> Any:
         """Call `make` on rank 0 alone, and broadcast its result."""
         return self.all_gather_object(make() if self.rank == 0 else None, kind | None)[0]

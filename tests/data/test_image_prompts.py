@@ -223,6 +223,7 @@ class ThreadWorld:
         return gathered
 
     from_first_rank = World.from_first_rank
+    share_out = World.share_out
 
 
 def test_each_image_of_a_large_data_set_is_read_by_one_rank_when_it_is_drawn(tmp_path, vision_models, monkeypatch):

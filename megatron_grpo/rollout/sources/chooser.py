@@ -71,7 +71,8 @@ class PromptChooser:
         start = time.perf_counter()
         state = self._state
         drawn = [self._draw() for _ in range(count * CANDIDATES)]
-        chosen = choose(self._contenders(drawn), waiting, random.Random(f"{self._seed}/choice/{state.rounds}"))
+        contenders = self._world.share_out(drawn, self._forecast, Contender)
+        chosen = choose(contenders, waiting, random.Random(f"{self._seed}/choice/{state.rounds}"))
         state.rounds += 1
         self._passed_over += len(drawn) - count
         self._seconds += time.perf_counter() - start
@@ -135,15 +136,12 @@ class PromptChooser:
         if earlier is not None and earlier.prompts == self._state.prompts:
             self._state.predictor.assume_flat(list(earlier.controller.no_signal), earlier.controller.version)
 
-    def _contenders(self, drawn: list[int]) -> list[Contender]:
-        """These prompts with their forecasts, in the same order on every rank."""
-        world = self._world
-        candidates = [self._prompts.candidate(prompt) for prompt in drawn[world.rank :: world.size]]
-        own = []
+    def _forecast(self, prompts: Sequence[int]) -> list[Contender]:
+        candidates = [self._prompts.candidate(prompt) for prompt in prompts]
+        contenders = []
         for candidate, forecast in zip(candidates, self._state.predictor.forecast(candidates), strict=True):
-            own.append(Contender(candidate.prompt, candidate.source, forecast))
-        by_rank = world.all_gather_object(own, list[Contender])
-        return [by_rank[place % world.size][place // world.size] for place in range(len(drawn))]
+            contenders.append(Contender(candidate.prompt, candidate.source, forecast))
+        return contenders
 
     def _calibration_metrics(self, slots: Sequence[Slot], groups: Sequence[Observed]) -> dict[str, float]:
         calibration = self._state.calibration

@@ -9,8 +9,12 @@ from megatron_grpo.sampling.prediction.targets import TARGETS, Table
 # A prompt's history enters once for each of these, and loses half its weight in so many versions of the policy. Their
 # learnt coefficients then say how fast history fades in this run.
 _HALF_LIVES = np.array([8, 64, 512])
-# Of each input's coefficient. The shared model's and the history's come first, and are in the target's units. The last
-# two have none: whether the prompt was tried, as chosen prompts differ from the rest, and how middling its reward is.
+# The places of the inputs. The first two kinds are in the target's units, and the others have no unit.
+_SHARED = 0
+_HISTORY = slice(1, 4)
+_TRIED = 4  # Prompts that were chosen before differ from the rest.
+_MIDDLING = 5
+# Of each input's coefficient.
 _PRIOR_MEANS = np.array([1.0, 0.2, 0.2, 0.2, 0.0, 0.0])
 _PRIOR_DEVIATIONS = np.array([2.0, 0.3, 0.3, 0.3, 0.5, 0.5])
 _INPUTS = len(_PRIOR_MEANS)
@@ -27,10 +31,10 @@ def evidence(shared: np.ndarray, own: Recalled, middling: np.ndarray) -> np.ndar
     trust = own.groups / (own.groups + 0.5)
     weights = trust[:, None] * 0.5 ** (own.ages[:, None] / _HALF_LIVES)
     inputs = np.empty((len(shared), TARGETS, _INPUTS))
-    inputs[..., 0] = shared
-    inputs[..., 1:-2] = np.nan_to_num(own.means - shared)[:, :, None] * weights[:, None, :]
-    inputs[..., -2] = weights[:, -1:]
-    inputs[..., -1] = middling[:, None]
+    inputs[..., _SHARED] = shared
+    inputs[..., _HISTORY] = np.nan_to_num(own.means - shared)[:, :, None] * weights[:, None, :]
+    inputs[..., _TRIED] = weights[:, -1:]
+    inputs[..., _MIDDLING] = middling[:, None]
     return inputs
 
 
@@ -77,7 +81,7 @@ class Blend(msgspec.Struct):
         variances = self.scatter[:, -1, -1] / max(1.0, self.slope_groups)
         variances[variances == 0] = 1.0  # Nothing has varied yet, so any penalty will do.
         penalties = variances[:, None] / _PRIOR_DEVIATIONS**2
-        penalties[:, -2:] /= variances[:, None]  # Those inputs have no unit.
+        penalties[:, [_TRIED, _MIDDLING]] /= variances[:, None]  # Those inputs have no unit.
         # Where a target varies only by rounding, inputs that are multiples of each other would have no solution.
         penalties += 1e-9 * self.scatter.diagonal(axis1=1, axis2=2)[:, :-1]
 
